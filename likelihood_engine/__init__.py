@@ -1,0 +1,52 @@
+"""Sharded population likelihoods in JAX that survive any outside transformation."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._data import Events, Injections
+from ._diagnostics import Diagnostics
+from ._likelihood import Likelihood
+from ._params import stack, unstack
+
+if TYPE_CHECKING:
+    from . import analysis, gw, io
+    from ._samplers.posterior import Posterior
+    from ._samplers.run import sample
+    from ._samplers.settings import NUTS, FlowMC
+
+__version__ = "0.1.0"
+__all__ = [
+    "NUTS",
+    "Diagnostics",
+    "Events",
+    "FlowMC",
+    "Injections",
+    "Likelihood",
+    "Posterior",
+    "analysis",
+    "gw",
+    "io",
+    "sample",
+    "stack",
+    "unstack",
+]
+
+# Loaded on first use, so that importing the package loads no sampler or plotting library.
+_LAZY_NAMES = {
+    "FlowMC": "._samplers.settings",
+    "NUTS": "._samplers.settings",
+    "Posterior": "._samplers.posterior",
+    "sample": "._samplers.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(_LAZY_NAMES[name], __name__), name)
+    if name in __all__:
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

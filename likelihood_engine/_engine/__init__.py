@@ -1,0 +1,1 @@
+"""The sharded reduction over samples. It knows sums of weights, not likelihoods."""

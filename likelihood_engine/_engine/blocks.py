@@ -1,0 +1,59 @@
+"""How many chains and rows make one step of the scan."""
+
+import dataclasses
+from typing import NamedTuple
+
+from .._messages import byte_size
+
+_CPU_BLOCK_BYTES = 4 * 2**20
+_CPU_BLOCK_SAMPLES = 2**15
+_CPU_CHAINS_TOGETHER = 4
+_ACCELERATOR_BLOCK_SAMPLES = 2**24
+"""Enough work for each kernel launch to fill the largest cards many times over."""
+
+
+class Block(NamedTuple):
+    chains: int
+    rows: int
+
+
+def _even_part(total: int, most: int) -> int:
+    """The size of the fewest equal parts of at most ``most`` that cover ``total``."""
+    parts = -(-total // max(most, 1))
+    return -(-total // parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockPlanner:
+    """Cache-sized blocks on a CPU, and the largest that the budget allows on an accelerator."""
+
+    on_cpu: bool
+    budget: int
+    sample_bytes: int
+    """Scratch for one sample of one chain."""
+    chain_bytes: int
+    """Scratch for one chain, whatever the number of samples."""
+    width: int
+
+    def __post_init__(self) -> None:
+        if self.scratch(Block(1, 1)) > self.budget:
+            raise ValueError(
+                f"The smallest block of this model needs {byte_size(self.scratch(Block(1, 1)))} "
+                f"of scratch, but memory_budget is {byte_size(self.budget)}. Raise it."
+            )
+
+    def scratch(self, block: Block) -> int:
+        return block.chains * (self.chain_bytes + block.rows * self.width * self.sample_bytes)
+
+    def plan(self, chains: int, rows: int) -> Block:
+        if self.on_cpu:
+            # A large table's gradient is handled once a block, so the block must outweigh it.
+            budget = min(self.budget, max(_CPU_BLOCK_BYTES, 64 * self.chain_bytes))
+            samples = _CPU_BLOCK_SAMPLES
+        else:
+            budget, samples = self.budget, _ACCELERATOR_BLOCK_SAMPLES
+        rows_fitting = min(budget // self.scratch(Block(1, 1)), samples // self.width)
+        together = max(_CPU_CHAINS_TOGETHER, rows_fitting // rows) if self.on_cpu else chains
+        together = _even_part(chains, min(together, rows_fitting))
+        room = (budget // together - self.chain_bytes) // self.sample_bytes
+        return Block(together, _even_part(rows, min(room, samples // together) // self.width))

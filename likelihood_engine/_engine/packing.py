@@ -1,0 +1,97 @@
+"""Ragged events cut into rows of one width, each row within one event. NumPy only."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+_WIDEST_ROW = 1024
+_ROW_COST = 12
+"""The bookkeeping for one row, in units of the work on one sample."""
+_LARGEST_READ = 2**18
+
+
+class Span(NamedTuple):
+    """Samples ``start:stop`` of a table, which go to a shard's slots from ``slot`` on.
+
+    The last of them is repeated, with zero weight, over the next ``padding`` slots.
+    """
+
+    table: int
+    start: int
+    stop: int
+    slot: int
+    padding: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Packing:
+    """Where every sample goes. The tables are the events, then the injections if any."""
+
+    counts: np.ndarray
+    events: int
+    shards: int
+
+    @functools.cached_property
+    def width(self) -> int:
+        sizes, repeats = np.unique(self.counts, return_counts=True)
+
+        def cost(width: int) -> int:
+            rows = int(-(-sizes // width) @ repeats)
+            return -(-rows // self.shards) * (width + _ROW_COST)
+
+        return min([1, 2, 4, *range(8, _WIDEST_ROW + 1, 8)], key=cost)
+
+    @functools.cached_property
+    def first_rows(self) -> np.ndarray:
+        """The first row of each table, then the number of rows in use."""
+        return np.concatenate([[0], np.cumsum(-(-self.counts // self.width))])
+
+    @property
+    def rows(self) -> int:
+        """Rows on each shard."""
+        return -(-int(self.first_rows[-1]) // self.shards)
+
+    @property
+    def slots(self) -> int:
+        return self.rows * self.width
+
+    def row_labels(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's event, and that event's count on its last row (zero on the others).
+
+        Injections and spare rows belong to one more event that never ends.
+        """
+        rows = np.arange(shard * self.rows, (shard + 1) * self.rows)
+        event = np.minimum(np.searchsorted(self.first_rows, rows, side="right") - 1, self.events)
+        real = np.minimum(event, self.events - 1)
+        ends = rows == self.first_rows[real + 1] - 1
+        return event.astype(np.int32), np.where(ends, self.counts[real], 0)
+
+    def spans(self, shard: int) -> Iterator[Span]:
+        """The reads that fill a shard, in order."""
+        low, high = shard * self.slots, (shard + 1) * self.slots
+        firsts, last = self.first_rows * self.width, len(self.counts) - 1
+        table = min(int(np.searchsorted(firsts, low, side="right")) - 1, last)
+        while table <= last and firsts[table] < high:
+            first, count = int(firsts[table]), int(self.counts[table])
+            end = high if table == last else min(int(firsts[table + 1]), high)
+            begin, finish = max(low - first, 0), min(high - first, count)
+            if begin >= count:  # A shard of spare rows still needs a sample to repeat.
+                yield Span(table, count - 1, count, -1, self.slots)
+            for start in range(begin, finish, _LARGEST_READ):
+                stop = min(start + _LARGEST_READ, finish)
+                padding = end - first - stop if stop == finish else 0
+                yield Span(table, start, stop, first + start - low, padding)
+            table += 1
+
+    def samples_per_shard(self) -> np.ndarray:
+        edges = np.arange(self.shards + 1)[:, None] * self.slots
+        return np.diff(np.clip(edges - self.first_rows[:-1] * self.width, 0, self.counts).sum(1))
+
+    def unpack(self, slots: np.ndarray) -> np.ndarray:
+        """The entries of all shards' slots that belong to samples, in the order given."""
+        starts = np.cumsum(self.counts) - self.counts
+        offsets = np.repeat(self.first_rows[:-1] * self.width - starts, self.counts)
+        return slots.ravel()[offsets + np.arange(len(offsets))]

@@ -1,0 +1,81 @@
+"""Agreement between the processes of a distributed run. With one process, all of it is free."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+def is_leader() -> bool:
+    """Whether this is the one process that prints and writes."""
+    return jax.process_index() == 0
+
+
+def gather(message: Any) -> list[Any]:
+    """Every process's message, which is anything that JSON holds."""
+    if jax.process_count() == 1:
+        return [message]
+    text = np.frombuffer(json.dumps(message).encode(), np.uint8)
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    # Rounding the length up keeps the number of compiled exchanges small.
+    padded = np.pad(text, (0, max(256, 1 << longest.bit_length()) - len(text)), constant_values=32)
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def from_leader(arrays: Any) -> Any:
+    """The leader's pytree of host arrays. The others give one of the same shapes."""
+    if jax.process_count() == 1:
+        return arrays
+    sent = multihost_utils.broadcast_one_to_all(jax.tree.map(_as_bytes, arrays))
+    return jax.tree.map(lambda x, y: x.view(y.dtype).reshape(y.shape), sent, arrays)
+
+
+def _as_bytes(array: np.ndarray) -> np.ndarray:
+    return np.frombuffer(array.tobytes(), np.uint8)
+
+
+def require_agreement(facts: Mapping[str, Any]) -> None:
+    """Refuse, in every process, unless all hold the same facts."""
+    leader, *others = gather(facts)
+    for index, theirs in enumerate(others, 1):
+        for name in {**leader, **theirs}:
+            if leader.get(name) != theirs.get(name):
+                raise ValueError(
+                    f"The processes disagree on {name}: process 0 has {leader.get(name)!r} and "
+                    f"process {index} has {theirs.get(name)!r}. Give all the same inputs."
+                )
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Raise in every process if the block raises in one, so that none is left waiting."""
+    try:
+        yield
+    except Exception as error:
+        gather(f"{type(error).__name__}: {error}")
+        raise
+    for index, failure in enumerate(gather(None)):
+        if failure is not None:
+            raise RuntimeError(f"Process {index} failed. {failure}")
+
+
+def replicate(tree: Any, mesh: Mesh) -> Any:
+    """Put host arrays, which are the same in every process, on every device."""
+    sharding = NamedSharding(mesh, PartitionSpec())
+
+    def place(leaf: Any) -> jax.Array:
+        array = np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, lambda _: array)
+
+    return jax.tree.map(place, tree)
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    if array.is_fully_addressable or array.is_fully_replicated:
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)

@@ -1,0 +1,146 @@
+"""The sums over all samples, for a batch of chains. The only ``shard_map`` is here."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh, PartitionSpec
+
+from .._params import Flat
+from .blocks import BlockPlanner
+from .mesh import CHAINS, DATA
+from .staging import Prepared, StagedModel
+from .stream import CLOSED, FIRST, OPEN, Pass, Rows, State, Sums, log_weights, rescale, stream
+
+EVERYWHERE, BY_ROW = PartitionSpec(), PartitionSpec(DATA)
+
+
+class Reduced(NamedTuple):
+    """The results for each chain, on every device."""
+
+    totals: jax.Array
+    """``(2, 2)``: ``sum log Z`` and ``sum v`` of the events, then ``log sum w`` and
+    ``sum w^2 / (sum w)^2`` of the injections."""
+    jacobian: jax.Array
+    """``(2, moments, reals)``: derivatives of ``totals[:, :moments]``."""
+    per_event: jax.Array
+    """``(3, events)``: ``log Z``, ``v`` and ``n_eff``."""
+
+
+def on_mesh(function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> Any:
+    # The check of varying axes would refuse loops in a model, and move sums into the scan.
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+
+def map_rows(function: Callable[..., Any], arrays: list[jax.Array], block_rows: int) -> Any:
+    """Apply a function of many samples to ``(rows, width)`` arrays, a block at a time."""
+    return lax.map(function, arrays, batch_size=block_rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reducer:
+    model: StagedModel
+    mesh: Mesh
+    planner: BlockPlanner
+    events: int
+
+    def __call__(
+        self, params: Flat, rows: Rows, *, moments: int = 0, per_event: bool = False
+    ) -> Reduced:
+        """Reduce for a batch of parameter sets, with at most two collectives."""
+        chains, lanes = len(params.reals), self.mesh.shape[CHAINS]
+        block = self.planner.plan(-(-chains // lanes), len(rows.count) // self.mesh.shape[DATA])
+        groups = -(-chains // (lanes * block.chains))
+        events = self.events if per_event else 0
+        plan = Pass(self.model, moments, events, block.rows, self.planner.on_cpu)
+        # Spare places in the batch repeat the last chain.
+        place = jnp.minimum(jnp.arange(lanes * groups * block.chains), chains - 1)
+        padded = params if len(place) == chains else jax.tree.map(lambda x: x[place], params)
+        padded = jax.tree.map(lambda x: x.reshape(lanes, groups, block.chains, x.shape[1]), padded)
+
+        def on_device(params: Flat, rows: Rows) -> Reduced:
+            lane = lax.axis_index(CHAINS) if lanes > 1 else 0
+            mine = jax.tree.map(lambda x: x[lane], params)
+            state = lax.map(jax.vmap(lambda one: self._scan(plan, one, rows)), mine)
+            state = jax.tree.map(lambda x: x.reshape(groups * block.chains, *x.shape[2:]), state)
+            return self._sum_devices(self._join(state, rows), lane)
+
+        reduced = on_mesh(on_device, self.mesh, (EVERYWHERE, BY_ROW), EVERYWHERE)(padded, rows)
+        return jax.tree.map(lambda x: x[:chains], reduced)
+
+    def log_weights(self, params: Flat, rows: Rows) -> jax.Array:
+        """Every slot's log weight for one parameter set, sharded as the samples are."""
+
+        def on_device(params: Flat, stored: list[jax.Array]) -> jax.Array:
+            prepared, block = self.model.prepare(params), self.planner.plan(1, len(stored[0]))
+            return map_rows(lambda row: log_weights(self.model, prepared, row), stored, block.rows)
+
+        return on_mesh(on_device, self.mesh, (EVERYWHERE, BY_ROW), BY_ROW)(params, rows.stored)
+
+    def _scan(self, plan: Pass, params: Flat, rows: Rows) -> State:
+        """One chain's state, with its slopes carried back to the real parameters."""
+        if not plan.moments:
+            state = stream(plan, self.model.prepare(params), rows)
+            return state._replace(slopes=jnp.zeros((3, 0, len(params.reals)), params.reals.dtype))
+
+        def prepare(reals: jax.Array) -> tuple[jax.Array, Prepared]:
+            prepared = self.model.prepare(params._replace(reals=reals))
+            flat = [x.ravel().astype(reals.dtype) for x in prepared.smooth]
+            return jnp.concatenate([reals[:0], *flat]), prepared
+
+        _, pull_back, prepared = jax.vjp(prepare, params.reals, has_aux=True)
+        state = stream(plan, prepared, rows)
+        return state._replace(slopes=jax.vmap(jax.vmap(pull_back))(state.slopes)[0])
+
+    def _join(self, state: State, rows: Rows) -> Reduced:
+        """This device's share of the results, once events that span devices are made whole."""
+        chains = len(state.totals)
+        # Two entries a device. Labels travel as floats, split so that float32 holds them exactly.
+        label = jnp.stack([rows.event[0], rows.event[-1]])
+        halves = [jnp.tile(half.astype(rows.count.dtype), (chains, 1)) for half in divmod(label, 4096)]
+        mine = jnp.stack([*(jnp.stack(x, axis=1) for x in zip(state.first, state.open)), *halves])
+        alone = self.mesh.shape[DATA] == 1
+        everyone = mine if alone else lax.all_gather(mine, DATA, axis=2, tiled=True)
+        labels = everyone[3, 0].astype(jnp.int32) * 4096 + everyone[4, 0].astype(jnp.int32)
+        leads = True if alone else lax.axis_index(DATA) == 0
+        wanted = jnp.append(label, jnp.int32(self.events))
+        matches = wanted[:, None] == labels[None, :]
+
+        def join(state: State, parts: Sums) -> Reduced:
+            # Entries: the first event, the open one, and the injections.
+            lowest = jnp.finfo(parts.shift.dtype).min
+            shift = jnp.where(matches, parts.shift[None], lowest).max(axis=1)
+            scale = jnp.exp(parts.shift[None] - shift[:, None])
+            first = jnp.where(matches, scale * parts.first[None], 0).sum(axis=1)
+            second = jnp.where(matches, scale**2 * parts.second[None], 0).sum(axis=1)
+            whole = Sums(shift, first, second)
+            ended = Sums(*(x[0] for x in whole)).terms(state.first_count)
+            injections = jnp.where(leads, jnp.stack([whole.log_sum[2], whole.concentration[2]]), 0)
+            factors = whole.slope_factors()
+            of_first, of_open = (
+                rescale(state.slopes[group], jnp.exp(sums.shift - shift[i]), factors[:, i])
+                for i, (group, sums) in enumerate([(FIRST, state.first), (OPEN, state.open)])
+            )
+            is_event = label[1] < self.events
+            of_events = state.slopes[CLOSED] + of_first + jnp.where(is_event, of_open, 0)
+            is_first = jnp.arange(state.per_event.shape[1], dtype=label.dtype) == label[0]
+            return Reduced(
+                jnp.stack([state.totals + ended[:2], injections]),
+                jnp.stack([of_events, jnp.where(is_event, 0, of_open)]),
+                state.per_event + jnp.where(is_first[None], ended[:, None], 0),
+            )
+
+        return jax.vmap(join)(state, Sums(*everyone[:3]))
+
+    def _sum_devices(self, share: Reduced, lane: Any) -> Reduced:
+        """Add the devices' shares, and line up the lanes' chains, in one exchange."""
+        if self.mesh.size == 1:
+            return share
+        flat = jnp.concatenate([x.reshape(len(x), x[0].size) for x in share], axis=1)
+        in_lane = jnp.arange(self.mesh.shape[CHAINS], dtype=jnp.int32) == lane
+        flat = jnp.where(in_lane[:, None, None], flat[None], 0).reshape(-1, flat.shape[1])
+        parts = lax.split(lax.psum(flat, (CHAINS, DATA)), [x[0].size for x in share], axis=1)
+        return Reduced(*(part.reshape(len(flat), *x.shape[1:]) for part, x in zip(parts, share)))

@@ -1,0 +1,118 @@
+"""Identities that move work out of the loop over samples, or make it cheaper."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from . import numerics
+from .graph import Depends, Graph, Op, Value, schedule
+
+# One unit of rounding in an input of these can change the result by a whole step.
+_STEPS = {"eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "round", "sign", "rem"}
+_CPU_FORMS = {"log": numerics.log, "log1p": numerics.log1p, "logaddexp": numerics.logaddexp}
+
+
+def optimise(graph: Graph, output: Value, on_cpu: bool) -> Value:
+    """An equivalent of ``output`` with less work that depends on both parameters and data."""
+    ops = schedule([output])
+    exact = set(schedule(value for op in ops if _is_step(op) for value in op.inputs))
+
+    def substitute(op: Op, inputs: Sequence[Value]) -> Value | None:
+        form = None if op in exact else _cheaper_form(op, on_cpu)
+        return graph.trace(form, *inputs) if form else None
+
+    return _regroup_sums(graph, _rebuild(graph, output, substitute), exact)
+
+
+def _is_step(op: Op) -> bool:
+    return op.name in _STEPS or not any(value.is_real for value in op.outputs)
+
+
+def _rebuild(
+    graph: Graph, output: Value, replace: Callable[[Op, Sequence[Value]], Value | None]
+) -> Value:
+    new: dict[Value, Value] = {}
+    for op in schedule([output]):
+        inputs = [new.get(value, value) for value in op.inputs]
+        in_loop = all(value.depends == Depends.BOTH and value.is_real for value in op.outputs)
+        replacement = replace(op, inputs) if in_loop else None
+        results = [replacement] if replacement else graph.apply(op.equation, inputs)
+        new.update(zip(op.outputs, results))
+    return new.get(output, output)
+
+
+def _function_name(op: Op) -> str:
+    """The primitive's name, or that of one of JAX's own functions with a custom derivative."""
+    if op.name != "custom_jvp_call":
+        return op.name
+    info = op.equation.params["call_jaxpr"].jaxpr.debug_info
+    return info.func_name if (info.func_filename or "").startswith(jax.__path__[0]) else ""
+
+
+def _cheaper_form(op: Op, on_cpu: bool) -> Callable[..., Any] | None:
+    name, depends = _function_name(op), [value.depends for value in op.inputs]
+    if not all(value.is_real for value in op.inputs):
+        return None
+    if name == "div" and depends[1] != Depends.BOTH:
+        return lambda x, y: x * (1 / y)
+    if name == "pow" and depends == [Depends.DATA, Depends.PARAMS]:
+        return _power_of_data
+    if name in ("xlogy", "xlog1py") and depends == [Depends.PARAMS, Depends.DATA]:
+        return functools.partial(_times_log, jnp.log if name == "xlogy" else jnp.log1p)
+    if on_cpu and op.outputs[0].aval.dtype == jnp.float64:
+        return _CPU_FORMS.get(name)
+    return None
+
+
+def _power_of_data(base: jax.Array, power: jax.Array) -> jax.Array:
+    """``base ** power`` as an exponential, so that the logarithm is taken once."""
+    log_base = jnp.log(jnp.where(base == 0, 1, jnp.abs(base)))
+    log_base = jnp.minimum(log_base, jnp.finfo(base.dtype).max)
+    fixed = lax.stop_gradient(power)
+    factor = jnp.where(base < 0, (-1.0) ** fixed, jnp.where(base == 0, 0.0**fixed, 1))
+    return factor * jnp.exp(power * log_base)
+
+
+def _times_log(log: Callable[..., Any], x: jax.Array, y: jax.Array) -> jax.Array:
+    logarithm = log(y)
+    return x * jnp.where((x == 0) & ~jnp.isfinite(logarithm), 0, logarithm)
+
+
+def _regroup_sums(graph: Graph, output: Value, exact: set[Op]) -> Value:
+    """Add up the terms on parameters alone, and those on data alone, before the others.
+
+    A sum with no term on both, such as ``x - mean``, stays as written: it may cancel.
+    """
+    ops = schedule([output])
+    uses = collections.Counter(value for op in ops for value in op.inputs)
+    exact = exact | set(schedule(value for op in ops if _is_step(op) for value in op.inputs))
+    terms_of: dict[Value, list[tuple[bool, Value]]] = {}
+
+    def regroup(op: Op, inputs: Sequence[Value]) -> Value | None:
+        is_sum = op.name in ("add", "sub") and op.outputs[0].aval.shape == ()
+        if not is_sum or op in exact or all(v.depends != Depends.BOTH for v in inputs):
+            return None
+        terms = []
+        for negate, old, new in zip((False, op.name == "sub"), op.inputs, inputs):
+            inner = terms_of.get(old) if uses[old] == 1 else None
+            terms += [(negate != minus, term) for minus, term in inner or [(False, new)]]
+        terms_of[op.outputs[0]] = terms
+        groups = collections.defaultdict(list)
+        for minus, term in terms:
+            groups[term.depends or Depends.PARAMS].append((minus, term))
+        return _signed_sum(graph, [(False, _signed_sum(graph, g)) for g in groups.values()])
+
+    return _rebuild(graph, output, regroup)
+
+
+def _signed_sum(graph: Graph, terms: Sequence[tuple[bool, Value]]) -> Value:
+    minus, total = terms[0]
+    total = graph.trace(lax.neg, total) if minus else total
+    for minus, term in terms[1:]:
+        total = graph.trace(lax.sub if minus else lax.add, total, term)
+    return total

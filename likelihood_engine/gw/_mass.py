@@ -1,0 +1,105 @@
+"""The low-mass taper, and the densities that are normalised under it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ._densities import Number, decay_integral, floored_log, only_where
+from ._quadrature import log_integral, unit_rule
+
+_TABLE_PIECES = 256
+
+
+def _fraction(mass: Number, low: Number, width: Number) -> tuple[jax.Array, jax.Array]:
+    """How far up the taper a mass is, held off its ends, and whether it is above the foot."""
+    edge = math.sqrt(jnp.finfo(jnp.result_type(float)).eps)
+    t = (mass - low) / jnp.maximum(width, edge)
+    return jnp.where(t > edge, jnp.where(t < 1 - edge, t, 1 - edge), edge), t > edge
+
+
+def _log_rise(t: Any) -> jax.Array:
+    return -jnp.logaddexp(0.0, (1 - 2 * t) / (t * (1 - t)))
+
+
+def taper(mass: Number, low: Number, width: Number) -> jax.Array:
+    """``log S``, where ``S`` is 0 up to ``low`` and 1 from ``low + width``.
+
+    Between them ``S = 1 / (1 + exp(1/t - 1/(1 - t)))``, with ``t = (mass - low) / width``.
+    """
+    t, above = _fraction(mass, low, width)
+    return _log_rise(t) + only_where(above)
+
+
+def tapered(
+    mass: Number,
+    log_density: Callable[[Any], jax.Array],
+    low: Number,
+    width: Number,
+    high: Number,
+    features: Sequence[Number] = (),
+) -> jax.Array:
+    """``density(mass) * S(mass)``, normalised on ``[low, high]``.
+
+    ``features`` are the masses where the density has a step, a kink, or the side of a narrow
+    peak. The integral is split there.
+    """
+    inner = jnp.array([low + width / 4, low + width / 2, low + width, *features])
+    edges = jnp.log(jnp.array([low, *jnp.sort(jnp.clip(inner, low, high)), high]))
+
+    def per_log_mass(log_mass: jax.Array) -> jax.Array:
+        return log_density(jnp.exp(log_mass)) + taper(jnp.exp(log_mass), low, width) + log_mass
+
+    shape = log_density(mass) + taper(mass, low, width) + only_where(mass <= high)
+    return shape - log_integral(per_log_mass, edges, nodes=24)
+
+
+def mass_ratio(q: Number, mass_1: Number, slope: Number, low: Number, width: Number) -> jax.Array:
+    """``p(q | m1)``, proportional to ``q^slope S(q m1)`` and normalised for each ``m1``.
+
+    The normaliser is ``S(m1) A(m1)``. In the taper ``A`` comes from a table, and above it from
+    the table's last value and a closed form.
+    """
+    t, has_room = _fraction(mass_1, low, width)
+    piece = jnp.minimum(lax.stop_gradient(t * _TABLE_PIECES).astype(jnp.int32), _TABLE_PIECES - 1)
+    line = _taper_table(slope, low, width)[piece]
+    in_taper = t * t * (line[..., 0] + t * line[..., 1])
+    top = low + width
+    span = jnp.where(mass_1 > top, floored_log(mass_1) - jnp.log(top), 0)
+    decayed = jnp.exp(-(slope + 1) * span)
+    area = in_taper * decayed + decay_integral(slope + 1, span, decayed)
+    shape = slope * floored_log(q) + taper(q * mass_1, low, width) + only_where(q <= 1)
+    return shape - _log_rise(t) - jnp.log(area) + only_where(has_room)
+
+
+def _taper_table(slope: Number, low: Number, width: Number) -> jax.Array:
+    """Intercept and slope in ``t`` of each piece of ``A / t^2``, which is smooth down to 0."""
+    ends, nodes, weights, spread = _taper_rule()
+    width = jnp.maximum(width, math.sqrt(jnp.finfo(jnp.result_type(float)).eps))
+    masses = low + width * ends
+    powers = jnp.exp(slope * jnp.log((low + width * nodes) / masses[:, None]))
+    logs = jnp.log(width / masses * jnp.sum(weights * powers, axis=1))
+    values = jnp.exp(jnp.dot(spread, logs, precision=lax.Precision.HIGHEST))
+    slopes = jnp.diff(values) * _TABLE_PIECES
+    return jnp.stack([values[:-1] - slopes * (np.arange(_TABLE_PIECES) / _TABLE_PIECES), slopes], 1)
+
+
+@functools.cache
+def _taper_rule(count: int = 32) -> tuple[np.ndarray, ...]:
+    """Rules for the integral of ``f(u) S(u) / (t^2 S(t))`` up to each of some Chebyshev points
+    ``t``, and the matrix that interpolates from those points to the table's grid."""
+    chebyshev = np.polynomial.chebyshev
+    roots = chebyshev.chebpts1(count)
+    ends = (roots[:, None] + 1) / 2
+    starts = 1 / (1 / ends + 25)  # Below this, S has fallen by a further e^-25.
+    points, weights = unit_rule(32)
+    nodes = starts + (ends - starts) * points
+    at_nodes, at_ends = (-np.logaddexp(0, 1 / t - 1 / (1 - t)) for t in (nodes, ends))
+    weights = (ends - starts) * weights * np.exp(at_nodes - at_ends) / ends**2
+    grid = chebyshev.chebvander(np.linspace(-1, 1, _TABLE_PIECES + 1), count - 1)
+    return ends[:, 0], nodes, weights, grid @ np.linalg.inv(chebyshev.chebvander(roots, count - 1))

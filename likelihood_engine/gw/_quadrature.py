@@ -1,0 +1,27 @@
+"""Integrals for normalisations. They depend on parameters alone, so they run once per call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def unit_rule(nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss-Legendre nodes and weights on ``[0, 1]``."""
+    points, weights = np.polynomial.legendre.leggauss(nodes)
+    return (points + 1) / 2, weights / 2
+
+
+def log_integral(log_function: Callable[[jax.Array], jax.Array], edges: Any, nodes: int) -> jax.Array:
+    """``log`` of the integral over the panels between ``edges``, smooth within each.
+
+    ``log_function`` is called once, on a ``(panels, nodes)`` array.
+    """
+    points, weights = unit_rule(nodes)
+    edges = jnp.asarray(edges)
+    lengths = jnp.diff(edges)[:, None]
+    logs = jnp.where(lengths > 0, log_function(edges[:-1, None] + lengths * points[None]), -jnp.inf)
+    shift = jax.lax.stop_gradient(logs.max())
+    return shift + jnp.log(jnp.sum(lengths * weights[None] * jnp.exp(logs - shift)))
