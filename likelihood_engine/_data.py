@@ -1,13 +1,13 @@
 """Events and injections, validated on the host."""
 
 import collections
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from . import _tables
+from ._arguments import positive
 from ._messages import listing
 from ._tables import BARE, Columns, RefPrior
 
@@ -254,10 +254,3 @@ class Injections:
 
     def __repr__(self) -> str:
         return f"Injections({len(self):,} found of {self.total:,.0f}, time={self.time:g})"
-
-
-def positive(value: Any, name: str) -> float:
-    array = np.asarray(value)
-    if array.ndim or array.dtype.kind not in "iuf" or not 0 < array < math.inf:
-        raise ValueError(f"{name} is {value!r}. Give one positive, finite number.")
-    return float(array)

@@ -8,12 +8,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ._data import Events, Injections, positive
+from ._arguments import positive
+from ._data import Events, Injections
 from ._diagnostics import Diagnostics
 from ._engine import processes
 from ._engine.blocks import BlockPlanner
 from ._engine.catalogue import Catalogue
+from ._engine.jaxprs import digest
 from ._engine.mesh import CHAINS, DATA, adopt_mesh, default_mesh, free_memory
+from ._engine.native import NativeKernel
 from ._engine.packing import Packing
 from ._engine.placement import place, sample_bytes
 from ._engine.reduction import Reducer
@@ -71,15 +74,21 @@ class Likelihood(eqx.Module):
                 formula = _formula(len(events), selection, poisson, max_variance, taper)
                 budget = None if memory_budget is None else positive(memory_budget, "memory_budget")
                 structure = Structure.of(params)
-                staged = _stage(model, structure, formula, catalogue, mesh)
+                on_cpu = mesh.devices.flat[0].platform == "cpu"
+                staged = StagedModel(model, structure, catalogue.shapes(), on_cpu)
+                catalogue.require_in_injections(staged.columns)
+                formula_digest = digest(_trace_formula(formula, structure))
             if jax.process_count() > 1:
                 settings = _settings(structure, formula) | {"the mesh": str(dict(mesh.shape))}
-                processes.require_agreement(settings | {"the columns used": [*staged.columns]})
-                processes.require_agreement(catalogue.facts(staged.columns, read_all=False))
+                processes.require_agreement(settings | {"the model": staged.digest})
+                data = catalogue.facts(staged.columns, read_all=False)
+                processes.require_agreement(data | {"the selection": formula_digest})
             self._packing = Packing(catalogue.counts, len(events), mesh.shape[DATA])
             self._rows = place(catalogue, staged, self._packing, mesh)
-        reducer = Reducer(staged, mesh, _planner(staged, self._packing, mesh, budget), len(events))
-        self._program = Program(structure, reducer, formula, events.names)
+        planner = _planner(staged, self._packing, mesh, budget)
+        native = NativeKernel(staged, planner.width) if planner.on_cpu else None
+        reducer = Reducer(staged, mesh, planner, len(events), native)
+        self._program = Program(structure, reducer, formula, formula_digest, events.names)
         self._catalogue = catalogue
 
     def __call__(self, params: Any) -> jax.Array:
@@ -113,6 +122,7 @@ class Likelihood(eqx.Module):
         kept = list({*reducer.model.stored, *reducer.model.columns.values()})
         found = "" if injections is None else f", {len(injections):,} found injections"
         samples = f"{held.min():,}" + (f" to {held.max():,}" if held.max() > held.min() else "")
+        obstacle = reducer.native.obstacle(1) if reducer.native else "on an accelerator"
         hosts = len({device.process_index for device in mesh.devices.flat})
         return (
             f"Likelihood of {len(events):,} events, {events.counts.sum():,} samples{found}\n"
@@ -120,7 +130,8 @@ class Likelihood(eqx.Module):
             f"{mesh.shape[CHAINS]} for chains x {mesh.shape[DATA]} for data\n"
             f"  on each: {samples} samples, {byte_size(packing.slots * sample_bytes(kept))}, "
             f"in {packing.rows:,} rows of {packing.width:,}\n"
-            f"  padding: {1 - held.mean() / packing.slots:.1%}"
+            f"  padding: {1 - held.mean() / packing.slots:.1%}\n"
+            f"  kernel: {f'portable ({obstacle})' if obstacle else 'compiled loop'}"
         )
 
 
@@ -139,16 +150,10 @@ def _formula(
     return Formula(events, None, 1.0, selection, poisson, limit, taper)
 
 
-def _stage(
-    model: Model, structure: Structure, formula: Formula, catalogue: Catalogue, mesh: Mesh
-) -> StagedModel:
-    on_cpu = mesh.devices.flat[0].platform == "cpu"
-    staged = StagedModel(model, structure, catalogue.shapes(), on_cpu)
-    catalogue.require_in_injections(staged.columns)
-    # Tracing the formula now refuses a faulty selection function before the transfer.
-    totals = jax.ShapeDtypeStruct((2, 2), structure.abstract().reals.dtype)
-    jax.eval_shape(lambda t, p: formula(t, structure.unflatten(p)), totals, structure.abstract())
-    return staged
+def _trace_formula(formula: Formula, structure: Structure) -> Any:
+    params = structure.abstract()
+    totals = jax.ShapeDtypeStruct((2, 2), params.reals.dtype)
+    return jax.make_jaxpr(lambda t, p: formula(t, structure.unflatten(p)))(totals, params)
 
 
 def _settings(structure: Structure, formula: Formula) -> dict[str, Any]:
@@ -169,7 +174,7 @@ def _planner(model: StagedModel, packing: Packing, mesh: Mesh, budget: float | N
     return BlockPlanner(
         on_cpu=mesh.devices.flat[0].platform == "cpu",
         budget=min(processes.gather(int(budget))),
-        sample_bytes=(model.loop_elements + 8) * itemsize,
+        row_bytes=(packing.width * (model.loop_elements + 8) + 32) * itemsize,
         chain_bytes=16 * sample_bytes(model.smooth),
         width=packing.width,
     )

@@ -114,10 +114,18 @@ class Structure:
             values.append(part.reshape(leaf.shape).astype(leaf.dtype))
         return jax.tree.unflatten(self.tree, values)
 
+    def by_name(self, params: Any) -> dict[str, jax.Array]:
+        pairs = zip(self.leaves, jax.tree.leaves(params))
+        return {leaf.name: leaf.convert(value) for leaf, value in pairs if leaf.dtype is not None}
+
+    def from_names(self, values: Mapping[str, Any]) -> Any:
+        leaves = [leaf.value if leaf.dtype is None else values[leaf.name] for leaf in self.leaves]
+        return jax.tree.unflatten(self.tree, leaves)
+
     def abstract(self) -> Flat:
         """The shapes and types of the flat form."""
-        zeros = [x.value if x.dtype is None else np.zeros(x.shape, x.dtype) for x in self.leaves]
-        return jax.eval_shape(lambda: self.flatten(jax.tree.unflatten(self.tree, zeros)))
+        zeros = {x.name: np.zeros(x.shape, x.dtype) for x in self.leaves if x.dtype is not None}
+        return jax.eval_shape(lambda: self.flatten(self.from_names(zeros)))
 
     def mismatch(self, given: Any, what: str) -> str:
         """Say how the structure of ``given`` differs from the example's."""

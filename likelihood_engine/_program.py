@@ -28,6 +28,8 @@ class Program:
     structure: Structure
     reducer: Reducer
     formula: Formula
+    formula_digest: str
+    """Tells apart two states of one selection function's closure."""
     names: tuple[str, ...] = dataclasses.field(hash=False)
 
     def log_likelihood(self, params: Any, rows: Rows) -> jax.Array:
@@ -62,7 +64,7 @@ class Program:
     def _values(self, params: Flat, rows: Rows) -> jax.Array:
         return jax.vmap(self._terms)(self.reducer(params, rows).totals, params).log_likelihood
 
-    def _values_and_gradients(self, params: Flat, rows: Rows) -> tuple[jax.Array, jax.Array]:
+    def _values_and_gradients(self, params: Flat, rows: Rows, differentiable: bool = False) -> tuple[jax.Array, jax.Array]:
         moments = 2 if self.formula.taper else 1
 
         def chain(totals: jax.Array, jacobian: jax.Array, one: Flat) -> tuple[Any, Any]:
@@ -76,11 +78,11 @@ class Program:
             failure = jnp.where(jnp.isnan(value), jnp.nan, 0)
             return value, jnp.where(jnp.isfinite(value), gradient, failure)
 
-        reduced = self.reducer(params, rows, moments=moments)
+        reduced = self.reducer(params, rows, moments=moments, differentiable=differentiable)
         return jax.vmap(chain)(reduced.totals, reduced.jacobian, params)
 
-    def _breakdown(self, params: Flat, rows: Rows) -> Diagnostics:
-        reduced = self.reducer(params, rows, per_event=True)
+    def _breakdown(self, params: Flat, rows: Rows, differentiable: bool = False) -> Diagnostics:
+        reduced = self.reducer(params, rows, per_event=True, differentiable=differentiable)
         terms = jax.vmap(self._terms)(reduced.totals, params)
         log_z, variance, n_eff = reduced.per_event.swapaxes(0, 1)
         selection_n_eff = 1 / reduced.totals[:, 1, 1]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from .._messages import byte_size
 
 _CPU_BLOCK_BYTES = 4 * 2**20
-_CPU_BLOCK_SAMPLES = 2**15
-_CPU_CHAINS_TOGETHER = 4
+_CPU_BLOCK_SAMPLES = 2**20
+_CPU_CHAINS_TOGETHER = 8
 _ACCELERATOR_BLOCK_SAMPLES = 2**24
 """Enough work for each kernel launch to fill the largest cards many times over."""
 
@@ -29,8 +29,8 @@ class BlockPlanner:
 
     on_cpu: bool
     budget: int
-    sample_bytes: int
-    """Scratch for one sample of one chain."""
+    row_bytes: int
+    """Scratch for one row of one chain."""
     chain_bytes: int
     """Scratch for one chain, whatever the number of samples."""
     width: int
@@ -43,7 +43,7 @@ class BlockPlanner:
             )
 
     def scratch(self, block: Block) -> int:
-        return block.chains * (self.chain_bytes + block.rows * self.width * self.sample_bytes)
+        return block.chains * (self.chain_bytes + block.rows * self.row_bytes)
 
     def plan(self, chains: int, rows: int) -> Block:
         if self.on_cpu:
@@ -55,5 +55,5 @@ class BlockPlanner:
         rows_fitting = min(budget // self.scratch(Block(1, 1)), samples // self.width)
         together = max(_CPU_CHAINS_TOGETHER, rows_fitting // rows) if self.on_cpu else chains
         together = _even_part(chains, min(together, rows_fitting))
-        room = (budget // together - self.chain_bytes) // self.sample_bytes
-        return Block(together, _even_part(rows, min(room, samples // together) // self.width))
+        room = (budget // together - self.chain_bytes) // self.row_bytes
+        return Block(together, _even_part(rows, min(room, samples // together // self.width)))

@@ -59,7 +59,10 @@ class Op:
 class Graph:
     """Builds values, inlining nested ``jit`` calls and sharing repeated work."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep_derivative_rules: bool = True) -> None:
+        self._calls = {"jit": "jaxpr"}
+        if not keep_derivative_rules:
+            self._calls |= dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], "call_jaxpr")
         self._known: dict[Any, Any] = {}
         self._serials = itertools.count()
 
@@ -80,8 +83,8 @@ class Graph:
 
         for equation in jaxpr.eqns:
             operands = [read(atom) for atom in equation.invars]
-            if equation.primitive.name == "jit":
-                results = self.inline(equation.params["jaxpr"], operands)
+            if body := self._calls.get(equation.primitive.name):
+                results = self.inline(equation.params[body], operands)
             else:
                 results = self.apply(equation, operands)
             values.update(zip(equation.outvars, results))

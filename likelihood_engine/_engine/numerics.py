@@ -1,6 +1,8 @@
-"""Forms of slow functions that XLA can vectorise on a CPU, good to a few units of rounding."""
+"""Elementary functions as arithmetic that a CPU can vectorise, good to a few units of rounding."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
-_ONE_BITS = int(np.float64(1).view(np.int64))
-_TWO_TO_52_BITS = int(np.float64(2**52).view(np.int64))
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058277e-4
+"""``log 2`` in two parts, the first so short that its product with an exponent is exact."""
+
+
+def _bits(value: float, dtype: Any) -> Any:
+    return np.array(value, dtype).view(f"i{dtype.itemsize}")[()]
 
 
 @jax.custom_jvp
@@ -19,23 +24,73 @@ def log(x: jax.Array) -> jax.Array:
 
     With ``x = 2^e m`` and ``m`` near 1, ``log m = 2 atanh((m - 1) / (m + 1))``.
     """
-    if x.dtype != jnp.float64:
-        return jnp.log(x)
-    bits = lax.bitcast_convert_type(x, jnp.int64) + (_ONE_BITS - _SQRT_HALF_BITS)
-    mantissa = lax.bitcast_convert_type((bits & (2**52 - 1)) + _SQRT_HALF_BITS, x.dtype)
+    info, root = jnp.finfo(x.dtype), _bits(math.sqrt(0.5), x.dtype)
+    bits = lax.bitcast_convert_type(x, root.dtype) + (_bits(1, x.dtype) - root)
+    mantissa = lax.bitcast_convert_type((bits & (2**info.nmant - 1)) + root, x.dtype)
     # AVX2 cannot convert 64-bit integers, so the exponent is read as a float's low bits.
-    biased = lax.shift_right_logical(bits, jnp.int64(52)) | _TWO_TO_52_BITS
-    exponent = lax.bitcast_convert_type(biased, x.dtype) - (2.0**52 + 1023)
-    result = exponent * math.log(2) + _twice_atanh((mantissa - 1) / (mantissa + 1), terms=10)
+    biased = lax.shift_right_logical(bits, root.dtype.type(info.nmant)) | _bits(2**info.nmant, x.dtype)
+    exponent = lax.bitcast_convert_type(biased, x.dtype) - float(2**info.nmant + info.maxexp - 1)
+    result = exponent * math.log(2) + _twice_atanh((mantissa - 1) / (mantissa + 1), 0.172)
     special = jnp.where(x == 0, -jnp.inf, jnp.where(x < 0, jnp.nan, x))
     return jnp.where((x > 0) & (x < jnp.inf), result, special)
 
 
-def _twice_atanh(s: jax.Array, terms: int) -> jax.Array:
-    square, series = s * s, jnp.zeros_like(s)
-    for term in reversed(range(terms)):
-        series = series * square + 2 / (2 * term + 1)
-    return s * series
+def _polynomial(x: jax.Array, coefficients: Sequence[float]) -> jax.Array:
+    """Estrin's scheme, whose chain of dependent operations is much shorter than Horner's."""
+    terms: list[Any] = list(coefficients)
+    while len(terms) > 1:
+        pairs = [low + x * high for low, high in zip(terms[::2], terms[1::2])]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
+
+
+def _economised(series: Sequence[float], low: float, high: float, dtype: Any) -> list[float]:
+    """The shortest polynomial that equals a power series on a range, to rounding."""
+    power = np.polynomial.Polynomial(series)
+    short = power.convert(domain=[low, high], kind=np.polynomial.Chebyshev)
+    return short.trim(jnp.finfo(dtype).eps / 2).convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+@functools.cache
+def _atanh_series(largest: float, dtype: Any) -> list[float]:
+    return _economised([2 / (2 * n + 1) for n in range(20)], 0, largest**2, dtype)
+
+
+@functools.cache
+def _expm1_series(dtype: Any) -> list[float]:
+    return _economised([1 / math.factorial(n + 1) for n in range(16)], -0.35, 0.35, dtype)
+
+
+def _twice_atanh(s: jax.Array, largest: float) -> jax.Array:
+    return s * _polynomial(s * s, _atanh_series(largest, s.dtype))
+
+
+def _split_exp(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """``2^(n - 1)`` and ``expm1(r)``, where ``x = n log 2 + r``. Half keeps ``n`` in range."""
+    info = jnp.finfo(x.dtype)
+    # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
+    magic = 1.5 * 2**info.nmant + info.maxexp - 2
+    shifted = lax.optimization_barrier(x * math.log2(math.e) + magic)
+    whole = shifted - magic
+    rest = x - whole * _LN2_HIGH - whole * _LN2_LOW
+    bits = lax.bitcast_convert_type(shifted, _bits(0, x.dtype).dtype) << info.nmant
+    return lax.bitcast_convert_type(bits, x.dtype), rest * _polynomial(rest, _expm1_series(x.dtype))
+
+
+def _saturated(x: jax.Array, result: jax.Array, least: float) -> jax.Array:
+    info = jnp.finfo(x.dtype)
+    result = jnp.where(x > math.log(info.max), jnp.inf, result)
+    return jnp.where(x < math.log(info.tiny) + 1, least, result)
+
+
+def exp(x: jax.Array) -> jax.Array:
+    half_scale, rest = _split_exp(x)
+    return _saturated(x, half_scale * (2 + 2 * rest), 0)
+
+
+def expm1(x: jax.Array) -> jax.Array:
+    half_scale, rest = _split_exp(x)
+    return _saturated(x, 2 * (half_scale * rest + (half_scale - 0.5)), -1)
 
 
 @jax.custom_jvp
@@ -60,7 +115,7 @@ def _logaddexp_with_ratio(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Ar
     # Equal infinities would give NaN as their difference.
     gap = jnp.where(jnp.isinf(a) & (a == b), 0, a - b)
     ratio = jnp.exp(jnp.where(a > b, -gap, gap))
-    return jnp.maximum(a, b) + _twice_atanh(ratio / (2 + ratio), terms=16), ratio
+    return jnp.maximum(a, b) + _twice_atanh(ratio / (2 + ratio), 0.334), ratio
 
 
 @logaddexp.defjvp

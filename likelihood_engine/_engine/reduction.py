@@ -12,8 +12,10 @@ from jax.sharding import Mesh, PartitionSpec
 from .._params import Flat
 from .blocks import BlockPlanner
 from .mesh import CHAINS, DATA
+from .native import NativeKernel
+from .portable import portable_kernel
 from .staging import Prepared, StagedModel
-from .stream import CLOSED, FIRST, OPEN, Pass, Rows, State, Sums, log_weights, rescale, stream
+from .stream import CLOSED, FIRST, OPEN, Pass, Rows, State, Sums, combine, scaled, stream
 
 EVERYWHERE, BY_ROW = PartitionSpec(), PartitionSpec(DATA)
 
@@ -46,16 +48,25 @@ class Reducer:
     mesh: Mesh
     planner: BlockPlanner
     events: int
+    native: NativeKernel | None
 
     def __call__(
-        self, params: Flat, rows: Rows, *, moments: int = 0, per_event: bool = False
+        self,
+        params: Flat,
+        rows: Rows,
+        *,
+        moments: int = 0,
+        per_event: bool = False,
+        differentiable: bool = False,
     ) -> Reduced:
         """Reduce for a batch of parameter sets, with at most two collectives."""
         chains, lanes = len(params.reals), self.mesh.shape[CHAINS]
-        block = self.planner.plan(-(-chains // lanes), len(rows.count) // self.mesh.shape[DATA])
+        native = None if differentiable or not self.native or self.native.obstacle(moments) else self.native
+        planner = native.planner(self.planner, moments) if native else self.planner
+        block = planner.plan(-(-chains // lanes), len(rows.count) // self.mesh.shape[DATA])
         groups = -(-chains // (lanes * block.chains))
         events = self.events if per_event else 0
-        plan = Pass(self.model, moments, events, block.rows, self.planner.on_cpu)
+        plan = Pass(self.model, native or portable_kernel, moments, events, block.rows, planner.on_cpu)
         # Spare places in the batch repeat the last chain.
         place = jnp.minimum(jnp.arange(lanes * groups * block.chains), chains - 1)
         padded = params if len(place) == chains else jax.tree.map(lambda x: x[place], params)
@@ -76,7 +87,8 @@ class Reducer:
 
         def on_device(params: Flat, stored: list[jax.Array]) -> jax.Array:
             prepared, block = self.model.prepare(params), self.planner.plan(1, len(stored[0]))
-            return map_rows(lambda row: log_weights(self.model, prepared, row), stored, block.rows)
+            per_row = jax.vmap(lambda sample: self.model.log_weight(prepared, sample))
+            return map_rows(per_row, stored, block.rows)
 
         return on_mesh(on_device, self.mesh, (EVERYWHERE, BY_ROW), BY_ROW)(params, rows.stored)
 
@@ -121,7 +133,7 @@ class Reducer:
             injections = jnp.where(leads, jnp.stack([whole.log_sum[2], whole.concentration[2]]), 0)
             factors = whole.slope_factors()
             of_first, of_open = (
-                rescale(state.slopes[group], jnp.exp(sums.shift - shift[i]), factors[:, i])
+                combine(scaled(factors[:, i], jnp.exp(sums.shift - shift[i])), state.slopes[group])
                 for i, (group, sums) in enumerate([(FIRST, state.first), (OPEN, state.open)])
             )
             is_event = label[1] < self.events

@@ -64,7 +64,7 @@ def _cheaper_form(op: Op, on_cpu: bool) -> Callable[..., Any] | None:
         return _power_of_data
     if name in ("xlogy", "xlog1py") and depends == [Depends.PARAMS, Depends.DATA]:
         return functools.partial(_times_log, jnp.log if name == "xlogy" else jnp.log1p)
-    if on_cpu and op.outputs[0].aval.dtype == jnp.float64:
+    if on_cpu and op.outputs[0].aval.dtype in (jnp.float32, jnp.float64):
         return _CPU_FORMS.get(name)
     return None
 

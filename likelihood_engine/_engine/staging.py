@@ -1,17 +1,16 @@
 """The model split in three: work on parameters alone, on data alone, and on both."""
 
-import hashlib
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.extend.core import Literal
 
 from .._params import Flat, Structure
 from .graph import Depends, Graph, Op, Value, evaluate, schedule
+from .jaxprs import digest, elements_computed
 from .rewrites import optimise
 from .tracing import Model, Shapes, trace_log_weight
 
@@ -63,7 +62,8 @@ class StagedModel:
     def __init__(self, model: Model, structure: Structure, columns: Shapes, on_cpu: bool) -> None:
         closed = trace_log_weight(model, structure, columns)
         self.model = model
-        self._identity = (id(model), _digest(closed), on_cpu)
+        self.digest = digest(closed)
+        self._identity = (id(model), self.digest, on_cpu)
         reals, integers, *raw = (variable.aval for variable in closed.jaxpr.invars)
         self._params = [Value(reals, Depends.PARAMS, True), Value(integers, Depends.PARAMS)]
         self._raw = dict(zip([LOG_REF_PRIOR, *columns], (Value(a, Depends.DATA) for a in raw)))
@@ -76,7 +76,7 @@ class StagedModel:
         inputs, self._loop = _split(self._results)
         self.stored = [value for value in inputs if value.depends == Depends.DATA]
         self.smooth = [value for value in inputs if value.differentiable]
-        self._fixed = [v for v in inputs if v.depends != Depends.DATA and not v.differentiable]
+        self.fixed = [v for v in inputs if v.depends != Depends.DATA and not v.differentiable]
         tapped = {tap.op: tap.source for tap in self.taps}
         untapped = {v for op in self._loop for v in op.inputs if v is not tapped.get(op)}
         self.direct = [value for value in self.smooth if value in untapped]
@@ -92,11 +92,12 @@ class StagedModel:
     @property
     def loop_elements(self) -> int:
         """How many numbers the loop computes for one sample: a measure of its scratch."""
-        computed = sum(_elements(op.equation) for op in self._loop)
+        computed = sum(elements_computed(op.equation) for op in self._loop)
         return computed + sum(value.size for value in self.stored + self.direct)
 
+    @functools.partial(jax.jit, static_argnums=0)
     def prepare(self, params: Flat) -> Prepared:
-        arrays = evaluate(self.smooth + self._fixed, dict(zip(self._params, params)))
+        arrays = evaluate(self.smooth + self.fixed, dict(zip(self._params, params)))
         return Prepared(arrays[: len(self.smooth)], arrays[len(self.smooth) :])
 
     def derive(self, wanted: Sequence[Value], columns: Sequence[jax.Array]) -> list[jax.Array]:
@@ -105,7 +106,7 @@ class StagedModel:
 
     def _known(self, prepared: Prepared, stored: Sequence[jax.Array]) -> dict[Value, Any]:
         arrays = [*prepared.smooth, *prepared.fixed, *stored]
-        return dict(zip(self.smooth + self._fixed + self.stored, arrays))
+        return dict(zip(self.smooth + self.fixed + self.stored, arrays))
 
     def log_weight(self, prepared: Prepared, stored: Sequence[jax.Array]) -> jax.Array:
         return evaluate([self._output], self._known(prepared, stored))[0]
@@ -171,26 +172,3 @@ def _split(results: Sequence[Value]) -> tuple[list[Value], list[Op]]:
         if sum(value.size for value in derived) <= _STORED_ELEMENTS:
             return inputs, loop
         outside.remove(max(derived, key=lambda value: value.size))
-
-
-def _inner_jaxprs(equation: Any) -> list[Any]:
-    params = [p if isinstance(p, tuple | list) else [p] for p in equation.params.values()]
-    return [item for items in params for item in items if hasattr(item, "eqns")]
-
-
-def _elements(equation: Any) -> int:
-    inner = sum(_elements(e) for jaxpr in _inner_jaxprs(equation) for e in jaxpr.eqns)
-    return inner + sum(int(np.prod(getattr(v.aval, "shape", ()))) for v in equation.outvars)
-
-
-def _digest(closed: Any) -> str:
-    """A hash of a program's text and of every constant in it."""
-    digest, pending = hashlib.sha256(str(closed).encode()), [closed]
-    while pending:
-        jaxpr = pending.pop()
-        literals = [a.val for e in jaxpr.eqns for a in e.invars if isinstance(a, Literal)]
-        for constant in [*getattr(jaxpr, "consts", ()), *literals]:
-            is_key = jnp.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key)
-            digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
-        pending += [inner for equation in jaxpr.eqns for inner in _inner_jaxprs(equation)]
-    return digest.hexdigest()

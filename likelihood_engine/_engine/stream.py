@@ -5,13 +5,13 @@ as running sums: the one that is still open, and the device's first, which may h
 another device.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .pullback import row_sums, weighted_slopes
 from .segments import over_run
 from .staging import Prepared, StagedModel
 
@@ -76,10 +76,26 @@ class State(NamedTuple):
     """``(3, events)``: ``Sums.terms`` of each closed event, where they are wanted."""
 
 
+class RowSums(NamedTuple):
+    """The sums of each row of a block, and a way to add up their derivatives.
+
+    ``pull_back(factors, in_group)`` takes ``a, b, c`` of ``Sums.slope_factors`` for each row, and
+    gives the ``(groups, moments, n)`` sums over the rows of each group.
+    """
+
+    sums: Sums
+    pull_back: Callable[[jax.Array, jax.Array], jax.Array]
+
+
+Kernel = Callable[["Pass", Prepared, list[jax.Array], jax.Array], RowSums]
+"""Weighs the block of rows that starts at a given one."""
+
+
 class Pass(NamedTuple):
     """What to compute, and how."""
 
     model: StagedModel
+    kernel: Kernel
     moments: int
     """Derivatives of nothing (0), of ``log Z`` (1), or of its variance too (2)."""
     events: int
@@ -88,14 +104,15 @@ class Pass(NamedTuple):
     scatter: bool
 
 
-def rescale(slopes: jax.Array, scale: jax.Array, factors: jax.Array) -> jax.Array:
-    """Apply ``Sums.slope_factors`` to ``G1, G2`` whose weights are multiplied by ``scale``."""
-    first, (a, b, c) = slopes[:1] * scale, factors
-    return jnp.concatenate([a * first, b * scale**2 * slopes[1:] + c * first[: len(slopes) - 1]])
+def scaled(factors: jax.Array, scale: jax.Array) -> jax.Array:
+    """``Sums.slope_factors`` for a part of an event whose weights are ``scale`` times too small."""
+    return factors * jnp.stack([scale, scale**2, scale])
 
 
-def log_weights(model: StagedModel, prepared: Prepared, stored: list[jax.Array]) -> jax.Array:
-    return jax.vmap(model.log_weight, in_axes=(None, 0))(prepared, stored)
+def combine(factors: jax.Array, slopes: jax.Array) -> jax.Array:
+    """Apply ``Sums.slope_factors`` to ``G1, G2``, or to ``G1`` alone."""
+    a, b, c = factors
+    return jnp.concatenate([a * slopes[:1], b * slopes[1:] + c * slopes[: len(slopes) - 1]])
 
 
 def stream(plan: Pass, prepared: Prepared, rows: Rows) -> State:
@@ -109,42 +126,46 @@ def stream(plan: Pass, prepared: Prepared, rows: Rows) -> State:
     def step(state: State, begin: jax.Array) -> tuple[State, None]:
         # The last block moves back to fit, and skips the rows that it then shares.
         moved = jnp.minimum(begin, total_rows - plan.block_rows)
-        block = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, moved, plan.block_rows), rows)
         fresh = moved + jnp.arange(plan.block_rows, dtype=begin.dtype) >= begin
-        return _absorb(plan, prepared, state, block, fresh, rows.event[0]), None
+        event, count = (lax.dynamic_slice_in_dim(x, moved, plan.block_rows) for x in rows[1:])
+        block = plan.kernel(plan, prepared, rows.stored, moved)
+        # Entries are the open event so far, the rows, and an empty one that is always left open.
+        entries = Sums(
+            *(
+                jnp.concatenate([before[None], jnp.where(fresh, middle, after), after[None]])
+                for before, middle, after in zip(state.open, block.sums, empty)
+            )
+        )
+        labels = jnp.pad(event, 1), jnp.pad(jnp.where(fresh, count, 0), 1)
+        return _absorb(plan, state, entries, block.pull_back, *labels, rows.event[0]), None
 
     return lax.scan(step, start, jnp.arange(0, total_rows, plan.block_rows, dtype=jnp.int32))[0]
 
 
 def _absorb(
-    plan: Pass, prepared: Prepared, state: State, block: Rows, fresh: jax.Array, first_event: Any
+    plan: Pass,
+    state: State,
+    entries: Sums,
+    pull_back: Callable[[jax.Array, jax.Array], jax.Array],
+    event: jax.Array,
+    count: jax.Array,
+    first_event: jax.Array,
 ) -> State:
-    stored = [x.reshape(-1, *x.shape[2:]) for x in block.stored]
-    if plan.moments:
-        evaluate = jax.vmap(plan.model.log_weight_and_slopes, in_axes=(None, 0))
-        log_weight, slopes = evaluate(prepared, stored)
-    else:
-        log_weight = log_weights(plan.model, prepared, stored)
-    log_weight = log_weight.reshape(plan.block_rows, -1)
-    # The select also drops the tangent of a zero weight, for derivatives of higher order.
-    log_weight = jnp.where(fresh[:, None] & (log_weight != -jnp.inf), log_weight, -jnp.inf)
-
-    # Entries are the open event so far, the rows, and an empty one that is always left open.
-    count = jnp.pad(jnp.where(fresh, block.count, 0), 1)
     ends = count > 0
     run = jnp.cumsum(ends, dtype=jnp.int32) - ends.astype(jnp.int32)
-    sums, weight, carried = _event_sums(state.open, log_weight, run, plan.scatter)
-    event = jnp.pad(block.event, 1)
+    shift = over_run("max", entries.shift, run, plan.scatter)
+    scale = jnp.exp(entries.shift - shift)
+    parts = entries.first * scale, entries.second * scale**2
+    sums = Sums(shift, *(over_run("sum", part, run, plan.scatter) for part in parts))
+
     ends_first = ends & (event == first_event)
-    terms = sums.terms(jnp.where(ends_first, 0, count))
     has_first = ends_first.any()
-    new = State(
+    terms = sums.terms(jnp.where(ends_first, 0, count))
+    new = state._replace(
         totals=state.totals + terms[:2].sum(axis=1),
         first=Sums(*(jnp.where(has_first, x[0], old) for x, old in zip(sums, state.first))),
         first_count=state.first_count + jnp.where(ends_first, count, 0).sum(),
         open=Sums(*(x[-1] for x in sums)),
-        slopes=state.slopes,
-        per_event=state.per_event,
     )
     if plan.events:
         place = jnp.where(ends, event, plan.events)
@@ -154,29 +175,10 @@ def _absorb(
 
     group = jnp.where(run == run[-1], OPEN, jnp.where(has_first & (run == 0), FIRST, CLOSED))
     in_group = group[None] == jnp.array(GROUPS)[:, None]
-    unscaled = jnp.array([1, 1, 0], count.dtype)[:, None]
-    factors = jnp.where(in_group[None, CLOSED], sums.slope_factors(), unscaled)
-    a, b, c = factors[:, 1:-1, None]
-    weights = jnp.stack([a * weight, (b * weight + c) * weight][: plan.moments])
-    added = weighted_slopes(plan.model, slopes, weights, weight > 0, in_group[:, 1:-1], plan.scatter)
-    earlier = jnp.where(carried > 0, rescale(state.slopes[OPEN], carried, factors[:, 0]), 0)
+    unchanged = jnp.array([1, 1, 0], count.dtype)[:, None]
+    factors = jnp.where(in_group[None, CLOSED], sums.slope_factors(), unchanged)
+    factors = scaled(factors, jnp.where(entries.first == 0, 0, scale))
+    earlier = combine(factors[:, 0], state.slopes[OPEN])
     kept = jnp.where((jnp.array(GROUPS) == OPEN)[:, None, None], 0, state.slopes)
+    added = pull_back(factors[:, 1:-1], in_group[:, 1:-1])
     return new._replace(slopes=kept + added + jnp.where(in_group[:, :1, None], earlier[None], 0))
-
-
-def _event_sums(
-    earlier: Sums, log_weight: jax.Array, run: jax.Array, scatter: bool
-) -> tuple[Sums, jax.Array, jax.Array]:
-    """Each entry's whole event so far; the samples' weights and the earlier sums' scale in it."""
-
-    def entries(before: jax.Array, rows: jax.Array, after: float) -> jax.Array:
-        return jnp.concatenate([before[None], rows, jnp.full(1, after, rows.dtype)])
-
-    lowest = jnp.finfo(log_weight.dtype).min
-    tops = jnp.maximum(lax.stop_gradient(log_weight).max(axis=1), lowest)
-    shift = over_run("max", entries(earlier.shift, tops, lowest), run, scatter)
-    weight, carried = jnp.exp(log_weight - shift[1:-1, None]), jnp.exp(earlier.shift - shift[0])
-    first = entries(earlier.first * carried, row_sums(weight), 0)
-    second = entries(earlier.second * carried**2, row_sums(weight * weight), 0)
-    totals = (over_run("sum", values, run, scatter) for values in (first, second))
-    return Sums(shift, *totals), weight, carried

@@ -16,20 +16,23 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from .._params import Flat
-from .pullback import EXACT
+from .portable import EXACT
 
 Function = Callable[[Flat, Any], Any]
+Batched = Callable[..., Any]
+"""A ``Function`` of a batch, which JAX can differentiate when given ``differentiable=True``."""
 _TANGENTS_TOGETHER = 8
 
 
-def scalar_function(value: Function, value_and_gradient: Function) -> Function:
+def scalar_function(value: Batched, value_and_gradient: Batched) -> Function:
     """A function of one chain, from batched forms of its value and of value and gradient."""
     return _with_jacobian(_for_one(_folding(value)), lambda: array_function(value_and_gradient))
 
 
-def array_function(batched: Function) -> Function:
+def array_function(batched: Batched) -> Function:
     """A function of one chain with any pytree of results, from its batched form."""
-    return _forward_mode(_for_one(_folding(batched)), _for_one(batched))
+    plain = functools.partial(batched, differentiable=True)
+    return _forward_mode(_for_one(_folding(batched)), _for_one(plain))
 
 
 def _for_one(batched: Function) -> Function:

@@ -72,7 +72,8 @@ def beta(x: Number, mean: Number, variance: Number) -> jax.Array:
     total = mean * (1 - mean) / variance - 1
     exists = (total > 0) & (variance > 0)
     a, b = jnp.where(exists, mean * total, 1), jnp.where(exists, (1 - mean) * total, 1)
-    log_norm = gammaln(a + b) - gammaln(a) - gammaln(b) + only_where(exists)
+    of_both, of_a, of_b = gammaln(jnp.stack([a + b, a, b]))
+    log_norm = of_both - of_a - of_b + only_where(exists)
     shape = (a - 1) * floored_log(x) + (b - 1) * floored_log(1 - x)
     return shape + only_where((x >= 0) & (x <= 1)) + log_norm
 

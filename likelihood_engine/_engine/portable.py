@@ -1,4 +1,4 @@
-"""Weighted sums of the samples' derivatives over one block."""
+"""The kernel in plain JAX: any model, on any device, differentiable to any order."""
 
 import jax
 import jax.numpy as jnp
@@ -6,13 +6,36 @@ from jax import lax
 
 from .graph import Value
 from .segments import sum_by_label
-from .staging import Slopes, StagedModel, Tap
+from .staging import Prepared, Slopes, StagedModel, Tap
+from .stream import Pass, RowSums, Sums
 
 EXACT = lax.Precision.HIGHEST
 """By default a GPU rounds the operands of a float32 product to ten bits."""
 
 
-def weighted_slopes(
+def portable_kernel(
+    plan: Pass, prepared: Prepared, stored: list[jax.Array], start: jax.Array
+) -> RowSums:
+    block = [lax.dynamic_slice_in_dim(x, start, plan.block_rows) for x in stored]
+    samples = [x.reshape(-1, *x.shape[2:]) for x in block]
+    if plan.moments:
+        log_weight, slopes = jax.vmap(plan.model.log_weight_and_slopes, (None, 0))(prepared, samples)
+    else:
+        log_weight = jax.vmap(plan.model.log_weight, (None, 0))(prepared, samples)
+    # The select drops the tangent of a zero weight, for derivatives of higher order.
+    log_weight = jnp.where(log_weight == -jnp.inf, -jnp.inf, log_weight).reshape(plan.block_rows, -1)
+    shift = jnp.maximum(lax.stop_gradient(log_weight).max(axis=1), jnp.finfo(log_weight.dtype).min)
+    weight = jnp.exp(log_weight - shift[:, None])
+
+    def pull_back(factors: jax.Array, in_group: jax.Array) -> jax.Array:
+        a, b, c = factors[..., None]
+        weights = jnp.stack([a * weight, (b * weight + c) * weight][: plan.moments])
+        return _weighted_slopes(plan.model, slopes, weights, weight > 0, in_group, plan.scatter)
+
+    return RowSums(Sums(shift, _row_sums(weight), _row_sums(weight * weight)), pull_back)
+
+
+def _weighted_slopes(
     model: StagedModel,
     slopes: Slopes,
     weights: jax.Array,
@@ -39,7 +62,7 @@ def weighted_slopes(
     def by_row(slope: jax.Array) -> jax.Array:
         if slope.size > rows * width:
             return jnp.einsum("mrw,rwn->mrn", weights, masked(slope), precision=EXACT)
-        return row_sums(weights * masked(slope)[None, ..., 0])[..., None]
+        return _row_sums(weights * masked(slope)[None, ..., 0])[..., None]
 
     def through_lookup(tap: Tap, slope: jax.Array, positions: jax.Array) -> jax.Array:
         size, positions = tap.source.size, positions.reshape(rows, width, -1)
@@ -77,6 +100,6 @@ def weighted_slopes(
     return jnp.concatenate([jnp.zeros((groups, moments, 0), dtype), *totals], axis=-1)
 
 
-def row_sums(values: jax.Array) -> jax.Array:
+def _row_sums(values: jax.Array) -> jax.Array:
     """Sums along the last axis, as a product: on a CPU that is faster than a reduction."""
     return jnp.matmul(values, jnp.ones(values.shape[-1], values.dtype), precision=EXACT)

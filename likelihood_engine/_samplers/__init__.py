@@ -1,0 +1,1 @@
+"""Priors, the posterior, and the samplers with their checkpoints."""

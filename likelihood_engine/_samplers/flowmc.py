@@ -1,0 +1,119 @@
+"""flowMC's local and global steps."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flowMC.resource.kernel.MALA import MALA
+from flowMC.resource.kernel.NF_proposal import NFProposal
+from flowMC.resource.model.nf_model.rqSpline import MaskedCouplingRQSpline
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from .._engine.stream import Rows
+from . import tuning
+from .initial import key_numbers
+from .kernel import Arrays, Kernel
+
+_TARGET_ACCEPT = 0.574
+_TRAINING_POINTS, _TRAINING_BATCH = 4096, 256
+_BLUR = 0.15
+"""Noise added to whitened training points, so that the flow is wider than its target."""
+
+
+def _new_flow(size: int, layers: int, key: jax.Array) -> Any:
+    return MaskedCouplingRQSpline(size, layers, [32, 32], 8, key, spline_range=(-5.0, 5.0))
+
+
+def _weights(flow: Any) -> tuple[jax.Array, Any]:
+    return ravel_pytree(eqx.filter(flow, eqx.is_inexact_array))
+
+
+def _flow(size: int, layers: int, weights: jax.Array) -> Any:
+    template = _new_flow(size, layers, jax.random.key(0))
+    return eqx.combine(_weights(template)[1](weights), template)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _first_weights(size: int, layers: int, key: jax.Array) -> jax.Array:
+    return _weights(_new_flow(size, layers, key))[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _train(settings: Any, weights: Any, points: Any, center: Any, factor: Any, key: jax.Array) -> jax.Array:
+    points = jax.vmap(lambda x: tuning.whiten(factor, x - center))(points)
+    optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(2e-3))
+
+    def loss(weights: jax.Array, batch: jax.Array) -> jax.Array:
+        return -jax.vmap(_flow(len(center), settings.flow_layers, weights).log_prob)(batch).mean()
+
+    def step(carry: Any, key: jax.Array) -> tuple[Any, None]:
+        for_choice, for_noise = jax.random.split(key)
+        batch = jax.random.choice(for_choice, points, (_TRAINING_BATCH,))
+        gradient = jax.grad(loss)(carry[0], batch + _BLUR * jax.random.normal(for_noise, batch.shape))
+        updates, moments = optimiser.update(jnp.nan_to_num(gradient), carry[1])
+        return (carry[0] + updates, moments), None
+
+    keys = jax.random.split(key, settings.training_steps)
+    return lax.scan(step, (weights, optimiser.init(weights)), keys)[0][0]
+
+
+class FlowKernel(Kernel):
+    def windows(self) -> list[int]:
+        ends = {int(tenth * self.settings.warmup / 10) for tenth in range(1, 10)}
+        return sorted(end for end in ends if end >= 10)
+
+    def start(self, points: np.ndarray, key: jax.Array) -> Arrays:
+        size = points.shape[1]
+        return super().start(points, key) | {
+            "flow": np.asarray(_first_weights(size, self.settings.flow_layers, key)),
+            "flow_center": points.mean(axis=0),
+            "flow_factor": tuning.unit_factor(size),
+        }
+
+    def retune(self, state: Arrays, history: np.ndarray, key: jax.Array) -> Arrays:
+        # The flow must span all chains, in whichever modes they are.
+        recent = history[len(history) // 2 :].reshape(-1, history.shape[2])
+        center = recent.mean(axis=0)
+        factor = tuning.fit_factor(recent - center, state["flow_factor"]).astype(center.dtype)
+        points = np.random.default_rng(key_numbers(key)).choice(recent, _TRAINING_POINTS)
+        flow = np.asarray(_train(self.settings, state["flow"], points, center, factor, key))
+        learnt = {"flow": flow, "flow_center": center, "flow_factor": factor}
+        return super().retune(state, history, key) | learnt
+
+    def move(self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows) -> tuple[Any, Any, Arrays]:
+        size, settings = len(self.moved), self.settings
+        for_local, for_global = jax.random.split(key)
+        local = MALA(jnp.full(size, tuning.step_size(state["averaging"], warm)))
+
+        def whitened(center: jax.Array, factor: jax.Array) -> Any:
+            return lambda z, data: self.density(center + tuning.stretch(factor, z), data["rows"])
+
+        near = whitened(state["position"], state["factor"])
+
+        def local_step(carry: Any, key: jax.Array) -> Any:
+            z, value, accepted = local.kernel(key, *carry, near, {"rows": rows})
+            return (z, value), accepted
+
+        keys = jax.random.split(for_local, settings.local_steps)
+        (z, value), accepted = lax.scan(local_step, (jnp.zeros(size), jnp.zeros(())), keys)
+        x = state["position"] + tuning.stretch(state["factor"], z)
+
+        center, factor = state["flow_center"], state["flow_factor"]
+        proposal = NFProposal(_flow(size, settings.flow_layers, state["flow"]), settings.global_steps)
+        data = {"rows": rows, "n_steps": settings.global_steps}
+        zs, values, jumped = proposal.kernel(
+            for_global, tuning.whiten(factor, x - center), value, whitened(center, factor), data
+        )
+        x = jnp.where(jumped.any(), center + tuning.stretch(factor, zs[-1]), x)
+        acceptance = accepted.astype(float).mean()
+        stats = {
+            "lp": values[-1],
+            "acceptance_rate": acceptance,
+            "flow_acceptance_rate": jumped.astype(float).mean(),
+        }
+        return x, _TARGET_ACCEPT - acceptance, stats

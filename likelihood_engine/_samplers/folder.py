@@ -1,0 +1,92 @@
+"""A run's output folder. Only the leading process touches it, and all share its fate."""
+
+import contextlib
+import os
+import pathlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import filelock
+import numpy as np
+import xarray as xr
+
+from .._engine import processes
+from .._files import replacing
+from .checkpoint import Checkpoint
+from .result import open_result
+
+CHECKPOINT, RESULT, _LOCK = "checkpoint.npz", "posterior.nc", "run.lock"
+
+
+def _as_leader(action: Callable[[], Any]) -> Any:
+    with processes.failing_together():
+        return action() if processes.is_leader() else None
+
+
+class Folder:
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool) -> None:
+        self.path = pathlib.Path(path)
+        self._discard = overwrite
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process dies, so a killed run leaves none."""
+        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+
+        def acquire() -> None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise RuntimeError(
+                    f"Another run is using {self.path}. Wait for it, or choose another folder."
+                ) from None
+
+        _as_leader(acquire)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def load(self) -> Checkpoint | None:
+        def read() -> bytes:
+            if (self.path / CHECKPOINT).exists():
+                return (self.path / CHECKPOINT).read_bytes()
+            if (self.path / RESULT).exists():
+                raise FileExistsError(
+                    f"{self.path / RESULT} is a finished result, with no checkpoint to go on "
+                    "from. Choose another folder, or ask for overwrite."
+                )
+            return b""
+
+        content = b"" if self._discard else _as_leader(read) or b""
+        size = processes.gather(len(content))[0]
+        if size == 0 and not processes.gather(not self._discard and (self.path / CHECKPOINT).exists())[0]:
+            return None
+        content = processes.from_leader(np.frombuffer(content.ljust(size), np.uint8)).tobytes()
+        return Checkpoint.from_bytes(content, self.path / CHECKPOINT)
+
+    def finished_draws(self) -> int:
+        def count() -> int:
+            exists = (self.path / RESULT).exists() and not self._discard
+            return open_result(self.path / RESULT)["posterior"].sizes["draw"] if exists else 0
+
+        return processes.gather(_as_leader(count))[0]
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        def write() -> None:
+            with replacing(self.path / CHECKPOINT) as draft:
+                draft.write_bytes(checkpoint.to_bytes())
+                if self._discard:  # The old result must never be taken for this checkpoint's.
+                    (self.path / RESULT).unlink(missing_ok=True)
+
+        _as_leader(write)
+        self._discard = False
+
+    def finish(self, result: xr.DataTree) -> None:
+        def write() -> None:
+            with replacing(self.path / RESULT) as draft:
+                # Built in memory, as HDF5 cannot recover from a write that fails.
+                draft.write_bytes(result.to_netcdf(engine="h5netcdf"))
+
+        _as_leader(write)

@@ -1,0 +1,61 @@
+"""NumPyro's No-U-Turn trajectories."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
+
+from .._engine.mesh import CHAINS
+from .._engine.stream import Rows
+from . import tuning
+from .kernel import Arrays, Kernel
+
+_SAMPLES_THAT_FILL_A_CORE = 2**12
+
+
+class NutsKernel(Kernel):
+    @property
+    def moved(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(self.density.prior.size), self.edges)
+
+    def windows(self) -> list[int]:
+        ends = {int(share * self.settings.warmup) for share in (0.08, 0.16, 0.3, 0.5, 0.8)}
+        return sorted(end for end in ends if end >= 10)
+
+    def in_turn(self, rows: Rows) -> bool:
+        # In a batch every chain waits for the longest trajectory, and busy cores gain nothing.
+        mesh, planner = self.density.mesh, self.density.program.reducer.planner
+        busy = rows.count.size * planner.width >= _SAMPLES_THAT_FILL_A_CORE * mesh.size
+        return planner.on_cpu and mesh.shape[CHAINS] == 1 and busy
+
+    def move(self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows) -> tuple[Any, Any, Arrays]:
+        x, size = state["position"], len(self.moved)
+        if size == 0:
+            return x, jnp.zeros(()), {"lp": self.density(x, rows)}
+
+        def position(z: jax.Array) -> jax.Array:
+            return x.at[self.moved].add(tuning.stretch(state["factor"], z))
+
+        begin, leapfrog = velocity_verlet(lambda z: -self.density(position(z), rows), euclidean_kinetic_energy)
+        for_momentum, for_tree = jax.random.split(key)
+        tree = build_tree(
+            leapfrog,
+            euclidean_kinetic_energy,
+            begin(jnp.zeros(size), jax.random.normal(for_momentum, (size,))),
+            jnp.ones(size),
+            tuning.step_size(state["averaging"], warm),
+            for_tree,
+            max_tree_depth=self.settings.max_tree_depth,
+        )
+        acceptance = tree.sum_accept_probs / tree.num_proposals
+        stats = {
+            "lp": -tree.z_proposal_pe,
+            "energy": tree.z_proposal_energy,
+            "acceptance_rate": acceptance,
+            "diverging": tree.diverging,
+            "n_steps": tree.num_proposals,
+            "tree_depth": tree.depth,
+        }
+        return position(tree.z_proposal), self.settings.target_accept - acceptance, stats

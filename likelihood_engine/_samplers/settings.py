@@ -1,0 +1,49 @@
+"""What can be set for each sampler."""
+
+import dataclasses
+
+from .._arguments import positive, whole_number
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NUTS:
+    """NumPyro's No-U-Turn sampler, with one mass matrix learnt from all chains.
+
+    Args:
+        warmup: Iterations of tuning, which are not kept.
+        target_accept: The acceptance rate that the step size is tuned to.
+        max_tree_depth: An iteration takes fewer than ``2 ** max_tree_depth`` gradients.
+    """
+
+    warmup: int = 500
+    target_accept: float = 0.85
+    max_tree_depth: int = 10
+
+    def __post_init__(self) -> None:
+        whole_number(self.warmup, "warmup", least=0)
+        whole_number(self.max_tree_depth, "max_tree_depth", least=1)
+        if positive(self.target_accept, "target_accept") >= 1:
+            raise ValueError(f"target_accept is {self.target_accept}. Give a rate below 1.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FlowMC:
+    """flowMC's Langevin steps, alternating with proposals from a normalising flow.
+
+    Args:
+        warmup: Iterations of tuning and of training the flow, which are not kept.
+        local_steps: Langevin steps in an iteration.
+        global_steps: Proposals from the flow in an iteration.
+        training_steps: Gradient steps each time that the flow is trained.
+        flow_layers: Spline coupling layers of the flow.
+    """
+
+    warmup: int = 500
+    local_steps: int = 2
+    global_steps: int = 6
+    training_steps: int = 150
+    flow_layers: int = 4
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            whole_number(value, name, least=0 if name == "warmup" else 1)
