@@ -88,7 +88,7 @@ class LazySource(Source):
         return self._example
 
 
-def _event_names(names: Sequence[Any] | None, count: int) -> tuple[str, ...]:
+def event_names(names: Sequence[Any] | None, count: int) -> tuple[str, ...]:
     if count == 0:
         raise ValueError("There are no events. Give at least one table of samples.")
     labels = tuple(map(str, range(count) if names is None else names))
@@ -141,7 +141,7 @@ class Events:
                 raise ValueError("The mapping's keys already name the events. Leave out names.")
             names, samples = list(samples), samples.values()
         tables = list(samples)
-        labels = _event_names(names, len(tables))
+        labels = event_names(names, len(tables))
         priors = _prior_per_event(log_ref_prior, labels)
         self._hold(labels, HeldSource(_owners(labels), tables, priors))
 
@@ -161,7 +161,7 @@ class Events:
         shapes = {name: values.shape for name, values in columns.items()}
         if len({shape[:2] for shape in shapes.values()}) > 1 or min(map(len, shapes.values())) < 2:
             raise ValueError(f"Padded arrays must share (events, samples), but have {shapes}.")
-        labels = _event_names(names, _tables.length(columns))
+        labels = event_names(names, _tables.length(columns))
         gaps = [np.isnan(v).all(axis=tuple(range(2, v.ndim))) for v in columns.values()]
         present = ~np.all(gaps, axis=0)
 
@@ -189,7 +189,7 @@ class Events:
 
         ``read(event, start, stop)`` returns that range of samples of the event at that position.
         """
-        labels = _event_names(names, len(counts))
+        labels = event_names(names, len(counts))
         source = LazySource(_owners(labels), counts, read, log_ref_prior)
         return cls.__new__(cls)._hold(labels, source)
 

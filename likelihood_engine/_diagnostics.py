@@ -44,7 +44,7 @@ class Diagnostics(eqx.Module):
         rows = [(self.names[i], log_z[i], n_eff[i], variance[i]) for i in shown]
         if self.log_selection != 0 or np.isfinite(self.selection_n_eff):
             selection = (self.log_selection, self.selection_n_eff, self.selection_variance)
-            rows.append(("(selection)", *map(float, selection)))
+            rows.append(("(selection)", *selection))
         width = max(5, *(len(row[0]) for row in rows))
         lines.append(f"{'event':<{width}}  {'log Z':>12}  {'n_eff':>10}  {'variance':>10}")
         lines += [f"{name:<{width}}  {a:12.4f}  {b:10.1f}  {c:10.3g}" for name, a, b, c in rows]

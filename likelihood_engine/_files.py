@@ -1,4 +1,4 @@
-"""Writing a file so that a kill or a full disk leaves the previous one whole."""
+"""What every file that is written shares: it appears whole, and it has a format version."""
 
 import contextlib
 import os
@@ -23,3 +23,11 @@ def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
         ) from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def require_known_format(version: object, newest: int, source: object) -> None:
+    if version not in range(1, newest + 1):
+        raise ValueError(
+            f"{source} has format version {version}, and this release reads up to {newest}. "
+            "Upgrade likelihood-engine, or check that it wrote the file."
+        )

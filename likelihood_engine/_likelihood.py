@@ -117,7 +117,11 @@ class Likelihood(eqx.Module):
         return self is other
 
     def __repr__(self) -> str:
-        reducer, packing, injections = self._program.reducer, self._packing, self._catalogue.injections
+        reducer, packing, injections = (
+            self._program.reducer,
+            self._packing,
+            self._catalogue.injections,
+        )
         mesh, held, events = reducer.mesh, packing.samples_per_shard(), self._catalogue.events
         kept = list({*reducer.model.stored, *reducer.model.columns.values()})
         found = "" if injections is None else f", {len(injections):,} found injections"
@@ -165,7 +169,9 @@ def _settings(structure: Structure, formula: Formula) -> dict[str, Any]:
     }
 
 
-def _planner(model: StagedModel, packing: Packing, mesh: Mesh, budget: float | None) -> BlockPlanner:
+def _planner(
+    model: StagedModel, packing: Packing, mesh: Mesh, budget: float | None
+) -> BlockPlanner:
     if budget is None:
         free = [free_memory(device) or 2 * _BUDGET_WHERE_UNKNOWN for device in mesh.local_devices]
         # A power of two, so that small changes in free memory do not change the rounding.

@@ -42,15 +42,15 @@ class Program:
         return self._call(_log_weights, params, rows)
 
     def _call(self, function: Callable[..., Any], params: Any, rows: Rows) -> Any:
-        if rows.count.dtype != jnp.result_type(float):
+        if rows.ending.dtype != jnp.result_type(float):
             raise TypeError(
-                f"The likelihood was built in {rows.count.dtype}, but jax_enable_x64 has changed "
+                f"The likelihood was built in {rows.ending.dtype}, but jax_enable_x64 has changed "
                 "since. Set it first, then build the likelihood."
             )
         flat, mesh = self.structure.flatten(params), self.reducer.mesh
         # Under jit, scan or while_loop even an operation on constants gives a tracer.
         staged = isinstance(jax.lax.neg(0.0), jax.core.Tracer)
-        if staged and not isinstance(rows.count, jax.core.Tracer):
+        if staged and not isinstance(rows.ending, jax.core.Tracer):
             _warn_if_baked_in(sum(array.nbytes for array in rows.stored))
         outer = jax.typeof(flat.reals).sharding.mesh
         if not staged or not (outer.empty or outer == mesh.abstract_mesh):
@@ -64,7 +64,9 @@ class Program:
     def _values(self, params: Flat, rows: Rows) -> jax.Array:
         return jax.vmap(self._terms)(self.reducer(params, rows).totals, params).log_likelihood
 
-    def _values_and_gradients(self, params: Flat, rows: Rows, differentiable: bool = False) -> tuple[jax.Array, jax.Array]:
+    def _values_and_gradients(
+        self, params: Flat, rows: Rows, differentiable: bool = False
+    ) -> tuple[jax.Array, jax.Array]:
         moments = 2 if self.formula.taper else 1
 
         def chain(totals: jax.Array, jacobian: jax.Array, one: Flat) -> tuple[Any, Any]:

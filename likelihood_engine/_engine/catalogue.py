@@ -86,7 +86,9 @@ def _checksums(source: Source, names: list[Name], share_out: bool) -> list[int]:
         for index, count in enumerate(source.counts.tolist())
         for start in range(0, count, _HASHED_TOGETHER)
     ]
-    numbered = list(enumerate(ranges if share_out or isinstance(source, HeldSource) else [(0, 0, 1)]))
+    numbered = list(
+        enumerate(ranges if share_out or isinstance(source, HeldSource) else [(0, 0, 1)])
+    )
     if share_out:
         numbered = numbered[jax.process_index() :: jax.process_count()]
     sums = [0] * len(names)

@@ -29,6 +29,8 @@ def digest(closed: Any) -> str:
         literals = [a.val for e in jaxpr.eqns for a in e.invars if isinstance(a, Literal)]
         for constant in [*getattr(jaxpr, "consts", ()), *literals]:
             is_key = jnp.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key)
-            hashed.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
+            hashed.update(
+                np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
+            )
         pending += [inner for equation in jaxpr.eqns for inner in _inner_jaxprs(equation)]
     return hashed.hexdigest()[:16]

@@ -36,7 +36,9 @@ def default_mesh(samples: int) -> Mesh:
     if samples < min(_SHARD_WORTH_A_DEVICE.values()) and jax.process_count() == 1:
         devices = devices[:1]
     count = len(devices)
-    shards = max(n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * worth <= samples))
+    shards = max(
+        n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * worth <= samples)
+    )
     return Mesh(devices.reshape(-1, shards), (CHAINS, DATA))
 
 

@@ -28,7 +28,9 @@ def log(x: jax.Array) -> jax.Array:
     bits = lax.bitcast_convert_type(x, root.dtype) + (_bits(1, x.dtype) - root)
     mantissa = lax.bitcast_convert_type((bits & (2**info.nmant - 1)) + root, x.dtype)
     # AVX2 cannot convert 64-bit integers, so the exponent is read as a float's low bits.
-    biased = lax.shift_right_logical(bits, root.dtype.type(info.nmant)) | _bits(2**info.nmant, x.dtype)
+    biased = lax.shift_right_logical(bits, root.dtype.type(info.nmant)) | _bits(
+        2**info.nmant, x.dtype
+    )
     exponent = lax.bitcast_convert_type(biased, x.dtype) - float(2**info.nmant + info.maxexp - 1)
     result = exponent * math.log(2) + _twice_atanh((mantissa - 1) / (mantissa + 1), 0.172)
     special = jnp.where(x == 0, -jnp.inf, jnp.where(x < 0, jnp.nan, x))
@@ -48,7 +50,8 @@ def _economised(series: Sequence[float], low: float, high: float, dtype: Any) ->
     """The shortest polynomial that equals a power series on a range, to rounding."""
     power = np.polynomial.Polynomial(series)
     short = power.convert(domain=[low, high], kind=np.polynomial.Chebyshev)
-    return short.trim(jnp.finfo(dtype).eps / 2).convert(kind=np.polynomial.Polynomial).coef.tolist()
+    short = short.trim(jnp.finfo(dtype).eps / 2)
+    return short.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
 
 
 @functools.cache

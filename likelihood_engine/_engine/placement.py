@@ -84,7 +84,9 @@ def _distribute(build: Callable[[int], list[np.ndarray]], mesh: Mesh) -> list[ja
             buffers.setdefault(len(arrays), []).extend(copies)
     return [
         jax.make_array_from_single_device_arrays(
-            (len(parts[0]) * mesh.shape[DATA], *parts[0].shape[1:]), NamedSharding(mesh, BY_ROW), parts
+            (len(parts[0]) * mesh.shape[DATA], *parts[0].shape[1:]),
+            NamedSharding(mesh, BY_ROW),
+            parts,
         )
         for _, parts in sorted(buffers.items())
     ]

@@ -19,11 +19,15 @@ def portable_kernel(
     block = [lax.dynamic_slice_in_dim(x, start, plan.block_rows) for x in stored]
     samples = [x.reshape(-1, *x.shape[2:]) for x in block]
     if plan.moments:
-        log_weight, slopes = jax.vmap(plan.model.log_weight_and_slopes, (None, 0))(prepared, samples)
+        log_weight, slopes = jax.vmap(plan.model.log_weight_and_slopes, (None, 0))(
+            prepared, samples
+        )
     else:
         log_weight = jax.vmap(plan.model.log_weight, (None, 0))(prepared, samples)
     # The select drops the tangent of a zero weight, for derivatives of higher order.
-    log_weight = jnp.where(log_weight == -jnp.inf, -jnp.inf, log_weight).reshape(plan.block_rows, -1)
+    log_weight = jnp.where(log_weight == -jnp.inf, -jnp.inf, log_weight).reshape(
+        plan.block_rows, -1
+    )
     shift = jnp.maximum(lax.stop_gradient(log_weight).max(axis=1), jnp.finfo(log_weight.dtype).min)
     weight = jnp.exp(log_weight - shift[:, None])
 

@@ -61,12 +61,18 @@ class Reducer:
     ) -> Reduced:
         """Reduce for a batch of parameter sets, with at most two collectives."""
         chains, lanes = len(params.reals), self.mesh.shape[CHAINS]
-        native = None if differentiable or not self.native or self.native.obstacle(moments) else self.native
+        native = (
+            None
+            if differentiable or not self.native or self.native.obstacle(moments)
+            else self.native
+        )
         planner = native.planner(self.planner, moments) if native else self.planner
-        block = planner.plan(-(-chains // lanes), len(rows.count) // self.mesh.shape[DATA])
+        block = planner.plan(-(-chains // lanes), len(rows.ending) // self.mesh.shape[DATA])
         groups = -(-chains // (lanes * block.chains))
         events = self.events if per_event else 0
-        plan = Pass(self.model, native or portable_kernel, moments, events, block.rows, planner.on_cpu)
+        plan = Pass(
+            self.model, native or portable_kernel, moments, events, block.rows, planner.on_cpu
+        )
         # Spare places in the batch repeat the last chain.
         place = jnp.minimum(jnp.arange(lanes * groups * block.chains), chains - 1)
         padded = params if len(place) == chains else jax.tree.map(lambda x: x[place], params)
@@ -112,7 +118,9 @@ class Reducer:
         chains = len(state.totals)
         # Two entries a device. Labels travel as floats, split so that float32 holds them exactly.
         label = jnp.stack([rows.event[0], rows.event[-1]])
-        halves = [jnp.tile(half.astype(rows.count.dtype), (chains, 1)) for half in divmod(label, 4096)]
+        halves = [
+            jnp.tile(half.astype(rows.ending.dtype), (chains, 1)) for half in divmod(label, 4096)
+        ]
         mine = jnp.stack([*(jnp.stack(x, axis=1) for x in zip(state.first, state.open)), *halves])
         alone = self.mesh.shape[DATA] == 1
         everyone = mine if alone else lax.all_gather(mine, DATA, axis=2, tiled=True)

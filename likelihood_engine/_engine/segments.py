@@ -47,4 +47,6 @@ def sum_by_label(values: jax.Array, labels: jax.Array, count: int, scatter: bool
     order = jnp.argsort(labels)
     labels, wanted = labels[order], jnp.arange(count, dtype=labels.dtype)
     last = _last_at_most(labels, wanted)
-    return jnp.where((labels[last] == wanted)[None], _running(jnp.add, values[:, order], labels)[:, last], 0)
+    return jnp.where(
+        (labels[last] == wanted)[None], _running(jnp.add, values[:, order], labels)[:, last], 0
+    )

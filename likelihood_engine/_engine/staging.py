@@ -129,7 +129,9 @@ class StagedModel:
             output, *partners = evaluate(self._results, known | dict(zip(self.direct, direct)), run)
             return output, partners
 
-        zeros = [jnp.zeros(t.op.outputs[0].aval.shape, t.op.outputs[0].aval.dtype) for t in self.taps]
+        zeros = [
+            jnp.zeros(t.op.outputs[0].aval.shape, t.op.outputs[0].aval.dtype) for t in self.taps
+        ]
         differentiate = jax.value_and_grad(perturbed, argnums=(0, 1), has_aux=True)
         (output, partners), slopes = differentiate([known[value] for value in self.direct], zeros)
         return output, Slopes(slopes[0], slopes[1], partners)

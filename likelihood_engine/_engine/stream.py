@@ -19,11 +19,11 @@ CLOSED, FIRST, OPEN = GROUPS = range(3)
 
 
 class Rows(NamedTuple):
-    """The placed samples. See ``Packing.row_labels`` for ``event`` and ``count``."""
+    """The placed samples. See ``Packing.row_labels`` for ``event`` and ``ending``."""
 
     stored: list[jax.Array]
     event: jax.Array
-    count: jax.Array
+    ending: jax.Array
 
 
 class Sums(NamedTuple):
@@ -51,7 +51,11 @@ class Sums(NamedTuple):
     def terms(self, count: jax.Array) -> jax.Array:
         """``log Z``, its variance and ``n_eff``, stacked; zero where ``count`` is."""
         safe = jnp.maximum(count, 1)
-        terms = [self.log_sum - jnp.log(safe), self.concentration - 1 / safe, 1 / self.concentration]
+        terms = [
+            self.log_sum - jnp.log(safe),
+            self.concentration - 1 / safe,
+            1 / self.concentration,
+        ]
         return jnp.where(count[None] > 0, jnp.stack(terms), 0)
 
     def slope_factors(self) -> jax.Array:
@@ -116,12 +120,14 @@ def combine(factors: jax.Array, slopes: jax.Array) -> jax.Array:
 
 
 def stream(plan: Pass, prepared: Prepared, rows: Rows) -> State:
-    dtype, total_rows = rows.count.dtype, len(rows.count)
+    dtype, total_rows = rows.ending.dtype, len(rows.ending)
     zero = jnp.zeros((), dtype)
     empty = Sums(jnp.asarray(jnp.finfo(dtype).min, dtype), zero, zero)
     size = sum(value.size for value in plan.model.smooth)
     slopes = jnp.zeros((len(GROUPS), plan.moments, size), dtype)
-    start = State(jnp.zeros(2, dtype), empty, zero, empty, slopes, jnp.zeros((3, plan.events), dtype))
+    start = State(
+        jnp.zeros(2, dtype), empty, zero, empty, slopes, jnp.zeros((3, plan.events), dtype)
+    )
 
     def step(state: State, begin: jax.Array) -> tuple[State, None]:
         # The last block moves back to fit, and skips the rows that it then shares.

@@ -59,7 +59,9 @@ def _folding(batched: Function) -> Function:
             shapes = jax.eval_shape(folded, jax.tree.map(lambda x: x.sum(axis=0), params), data)
             result = jax.tree.map(lambda x: jnp.zeros((0, *x.shape), x.dtype), shapes)
         else:
-            result = folded(jax.tree.map(lambda x: x.reshape(size * chains, x.shape[2]), params), data)
+            result = folded(
+                jax.tree.map(lambda x: x.reshape(size * chains, x.shape[2]), params), data
+            )
             result = jax.tree.map(lambda x: x.reshape(size, chains, *x.shape[1:]), result)
         return result, jax.tree.map(lambda _: True, result)
 

@@ -44,8 +44,13 @@ def run_chains(
         while done < iterations:
             began = time.monotonic()
             count = min(count, min(end for end in [*windows, iterations] if end > done) - done)
-            run.state = {name: np.asarray(x, rows.count.dtype) for name, x in run.state.items()}
-            inputs = run.state, np.array(key_numbers(for_steps), np.uint32), np.int32(done), np.int32(count)
+            run.state = {name: np.asarray(x, rows.ending.dtype) for name, x in run.state.items()}
+            inputs = (
+                run.state,
+                np.array(key_numbers(for_steps), np.uint32),
+                np.int32(done),
+                np.int32(count),
+            )
             outputs = advance(kernel, *processes.replicate(inputs, kernel.density.mesh), rows)
             run.state, record = jax.tree.map(processes.to_host, outputs)
             stretches.append({name: x[:count].copy() for name, x in record.items()})

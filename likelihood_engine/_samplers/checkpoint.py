@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._files import require_known_format
 from .kernel import Arrays
 
 FORMAT_VERSION = 1
@@ -44,7 +45,8 @@ class Checkpoint:
             version = header["format_version"]
         except (EOFError, KeyError, OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
             raise ValueError(
-                f"{source} is damaged, or is not a checkpoint. Restore it, or start again with overwrite."
+                f"{source} is damaged, or is not a checkpoint. Restore it, or start again with "
+                "overwrite."
             ) from error
         require_known_format(version, FORMAT_VERSION, source)
         groups: dict[str, Arrays] = {group: {} for group in _GROUPS}
@@ -66,14 +68,8 @@ class Checkpoint:
         tolerance = 1e-9 if self.probes["points"].dtype == np.float64 else 1e-4
         for name, before in self.probes.items():
             after = probes.get(name)
-            if after is None or not np.allclose(after, before, tolerance, tolerance, equal_nan=True):
+            if after is None or not np.allclose(
+                after, before, tolerance, tolerance, equal_nan=True
+            ):
                 return f"{name} has changed"
         return None
-
-
-def require_known_format(version: Any, newest: int, source: object) -> None:
-    if version not in range(1, newest + 1):
-        raise ValueError(
-            f"{source} has format version {version}, and this release reads up to {newest}. "
-            "Upgrade likelihood-engine, or check that it wrote the file."
-        )

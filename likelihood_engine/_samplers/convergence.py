@@ -55,20 +55,23 @@ def concerns(result: xr.DataTree, rows: list[Row]) -> list[str]:
             "Use more warm-up and more draws."
         )
     if scarce := [row.name for row in rows if not row.effective >= _LEAST_EFFECTIVE]:
-        found.append(f"Under {_LEAST_EFFECTIVE} effective draws of {listing(scarce)}. Ask for more draws.")
-    if "diverging" in stats and (share := stats["diverging"].values.mean()) > _MOST_DIVERGENT:
+        found.append(
+            f"Under {_LEAST_EFFECTIVE} effective draws of {listing(scarce)}. Ask for more draws."
+        )
+    if "diverging" in stats and (share := float(stats["diverging"].mean())) > _MOST_DIVERGENT:
         found.append(
             f"{share:.1%} of the draws diverged. List parameters that set an edge in hard_edges, "
             "taper the variance limit, or raise target_accept."
         )
-    variance = stats["likelihood_variance"].values
+    variance = np.asarray(stats["likelihood_variance"])
     limit = json.loads(result.attrs["settings"])["max_variance"]
-    if limit is None and (share := np.mean(variance > _MOST_VARIANCE)) > _MOST_NEAR_LIMIT:
+    if limit is None and (share := float(np.mean(variance > _MOST_VARIANCE))) > _MOST_NEAR_LIMIT:
         found.append(
             f"The likelihood's variance exceeds {_MOST_VARIANCE:g} in {share:.0%} of the draws, so "
-            "Monte Carlo noise may shape the result. Add samples or injections, or set max_variance."
+            "Monte Carlo noise may shape the result. Add samples or injections, or set "
+            "max_variance."
         )
-    if limit is not None and (share := np.mean(variance > _NEAR_LIMIT * limit)) > _MOST_NEAR_LIMIT:
+    if limit is not None and (share := float(np.mean(variance > _NEAR_LIMIT * limit))) > _MOST_NEAR_LIMIT:
         found.append(
             f"{share:.0%} of the draws press on the variance limit of {limit:g}, so the limit "
             "shapes the result. Add samples or injections."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -46,14 +47,14 @@ class Density:
         for start in range(0, len(points), BATCH):
             batch = points[start : start + BATCH]
             padded = processes.replicate(np.resize(batch, (BATCH, self.prior.size)), self.mesh)
-            survey = _survey(self, padded, rows)
-            yield jax.tree.map(lambda x, count=len(batch): np.asarray(x)[:count], survey)
+            survey = jax.device_get(_survey(self, padded, rows))
+            yield jax.tree.map(operator.itemgetter(slice(len(batch))), survey)
 
     def survey(self, points: np.ndarray, rows: Rows) -> Survey:
         return jax.tree.map(lambda *parts: np.concatenate(parts), *self.surveys(points, rows))
 
     def gradients(self, points: np.ndarray, rows: Rows) -> np.ndarray:
-        return np.asarray(_gradients(self, processes.replicate(points, self.mesh), rows))
+        return np.asarray(gradients(self, processes.replicate(points, self.mesh), rows))
 
     def prior_draws(self, key: jax.Array) -> np.ndarray:
         return np.asarray(_prior_draws(self.prior, key))
@@ -70,7 +71,7 @@ def _survey(density: Density, points: jax.Array, rows: Rows) -> Survey:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _gradients(density: Density, points: jax.Array, rows: Rows) -> jax.Array:
+def gradients(density: Density, points: jax.Array, rows: Rows) -> jax.Array:
     return jax.vmap(jax.grad(density), (0, None))(points, rows)
 
 

@@ -44,7 +44,9 @@ def _first_weights(size: int, layers: int, key: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _train(settings: Any, weights: Any, points: Any, center: Any, factor: Any, key: jax.Array) -> jax.Array:
+def _train(
+    settings: Any, weights: Any, points: Any, center: Any, factor: Any, key: jax.Array
+) -> jax.Array:
     points = jax.vmap(lambda x: tuning.whiten(factor, x - center))(points)
     optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(2e-3))
 
@@ -54,7 +56,9 @@ def _train(settings: Any, weights: Any, points: Any, center: Any, factor: Any, k
     def step(carry: Any, key: jax.Array) -> tuple[Any, None]:
         for_choice, for_noise = jax.random.split(key)
         batch = jax.random.choice(for_choice, points, (_TRAINING_BATCH,))
-        gradient = jax.grad(loss)(carry[0], batch + _BLUR * jax.random.normal(for_noise, batch.shape))
+        gradient = jax.grad(loss)(
+            carry[0], batch + _BLUR * jax.random.normal(for_noise, batch.shape)
+        )
         updates, moments = optimiser.update(jnp.nan_to_num(gradient), carry[1])
         return (carry[0] + updates, moments), None
 
@@ -85,7 +89,9 @@ class FlowKernel(Kernel):
         learnt = {"flow": flow, "flow_center": center, "flow_factor": factor}
         return super().retune(state, history, key) | learnt
 
-    def move(self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows) -> tuple[Any, Any, Arrays]:
+    def move(
+        self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows
+    ) -> tuple[Any, Any, Arrays]:
         size, settings = len(self.moved), self.settings
         for_local, for_global = jax.random.split(key)
         local = MALA(jnp.full(size, tuning.step_size(state["averaging"], warm)))
@@ -104,7 +110,9 @@ class FlowKernel(Kernel):
         x = state["position"] + tuning.stretch(state["factor"], z)
 
         center, factor = state["flow_center"], state["flow_factor"]
-        proposal = NFProposal(_flow(size, settings.flow_layers, state["flow"]), settings.global_steps)
+        proposal = NFProposal(
+            _flow(size, settings.flow_layers, state["flow"]), settings.global_steps
+        )
         data = {"rows": rows, "n_steps": settings.global_steps}
         zs, values, jumped = proposal.kernel(
             for_global, tuning.whiten(factor, x - center), value, whitened(center, factor), data

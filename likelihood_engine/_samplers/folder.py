@@ -12,8 +12,8 @@ import xarray as xr
 
 from .._engine import processes
 from .._files import replacing
+from .._result_file import open_result
 from .checkpoint import Checkpoint
-from .result import open_result
 
 CHECKPOINT, RESULT, _LOCK = "checkpoint.npz", "posterior.nc", "run.lock"
 
@@ -49,7 +49,7 @@ class Folder:
             lock.release()
 
     def load(self) -> Checkpoint | None:
-        def read() -> bytes:
+        def read() -> bytes | None:
             if (self.path / CHECKPOINT).exists():
                 return (self.path / CHECKPOINT).read_bytes()
             if (self.path / RESULT).exists():
@@ -57,13 +57,13 @@ class Folder:
                     f"{self.path / RESULT} is a finished result, with no checkpoint to go on "
                     "from. Choose another folder, or ask for overwrite."
                 )
-            return b""
-
-        content = b"" if self._discard else _as_leader(read) or b""
-        size = processes.gather(len(content))[0]
-        if size == 0 and not processes.gather(not self._discard and (self.path / CHECKPOINT).exists())[0]:
             return None
-        content = processes.from_leader(np.frombuffer(content.ljust(size), np.uint8)).tobytes()
+
+        content = None if self._discard else _as_leader(read)
+        size = processes.gather(None if content is None else len(content))[0]
+        if size is None:
+            return None
+        content = processes.from_leader(np.frombuffer(content or bytes(size), np.uint8)).tobytes()
         return Checkpoint.from_bytes(content, self.path / CHECKPOINT)
 
     def finished_draws(self) -> int:

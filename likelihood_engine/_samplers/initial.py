@@ -35,11 +35,13 @@ def _distance_from_usable(survey: Survey, limit: float | None) -> np.ndarray:
 def find_starts(density: Density, rows: Rows, key: jax.Array, chains: int) -> np.ndarray:
     """Draw from the prior, and breed from the best draws until enough are usable."""
     random, limit = np.random.default_rng(key_numbers(key)), density.program.formula.max_variance
-    points = np.zeros((0, density.prior.size), rows.count.dtype)
+    points = np.zeros((0, density.prior.size), rows.ending.dtype)
     distance, score, rough = np.zeros(0), np.zeros(0), None
     from_prior = -(-2 * chains // BATCH)
     for round_ in range(from_prior + _ROUNDS):
-        new = np.nan_to_num(density.prior_draws(jax.random.fold_in(key, round_)), posinf=30, neginf=-30)
+        new = np.nan_to_num(
+            density.prior_draws(jax.random.fold_in(key, round_)), posinf=30, neginf=-30
+        )
         if round_ >= from_prior and round_ % 4:
             new = _offspring(points[: max(_PARENTS, np.sum(distance == 0))], new, random)
         survey = density.survey(new, rows)
@@ -60,7 +62,9 @@ def find_starts(density: Density, rows: Rows, key: jax.Array, chains: int) -> np
             "a division in the unused branch of a jnp.where, and give that branch a safe input."
         )
     nearest = jax.tree.map(lambda x: x[0], density.survey(points[:1], rows).diagnostics)
-    raise ValueError(f"No starting point was found. At the best point tried, {blame(nearest, limit)}")
+    raise ValueError(
+        f"No starting point was found. At the best point tried, {blame(nearest, limit)}"
+    )
 
 
 def _offspring(parents: np.ndarray, fresh: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -90,6 +94,7 @@ def blame(d: Diagnostics, limit: float | None) -> str:
     worst = np.argsort(d.event_variance)[::-1][:3]
     shares = ", ".join(f"{d.event_variance[i]:.3g} from event {d.names[i]!r}" for i in worst)
     return (
-        f"the variance is {d.variance:.3g}, above the limit of {limit:g}: {d.selection_variance:.3g} "
+        f"the variance is {d.variance:.3g}, above the limit of {limit:g}: "
+        f"{d.selection_variance:.3g} "
         f"from the injections, {shares}. Add samples or injections there, or raise max_variance."
     )

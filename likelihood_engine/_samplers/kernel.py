@@ -36,7 +36,9 @@ class Kernel:
         """The iterations after which the sampler is retuned."""
         raise NotImplementedError
 
-    def move(self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows) -> tuple[Any, Any, Arrays]:
+    def move(
+        self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows
+    ) -> tuple[Any, Any, Arrays]:
         """One chain's new position, the shortfall of its acceptance rate, and its statistics."""
         raise NotImplementedError
 
@@ -60,24 +62,42 @@ class Kernel:
             "factor": tuning.fit_factor(tuning.within_chains(recent), state["factor"]),
         }
 
-    def _iterate(self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows) -> tuple[Arrays, Arrays]:
+    def _iterate(
+        self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows
+    ) -> tuple[Arrays, Arrays]:
         def chain(own: Arrays, key: jax.Array) -> tuple[Arrays, Arrays]:
             for_move, for_edges = jax.random.split(key)
             x, shortfall, stats = self.move(state | own, for_move, warm, rows)
             start = x, stats["lp"], own["edge_steps"]
-            x, value, steps = move_edges(lambda x: self.density(x, rows), self.edges, start, for_edges, warm)
+            x, value, steps = move_edges(
+                lambda x: self.density(x, rows), self.edges, start, for_edges, warm
+            )
             averaging = tuning.learn_step_size(own["averaging"], shortfall, warm)
-            stats |= {"position": x, "lp": value, "step_size": tuning.step_size(own["averaging"], warm)}
+            stats |= {
+                "position": x,
+                "lp": value,
+                "step_size": tuning.step_size(own["averaging"], warm),
+            }
             return {"position": x, "averaging": averaging, "edge_steps": steps}, stats
 
-        inputs = {name: state[name] for name in _PER_CHAIN}, jax.random.split(key, len(state["position"]))
-        own, stats = lax.map(lambda x: chain(*x), inputs) if self.in_turn(rows) else jax.vmap(chain)(*inputs)
+        inputs = (
+            {name: state[name] for name in _PER_CHAIN},
+            jax.random.split(key, len(state["position"])),
+        )
+        own, stats = (
+            lax.map(lambda x: chain(*x), inputs) if self.in_turn(rows) else jax.vmap(chain)(*inputs)
+        )
         return state | own, stats
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def advance(
-    kernel: Kernel, state: Arrays, key_data: jax.Array, first: jax.Array, count: jax.Array, rows: Rows
+    kernel: Kernel,
+    state: Arrays,
+    key_data: jax.Array,
+    first: jax.Array,
+    count: jax.Array,
+    rows: Rows,
 ) -> tuple[Arrays, Arrays]:
     """Run ``count`` iterations. Each has its own key, so it does not matter where a run pauses."""
 

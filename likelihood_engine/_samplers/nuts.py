@@ -27,10 +27,12 @@ class NutsKernel(Kernel):
     def in_turn(self, rows: Rows) -> bool:
         # In a batch every chain waits for the longest trajectory, and busy cores gain nothing.
         mesh, planner = self.density.mesh, self.density.program.reducer.planner
-        busy = rows.count.size * planner.width >= _SAMPLES_THAT_FILL_A_CORE * mesh.size
+        busy = rows.ending.size * planner.width >= _SAMPLES_THAT_FILL_A_CORE * mesh.size
         return planner.on_cpu and mesh.shape[CHAINS] == 1 and busy
 
-    def move(self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows) -> tuple[Any, Any, Arrays]:
+    def move(
+        self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows
+    ) -> tuple[Any, Any, Arrays]:
         x, size = state["position"], len(self.moved)
         if size == 0:
             return x, jnp.zeros(()), {"lp": self.density(x, rows)}
@@ -38,7 +40,9 @@ class NutsKernel(Kernel):
         def position(z: jax.Array) -> jax.Array:
             return x.at[self.moved].add(tuning.stretch(state["factor"], z))
 
-        begin, leapfrog = velocity_verlet(lambda z: -self.density(position(z), rows), euclidean_kinetic_energy)
+        begin, leapfrog = velocity_verlet(
+            lambda z: -self.density(position(z), rows), euclidean_kinetic_energy
+        )
         for_momentum, for_tree = jax.random.split(key)
         tree = build_tree(
             leapfrog,

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import json
-import os
 from typing import Any
 
 import jax
@@ -11,11 +10,10 @@ import xarray as xr
 
 from .. import __version__
 from .._engine.stream import Rows
-from .checkpoint import require_known_format
+from .._result_file import FORMAT_VERSION
 from .density import Density
 from .kernel import Arrays
 
-FORMAT_VERSION = 1
 _MOST_POINTWISE = 10**8
 _DRAWS = ("chain", "draw")
 
@@ -102,14 +100,3 @@ def _provenance() -> dict[str, Any]:
         "inference_library_version": __version__,
         "versions": json.dumps(versions),
     }
-
-
-def open_result(path: str | os.PathLike[str]) -> xr.DataTree:
-    """Read a ``posterior.nc`` into memory."""
-    try:
-        with xr.open_datatree(path, engine="h5netcdf") as tree:
-            result = tree.load()
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path} is missing or is not a result. Finish a run first.") from error
-    require_known_format(result.attrs.get("format_version"), FORMAT_VERSION, path)
-    return result

@@ -69,7 +69,10 @@ def sample(
         chains, draws = whole_number(chains, "chains", 1), whole_number(draws, "draws", 1)
         if not checkpoint_seconds >= 0:
             raise ValueError(f"checkpoint_seconds is {checkpoint_seconds}. Give zero or more.")
-        settings = {"sampler": type(kernel.settings).__name__, **dataclasses.asdict(kernel.settings)}
+        settings = {
+            "sampler": type(kernel.settings).__name__,
+            **dataclasses.asdict(kernel.settings),
+        }
         settings |= {"the seed": key_numbers(key), "chains": chains}
         places = kernel.density.prior.places
         settings["hard_edges"] = [name for name in places if places[name].start in kernel.edges]

@@ -43,7 +43,9 @@ def fit_factor(deviations: np.ndarray, previous: np.ndarray) -> np.ndarray:
     if previous.ndim == 1:
         return spread
     trust = len(flat) / (len(flat) + 2 * size)
-    correlation = trust * (flat / spread).T @ (flat / spread) / len(flat) + (1 - trust) * np.eye(size)
+    correlation = trust * (flat / spread).T @ (flat / spread) / len(flat) + (1 - trust) * np.eye(
+        size
+    )
     return spread[:, None] * np.linalg.cholesky(correlation)
 
 

@@ -1,5 +1,6 @@
 """Normalised log densities of one variable. Each is ``-inf`` outside its support."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -54,10 +55,14 @@ def broken_power_law(
     below = log_power_integral(slope_1, low / knee, 1.0)
     above = log_power_integral(slope_2, 1.0, high / knee)
     shape = jnp.where(x < knee, slope_1, slope_2) * (floored_log(x) - jnp.log(knee))
-    return shape + only_where((x >= low) & (x <= high)) - jnp.log(knee) - jnp.logaddexp(below, above)
+    return (
+        shape + only_where((x >= low) & (x <= high)) - jnp.log(knee) - jnp.logaddexp(below, above)
+    )
 
 
-def truncated_normal(x: Number, mean: Number, width: Number, low: Number, high: Number) -> jax.Array:
+def truncated_normal(
+    x: Number, mean: Number, width: Number, low: Number, high: Number
+) -> jax.Array:
     """A normal cut to ``[low, high]``, however far into its tail that range lies."""
     a, b = (low - mean) / width, (high - mean) / width
     # Reflected into the lower tail, where the difference of the two integrals does not cancel.
@@ -81,24 +86,28 @@ def beta(x: Number, mean: Number, variance: Number) -> jax.Array:
 def mixture(log_densities: Sequence[Number], weights: Sequence[Number]) -> jax.Array:
     """``log sum(weight * density)``, with the right gradient where a weight is zero."""
     if len(log_densities) != len(weights):
-        raise ValueError(f"{len(log_densities)} densities need as many weights, not {len(weights)}.")
+        raise ValueError(
+            f"{len(log_densities)} densities need as many weights, not {len(weights)}."
+        )
     limits = jnp.finfo(jnp.result_type(float))
     ranks = [lax.stop_gradient(d + jnp.log(w)) for d, w in zip(log_densities, weights)]
 
     def ratio(density: Number, reference: Number) -> jax.Array:
         # The cap stops 0 * inf, for a dense component of zero weight.
-        gap, cap = density - jnp.where(reference == -jnp.inf, 0, reference), math.log(limits.max) - 1
+        gap, cap = (
+            density - jnp.where(reference == -jnp.inf, 0, reference),
+            math.log(limits.max) - 1,
+        )
         return jnp.exp(jnp.where(gap > cap, cap, gap))
 
     if len(weights) == 2:  # One exponential is enough.
         first = ranks[0] >= ranks[1]
-        leading, other = jnp.where(first, *log_densities), jnp.where(first, *log_densities[::-1])
+        a, b = log_densities
+        leading, other = jnp.where(first, a, b), jnp.where(first, b, a)
         share = ratio(other, leading)
         total = weights[0] * jnp.where(first, 1, share) + weights[1] * jnp.where(first, share, 1)
     else:
-        leading = ranks[0]
-        for rank in ranks[1:]:
-            leading = jnp.maximum(leading, rank)
+        leading = functools.reduce(jnp.maximum, ranks)
         total = sum(w * ratio(d, leading) for d, w in zip(log_densities, weights))
     return leading + jnp.log(jnp.where(total == 0, 1, total)) + only_where(total != 0)
 
@@ -116,7 +125,9 @@ def spline(x: Number, knots: Sequence[float], values: Any) -> jax.Array:
     inner = (values[2:] - values[:-2]) / (at[2:] - at[:-2])
     slopes = jnp.concatenate([rises[:1] / steps[0], inner, rises[-1:] / steps[-1]])
     left, right = slopes[:-1] * steps, slopes[1:] * steps
-    table = jnp.stack([values[:-1], left, 3 * rises - 2 * left - right, left + right - 2 * rises], 1)
+    table = jnp.stack(
+        [values[:-1], left, 3 * rises - 2 * left - right, left + right - 2 * rises], 1
+    )
 
     def cubic(c: jax.Array, t: Number) -> jax.Array:
         return c[..., 0] + t * (c[..., 1] + t * (c[..., 2] + t * c[..., 3]))

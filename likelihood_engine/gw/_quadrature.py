@@ -14,7 +14,9 @@ def unit_rule(nodes: int) -> tuple[np.ndarray, np.ndarray]:
     return (points + 1) / 2, weights / 2
 
 
-def log_integral(log_function: Callable[[jax.Array], jax.Array], edges: Any, nodes: int) -> jax.Array:
+def log_integral(
+    log_function: Callable[[jax.Array], jax.Array], edges: Any, nodes: int
+) -> jax.Array:
     """``log`` of the integral over the panels between ``edges``, smooth within each.
 
     ``log_function`` is called once, on a ``(panels, nodes)`` array.

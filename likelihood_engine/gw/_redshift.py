@@ -39,7 +39,9 @@ def _volume_series() -> np.ndarray:
         reach = (x + 1) / 2 * np.log1p(_FURTHEST)
         z, along = np.expm1(reach), np.expm1(reach[:, None] * points)
         distance = reach * ((1 + along) / _expansion_rate(along) @ weights)
-        return np.log(4 * np.pi * _HUBBLE_DISTANCE_GPC**3 * (distance / z) ** 2 / _expansion_rate(z))
+        return np.log(
+            4 * np.pi * _HUBBLE_DISTANCE_GPC**3 * (distance / z) ** 2 / _expansion_rate(z)
+        )
 
     return np.polynomial.chebyshev.chebinterpolate(exact, 24)
 

@@ -47,7 +47,9 @@ def _tanh(x: Any, **_: Any) -> Any:
 def _pow(x: Any, y: Any) -> Any:
     y = y.astype(x.dtype)
     size = numerics.exp(jnp.where(jnp.abs(x) == 1, 0, y * numerics.log(jnp.abs(x))))
-    signed = jnp.where(jnp.floor(y) != y, jnp.nan, jnp.where(2 * jnp.floor(y / 2) == y, size, -size))
+    signed = jnp.where(
+        jnp.floor(y) != y, jnp.nan, jnp.where(2 * jnp.floor(y / 2) == y, size, -size)
+    )
     return jnp.where(y == 0, 1, jnp.where(x < 0, signed, size))
 
 
@@ -102,7 +104,9 @@ def convert(out: Writer, x: str, source: np.dtype, target: np.dtype) -> str:
     if kind == wanted:
         return x
     if target == np.bool_:
-        return out.let(f"{'fcmp une' if source.kind == 'f' else 'icmp ne'} {kind} {x}, zeroinitializer")
+        return out.let(
+            f"{'fcmp une' if source.kind == 'f' else 'icmp ne'} {kind} {x}, zeroinitializer"
+        )
     grows = source == np.bool_ or target.itemsize > source.itemsize
     if source.kind == "f" and target.kind != "f":
         # Saturating, as in XLA. The plain conversion is undefined for NaN and out of range.

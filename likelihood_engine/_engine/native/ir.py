@@ -53,13 +53,18 @@ class Writer:
     def constant(self, value: Any, dtype: Any) -> str:
         number = np.asarray(value, dtype)
         is_real = number.dtype.kind == "f"
-        text = f"0x{int(number.astype(np.float64).view(np.uint64)):016X}" if is_real else int(number)
+        text = (
+            f"0x{int(number.astype(np.float64).view(np.uint64)):016X}" if is_real else int(number)
+        )
         return f"splat ({scalar_type(dtype)} {text})"
 
     def splat(self, scalar: str, dtype: Any) -> str:
         kind = self.vector(dtype)
         first = self.let(f"insertelement {kind} poison, {scalar_type(dtype)} {scalar}, i32 0")
-        return self.let(f"shufflevector {kind} {first}, {kind} poison, {self.vector(np.dtype(np.int32))} zeroinitializer")
+        return self.let(
+            f"shufflevector {kind} {first}, {kind} poison, {self.vector(np.dtype(np.int32))} "
+            "zeroinitializer"
+        )
 
     def select(self, condition: str, yes: str, no: str, dtype: Any) -> str:
         kind = self.vector(dtype)

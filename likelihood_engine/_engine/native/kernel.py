@@ -61,15 +61,21 @@ class NativeKernel:
         assert not isinstance(compiled, str)
         target, constants = compiled
         # The spare word at the end keeps the vector from being empty.
-        vector = jnp.concatenate([_words(x) for x in (*prepared.smooth, *prepared.fixed, *constants, 0.0)])
+        vector = jnp.concatenate(
+            [_words(x) for x in (*prepared.smooth, *prepared.fixed, *constants, 0.0)]
+        )
 
         @jax.custom_batching.custom_vmap
         def call(vectors: jax.Array, start: jax.Array, stored: list[jax.Array]) -> jax.Array:
             shape = (len(vectors), plan.block_rows, self._row_size(plan.moments))
-            return jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(shape, vectors.dtype))(start, vectors, *stored)
+            return jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(shape, vectors.dtype))(
+                start, vectors, *stored
+            )
 
         @call.def_vmap
-        def call_for_chains(_: int, mapped: Any, vectors: jax.Array, *rest: Any) -> tuple[Any, bool]:
+        def call_for_chains(
+            _: int, mapped: Any, vectors: jax.Array, *rest: Any
+        ) -> tuple[Any, bool]:
             assert not any(jax.tree.leaves(mapped[1:])), "only parameters vary between chains"
             return call(vectors[:, 0], *rest)[:, None], True
 
@@ -77,7 +83,9 @@ class NativeKernel:
         # The loop's shift is only near the largest log weight. Make each row's weights sum to 1.
         loose = Sums(*rows[:, :SUMS].T)
         scale, lowest = loose.inverse, jnp.finfo(rows.dtype).min
-        sums = Sums(jnp.maximum(loose.log_sum, lowest), loose.first * scale, loose.second * scale**2)
+        sums = Sums(
+            jnp.maximum(loose.log_sum, lowest), loose.first * scale, loose.second * scale**2
+        )
 
         def pull_back(factors: jax.Array, in_group: jax.Array) -> jax.Array:
             a, b, c = jnp.where(in_group[None], scaled(factors, scale)[:, None], 0)

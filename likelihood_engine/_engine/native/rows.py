@@ -48,7 +48,9 @@ class RowLoop:
 
         function = model.log_weight_and_slopes if moments else model.log_weight
         prepared = Prepared(shapes(model.smooth), shapes(model.fixed))
-        closed, self.shapes = jax.make_jaxpr(function, return_shape=True)(prepared, shapes(model.stored))
+        closed, self.shapes = jax.make_jaxpr(function, return_shape=True)(
+            prepared, shapes(model.stored)
+        )
         inputs = [Value(variable.aval, Depends.DATA) for variable in closed.jaxpr.invars]
         self.results = Graph(keep_derivative_rules=False).inline(closed, inputs)
         used = dict.fromkeys(value for op in schedule(self.results) for value in op.inputs)
@@ -67,8 +69,15 @@ class RowLoop:
         # Chains are the inner loop, so that a row is read from memory once for all of them.
         with out.loop(rows) as row, out.loop(chains) as chain:
             vector = out.address(vectors, real, out.multiply_add(chain, vector_size + 1))
-            target = out.address(result, real, out.multiply_add(out.multiply_add(chain, rows, row), row_size))
-            self._row(vector, arrays, out.multiply_add(out.let(f"add i64 {start}, {row}"), self.width), target)
+            target = out.address(
+                result, real, out.multiply_add(out.multiply_add(chain, rows, row), row_size)
+            )
+            self._row(
+                vector,
+                arrays,
+                out.multiply_add(out.let(f"add i64 {start}, {row}"), self.width),
+                target,
+            )
         return Source(runtime.handler(out), [value.constant for value in self.tables])
 
     def _row(self, vector: str, arrays: list[str], first_sample: str, target: str) -> None:
@@ -82,14 +91,16 @@ class RowLoop:
             out.store(self.vector, "zeroinitializer", variable)
         shift = out.variable(self.vector)
         out.store(self.vector, out.constant(np.finfo(self.dtype).min, self.dtype), shift)
-        with out.loop(SUMS + self.moments * self.slopes) as place:
-            out.store(real, "0.0", out.address(target, real, place))
+        with out.loop(SUMS + self.moments * self.slopes) as entry:
+            out.store(real, "0.0", out.address(target, real, entry))
 
         with out.loop(self.width, out.lanes) as column:
             sample = out.let(f"add i64 {first_sample}, {column}")
             log_weight, slopes = self._evaluate(vector, arrays, sample)
             self._raise_shift(log_weight, shift, list(sums.values()), target)
-            weight = self._apply("exp", self._apply("sub", log_weight, out.load(self.vector, shift)))
+            weight = self._apply(
+                "exp", self._apply("sub", log_weight, out.load(self.vector, shift))
+            )
             self._add(sums[1][1], weight)
             self._add(sums[2][1], self._apply("mul", weight, weight))
             if self.moments:
@@ -98,7 +109,9 @@ class RowLoop:
         out.store(real, out.lane(out.load(self.vector, shift), self.dtype, 0), target)
         for place, (_, variable) in sums.items():
             lanes = f"{self.vector} {out.load(self.vector, variable)}"
-            total = out.intrinsic("vector.reduce.fadd", real, self.dtype, f"{real} -0.0", lanes, flags="reassoc")
+            total = out.intrinsic(
+                "vector.reduce.fadd", real, self.dtype, f"{real} -0.0", lanes, flags="reassoc"
+            )
             self._add(out.address(target, real, place), total, real)
 
     def _apply(self, name: str, *operands: str) -> str:
@@ -126,20 +139,30 @@ class RowLoop:
         if not 0 < size <= 64:
             raise Unsupported("a large array for each sample")
         kind = f"<{out.lanes * size} x {scalar_type(held)}>"
-        block = out.load(kind, out.address(array, scalar_type(held), out.multiply_add(sample, size)))
+        block = out.load(
+            kind, out.address(array, scalar_type(held), out.multiply_add(sample, size))
+        )
         vectors = []
         for element in range(size):
             picks = ", ".join(f"i32 {lane * size + element}" for lane in range(out.lanes))
-            picked = out.let(f"shufflevector {kind} {block}, {kind} poison, <{out.lanes} x i32> <{picks}>")
+            picked = out.let(
+                f"shufflevector {kind} {block}, {kind} poison, <{out.lanes} x i32> <{picks}>"
+            )
             vectors.append(convert(out, picked, held, value.aval.dtype))
         return elements(vectors, value.aval.shape)
 
     def _raise_shift(self, log_weight: str, shift: str, sums: list[Any], target: str) -> None:
         out, real = self.out, self.real
         old = out.load(self.vector, shift)
-        above = self._apply("gt", log_weight, self._apply("add", old, out.constant(_HEADROOM, self.dtype)))
-        with out.when(out.intrinsic("vector.reduce.or", "i1", np.bool_, f"{out.vector(np.bool_)} {above}")):
-            top = out.intrinsic("vector.reduce.fmax", real, self.dtype, f"{self.vector} {log_weight}")
+        above = self._apply(
+            "gt", log_weight, self._apply("add", old, out.constant(_HEADROOM, self.dtype))
+        )
+        with out.when(
+            out.intrinsic("vector.reduce.or", "i1", np.bool_, f"{out.vector(np.bool_)} {above}")
+        ):
+            top = out.intrinsic(
+                "vector.reduce.fmax", real, self.dtype, f"{self.vector} {log_weight}"
+            )
             out.store(self.vector, new := out.splat(top, self.dtype), shift)
             scale = self._apply("exp", self._apply("sub", old, new))
             scales = {1: scale, 2: self._apply("mul", scale, scale)}
@@ -152,7 +175,9 @@ class RowLoop:
                 with out.when(out.lane(begun, np.bool_, 0)), out.loop(self.slopes) as place:
                     self._add(out.address(slopes, real, place), factor, real, "fmul")
 
-    def _add_slopes(self, weight: str, slopes: Any, direct: list[int], sums: Any, target: str) -> None:
+    def _add_slopes(
+        self, weight: str, slopes: Any, direct: list[int], sums: Any, target: str
+    ) -> None:
         out, real, zero = self.out, self.real, self.out.constant(0, self.dtype)
         live = self._apply("gt", weight, zero)
         powers = [weight, self._apply("mul", weight, weight)][: self.moments]
@@ -167,11 +192,17 @@ class RowLoop:
         for tap, at_tap, positions in zip(self.model.taps, slopes.at_taps, slopes.partners):
             table = out.address(target, real, SUMS + _offsets(self.model.smooth)[tap.source])
             for slope, position in zip(at_tap, positions):
-                wide = convert(out, *position, INDEX)
+                wide = convert(out, position[0], position[1], INDEX)
                 # A lookup outside the table adds zero to its first entry.
-                inside = out.let(f"icmp ult {out.vector(INDEX)} {wide}, {out.constant(tap.source.size, INDEX)}")
+                inside = out.let(
+                    f"icmp ult {out.vector(INDEX)} {wide}, {out.constant(tap.source.size, INDEX)}"
+                )
                 safe = out.select(inside, wide, out.constant(0, INDEX), INDEX)
                 kept = terms((out.select(inside, slope[0], "zeroinitializer", slope[1]), slope[1]))
                 for lane, (moment, term) in itertools.product(range(out.lanes), enumerate(kept)):
-                    entry = out.let(f"add i64 {out.lane(safe, INDEX, lane)}, {moment * self.slopes}")
-                    self._add(out.address(table, real, entry), out.lane(term, self.dtype, lane), real)
+                    entry = out.let(
+                        f"add i64 {out.lane(safe, INDEX, lane)}, {moment * self.slopes}"
+                    )
+                    self._add(
+                        out.address(table, real, entry), out.lane(term, self.dtype, lane), real
+                    )

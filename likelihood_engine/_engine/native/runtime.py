@@ -74,7 +74,12 @@ def handler(body: Writer) -> str:
                 out.store("i32", str(number), _field(out, "Metadata", metadata, index))
             out.do("ret ptr null\nanswered:")
     lines = [_STRUCTURES, *body.declarations]
-    lines += ["define internal void @body(ptr %frame) {", *body.allocations, *body.lines, "ret void\n}"]
+    lines += [
+        "define internal void @body(ptr %frame) {",
+        *body.allocations,
+        *body.lines,
+        "ret void\n}",
+    ]
     lines += ["define ptr @handler(ptr %frame) {", *out.lines, "call void @body(ptr %frame)"]
     return "\n".join([*lines, "ret ptr null\n}"])
 

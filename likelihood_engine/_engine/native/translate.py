@@ -41,7 +41,9 @@ _REARRANGING: dict[str, Callable[..., Any]] = {
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
     "optimization_barrier": lambda *xs: list(xs),
     "pad": _pad,
-    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(new_sizes),
+    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(
+        dimensions or range(x.ndim)
+    ).reshape(new_sizes),
     "rev": lambda x, dimensions: np.flip(x, dimensions),
     "slice": _slice,
     "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
@@ -86,7 +88,9 @@ class Translator:
             if len(self.out.lines) > _MOST_INSTRUCTIONS:
                 raise Unsupported("too long a program")
             results = self._apply(op, known)
-            for value, result in zip(op.outputs, results if isinstance(results, list) else [results]):
+            for value, result in zip(
+                op.outputs, results if isinstance(results, list) else [results]
+            ):
                 known[value] = elements(result, value.aval.shape)
         return [self._read(value, known) for value in outputs]
 
@@ -129,17 +133,31 @@ class Translator:
             moved = np.moveaxis(operands[0], params["axes"], range(len(params["axes"])))
             runs = moved.reshape(-1, op.outputs[0].size).T
             return elements([functools.reduce(merge, run) for run in runs], -1)
-        if not operands or len(op.outputs) > 1 or any(x.ndim not in (0, result.ndim) for x in operands):
+        if (
+            not operands
+            or len(op.outputs) > 1
+            or any(x.ndim not in (0, result.ndim) for x in operands)
+        ):
             raise Unsupported(op.name)
         settings = params if op.name in COMPOSITE else {}
-        if op.name not in COMPOSITE and len({x.shape for x in operands if x.ndim and 1 not in x.shape}) > 1:
+        if (
+            op.name not in COMPOSITE
+            and len({x.shape for x in operands if x.ndim and 1 not in x.shape}) > 1
+        ):
             raise Unsupported(op.name)
         together = zip(*(x.flat for x in np.broadcast_arrays(*operands)))
-        return elements([self.scalar(op.name, dtypes, result.dtype, *xs, **settings) for xs in together], -1)
+        return elements(
+            [self.scalar(op.name, dtypes, result.dtype, *xs, **settings) for xs in together], -1
+        )
 
     def _lookup(self, op: Op, known: dict[Value, Any]) -> np.ndarray:
         """One slice of a table. Starts are clamped, so no read can leave it."""
-        out, params, source, table = self.out, op.equation.params, op.inputs[0], known.get(op.inputs[0])
+        out, params, source, table = (
+            self.out,
+            op.equation.params,
+            op.inputs[0],
+            known.get(op.inputs[0]),
+        )
         shape, dtype, sizes = source.aval.shape, source.aval.dtype, params["slice_sizes"]
         starts = [
             convert(out, name, value.aval.dtype, INDEX)
@@ -169,10 +187,15 @@ class Translator:
             vector = "poison"
             for lane, position in enumerate(lanes):
                 item = self._fetch(table, word, out.let(f"add i64 {position}, {offset}"))
-                vector = out.let(f"insertelement {out.vector(word)} {vector}, {scalar_type(word)} {item}, i32 {lane}")
+                vector = out.let(
+                    f"insertelement {out.vector(word)} {vector}, {scalar_type(word)} {item}, "
+                    f"i32 {lane}"
+                )
             vector = convert(out, vector, word, dtype)
             if params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:
-                vector = out.select(inside, vector, out.constant(params["fill_value"], dtype), dtype)
+                vector = out.select(
+                    inside, vector, out.constant(params["fill_value"], dtype), dtype
+                )
             results.append(vector)
         return elements(results, -1)
 

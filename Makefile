@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+# More requirements for the environment, such as PINS='jax==0.10.*'.
+PINS ?=
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m uv pip install --quiet --compile-bytecode --python $(BIN)/python
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.product
+	$(BIN)/likelihood-engine run configs/quickstart.toml --output results/quickstart --overwrite
+
+test: $(VENV)/.tools
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(TESTS)
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.product
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+$(VENV)/.product: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(INSTALL) --editable '.[all]' $(foreach pin,$(PINS),'$(pin)')
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.product
+	$(INSTALL) --group test --group lint
+	touch $@

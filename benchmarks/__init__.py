@@ -1,0 +1,1 @@
+"""Benchmarks. Each module is run from the checkout as ``python -m benchmarks.NAME``."""

@@ -1,0 +1,70 @@
+"""Compiling and timing, with the contenders taking turns."""
+
+import os
+import pathlib
+import platform
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from likelihood_engine._engine.mesh import usable_cores
+
+
+def batch_of(params: dict[str, Any], chains: int) -> dict[str, np.ndarray]:
+    scale = 1 + 1e-3 * np.linspace(0, 1, chains)
+    return {
+        name: np.multiply.outer(scale, x).astype(jax.numpy.result_type(float))
+        for name, x in params.items()
+    }
+
+
+def compile_batched(
+    function: Callable[..., Any], batch: Any, data: Any, gradient: bool
+) -> tuple[Any, float]:
+    """The program, and the seconds to trace and compile it."""
+    began = time.perf_counter()
+    one = jax.value_and_grad(function) if gradient else function
+    program = jax.jit(jax.vmap(one, (0, None))).lower(batch, data).compile()
+    return program, time.perf_counter() - began
+
+
+def interleaved(calls: dict[Any, Callable[[], Any]], seconds: float) -> dict[Any, float]:
+    """The median seconds of each call, over at least three rounds."""
+    times: dict[Any, list[float]] = {name: [] for name in calls}
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < 3 or time.perf_counter() < deadline:
+        rounds += 1
+        for name, call in calls.items():
+            began = time.perf_counter()
+            jax.block_until_ready(call())
+            times[name].append(time.perf_counter() - began)
+    return {name: float(np.median(values)) for name, values in times.items()}
+
+
+def free_bytes() -> int:
+    stats = jax.local_devices()[0].memory_stats()
+    if stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return int(0.6 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+
+
+def machine() -> dict[str, Any]:
+    info = pathlib.Path("/proc/cpuinfo")
+    names = (
+        [
+            x.split(":")[1].strip()
+            for x in info.read_text().splitlines()
+            if x.startswith("model name")
+        ]
+        if info.exists()
+        else []
+    )
+    return {
+        "processor": names[0] if names else platform.processor(),
+        "cores": usable_cores(),
+        "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+        "jax": jax.__version__,
+    }

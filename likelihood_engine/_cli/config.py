@@ -1,0 +1,164 @@
+"""The config file: its keys and types, and errors that give their place."""
+
+import dataclasses
+import pathlib
+import re
+import tomllib
+from collections.abc import Mapping
+from typing import Any
+
+from .._messages import choices
+from .._samplers.run import SAMPLERS
+from ..io._text import decode
+from .simulate import POPULATIONS
+
+NUMBER = (int, float)
+_READING = {
+    "reader": ["table", "lvk"],
+    "rename": dict,
+    "ref_prior": str,
+    "log_ref_prior": (str, *NUMBER),
+    "spins": bool,
+}
+_RUN_LENGTH = {"chains": int, "draws": int}
+_KEYS: dict[str, Any] = {
+    "events": {
+        **_READING,
+        **{
+            "files": (str, list),
+            "label": (str, list),
+            "event_column": str,
+            "subsample": int,
+            "seed": int,
+        },
+        **{"distance_prior": (str, dict), "mass_frame": ["detector", "source"]},
+    },
+    "injections": {
+        **_READING,
+        **{"file": str, "label": str, "total": (str, *NUMBER), "time": (str, *NUMBER)},
+        **{"ifar_threshold": NUMBER, "snr_threshold": NUMBER},
+    },
+    "simulation": {
+        "population": list(POPULATIONS),
+        **dict.fromkeys(["events", "samples", "injections", "seed"], int),
+    },
+    "model": {
+        "function": str,
+        "selection": str,
+        "prior": str,
+        "hard_edges": list,
+        "poisson": bool,
+        "max_variance": NUMBER,
+        "taper": bool,
+    },
+    "priors": dict,
+    "fixed": dict,
+    "truth": dict,
+    "sampler": {
+        **{"name": list(SAMPLERS), "seed": int, "checkpoint_seconds": NUMBER, **_RUN_LENGTH},
+        **{
+            name: _RUN_LENGTH
+            | {f.name: NUMBER if f.type is float else int for f in dataclasses.fields(kind)}
+            for name, kind in SAMPLERS.items()
+        },
+    },
+    "compute": {
+        "precision": ["float64", "float32"],
+        "devices": int,
+        "chain_devices": int,
+        "memory_budget": NUMBER,
+    },
+    "format_version": [1],
+}
+_TYPE_NAMES = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "a table",
+}
+_MAY_BE_ZERO = ("seed", "warmup", "checkpoint_seconds")
+_LARGEST = 10**7
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """One table of the config. A key that is absent is an error, unless read with ``get``."""
+
+    values: Mapping[str, Any]
+    keys: tuple[str, ...]
+    path: pathlib.Path
+    text: str
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.values:
+            raise self.error(key, "is missing. Add it.")
+        return self.values[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values.get(key, default)
+
+    def given(self, *keys: str) -> dict[str, Any]:
+        return {key: self.values[key] for key in keys if key in self.values}
+
+    def section(self, key: str) -> "Section":
+        return dataclasses.replace(self, values=self.values.get(key, {}), keys=(*self.keys, key))
+
+    def refuse(self, keys: list[str], reason: str) -> None:
+        for key in self.given(*keys):
+            raise self.error(key, f"has no use {reason}. Remove it.")
+
+    def error(self, key: str, problem: str) -> ValueError:
+        position = 0
+        for name in (*self.keys, key):
+            pattern = re.compile(
+                rf"^[^#\n]*?(?<![\w-]){re.escape(name)}[\"']?\s*[=.\]]", re.MULTILINE
+            )
+            match = pattern.search(self.text, self.text.rfind("\n", 0, position) + 1)
+            position = match.end() if match else position
+        line = f", line {self.text.count(chr(10), 0, position) + 1}" if position else ""
+        return ValueError(f"{self.path}{line}: {'.'.join((*self.keys, key))} {problem}")
+
+    def validate(self, allowed: Mapping[str, Any]) -> None:
+        for key, value in self.values.items():
+            if key not in allowed:
+                raise self.error(key, f"is not a known key. {choices(key, allowed)}")
+            rule = allowed[key]
+            if isinstance(rule, list):
+                if value not in rule:
+                    raise self.error(key, f"is {value!r}. {choices(value, rule)}")
+                continue
+            kinds = rule if isinstance(rule, tuple) else (dict if isinstance(rule, dict) else rule,)
+            if type(value) not in kinds:
+                wanted = " or ".join(
+                    _TYPE_NAMES[k] for k in kinds if k is not int or float not in kinds
+                )
+                raise self.error(key, f"is {value!r}. Give {wanted}.")
+            if isinstance(rule, dict):
+                self.section(key).validate(rule)
+            elif type(value) in NUMBER and key != "log_ref_prior":
+                if not (value > 0 or (value == 0 and key in _MAY_BE_ZERO)):
+                    raise self.error(key, f"is {value!r}. Give a positive number.")
+            elif isinstance(value, list | dict) and self.keys:
+                items = value.values() if isinstance(value, dict) else value
+                if not all(isinstance(item, str) for item in items):
+                    raise self.error(key, f"is {value!r}. Its entries must be text.")
+
+
+def read_config(path: pathlib.Path) -> Section:
+    if not path.is_file() or path.stat().st_size > _LARGEST:
+        raise FileNotFoundError(f"{path} is not a config file of under 10 MB. Check the path.")
+    return parse_config(decode(path.read_bytes()), path)
+
+
+def parse_config(text: str, path: pathlib.Path) -> Section:
+    try:
+        config = Section(tomllib.loads(text), (), path, text)
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}. Mend that line.") from error
+    config.validate(_KEYS)
+    return config

@@ -1,0 +1,79 @@
+"""The ``likelihood-engine`` command."""
+
+import argparse
+import pathlib
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+
+_REFUSED, _INTERRUPTED = 2, 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="likelihood-engine", description="Population inference.")
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="sample a config, or resume its run")
+    check = commands.add_parser("check", help="look for faults before sampling")
+    report = commands.add_parser("report", help="write DIR/report.html from a finished run")
+    simulate = commands.add_parser("simulate", help="write a mock catalogue with a known truth")
+
+    for command in (run, check):
+        command.add_argument("config", type=pathlib.Path, metavar="CONFIG.toml")
+        cluster = command.add_argument_group(
+            "several processes (found by itself under Slurm or Open MPI)"
+        )
+        cluster.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+        cluster.add_argument("--processes", type=int, metavar="N")
+        cluster.add_argument("--process-id", type=int, metavar="I")
+    for command in (run, check, report):
+        command.add_argument(
+            "--data",
+            type=pathlib.Path,
+            metavar="DIR",
+            help="where data paths start, if not at the config",
+        )
+    for command in (run, simulate):
+        command.add_argument("--output", type=pathlib.Path, metavar="DIR", required=True)
+        command.add_argument("--overwrite", action="store_true", help="replace what DIR holds")
+    run.add_argument("--sampler", choices=["nuts", "flowmc"], help="in place of the config's")
+    run.add_argument("--draws", type=int, help="in place of the config's; more extend a run")
+    run.add_argument("--no-report", action="store_true", help="do not write report.html")
+    report.add_argument("folder", type=pathlib.Path, metavar="DIR")
+    simulate.add_argument("--population", choices=["masses", "eccentricities"], default="masses")
+    for name, default, meaning in [
+        ("events", 100, "detected events"),
+        ("samples", 1000, "samples of each event"),
+        ("injections", 50_000, "found injections"),
+        ("seed", 0, "the random seed"),
+    ]:
+        simulate.add_argument(
+            f"--{name}", type=int, default=default, help=f"{meaning} (default {default})"
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    from . import commands  # Slow to import, and --help needs none of it.
+
+    try:
+        return getattr(commands, arguments.command)(arguments)
+    except (
+        ImportError,
+        KeyError,
+        MemoryError,
+        OSError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
+        if arguments.traceback:
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return _REFUSED
+    except KeyboardInterrupt:
+        print("Stopped. The same command resumes a run.", file=sys.stderr)
+        return _INTERRUPTED

@@ -1,0 +1,198 @@
+"""Faults of a model that can be found before sampling."""
+
+import dataclasses
+import textwrap
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._engine import processes
+from .._messages import byte_size, listing
+from .._samplers.density import Survey, gradients
+from .._samplers.edges import edge_coordinates
+from .._samplers.initial import find_starts
+from .._samplers.posterior import Posterior
+
+_PRIOR_BATCHES, _POINTS = 4, 4
+_STEP = 0.2
+"""A realistic step, as a share of the prior's width."""
+_ELEMENTS_PER_PARAMETER = 4
+
+
+class Finding(NamedTuple):
+    level: str
+    """"ok", "warning", or "stop" if the run cannot start."""
+    message: str
+    remedy: str = ""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Check:
+    findings: tuple[Finding, ...]
+
+    @property
+    def can_start(self) -> bool:
+        return all(finding.level != "stop" for finding in self.findings)
+
+    def __repr__(self) -> str:
+        lines = []
+        for level, message, remedy in self.findings:
+            parts = [*message.splitlines(), *([f"Remedy: {remedy}"] if remedy else [])]
+            wrapped = [line for part in parts for line in textwrap.wrap(part, 90)]
+            lines += [
+                f"{level.upper() if i == 0 else '':<9}{line}" for i, line in enumerate(wrapped)
+            ]
+        return "\n".join([*lines, f"The run {'can' if self.can_start else 'cannot'} start."])
+
+
+def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = ()) -> Check:
+    """Try the model on draws from the prior. ``hard_edges`` are those already known."""
+    density, rows = posterior._density, posterior.likelihood._rows
+    known = edge_coordinates(density.prior, hard_edges)
+    draws = np.concatenate([density.prior_draws(k) for k in jax.random.split(key, _PRIOR_BATCHES)])
+    survey = density.survey(draws, rows)
+    findings = [Finding("ok", repr(posterior.likelihood))]
+    findings += [
+        *_faults(posterior, draws, survey),
+        *_support(survey),
+        *_variance(posterior, survey),
+    ]
+    try:
+        starts = find_starts(density, rows, key, _POINTS)
+    except ValueError as error:
+        message, _, remedy = str(error).rpartition(". ")
+        return Check((*findings, Finding("stop", message + ".", remedy)))
+    steps = _STEP * np.minimum(np.subtract(*np.nanquantile(draws, [0.84, 0.16], axis=0)) / 2, 2)
+    return Check((*findings, _edges(posterior, starts, steps, known), _speed(posterior, starts)))
+
+
+def _faults(posterior: Posterior, draws: np.ndarray, survey: Survey) -> Iterator[Finding]:
+    faulty = np.isnan(survey.diagnostics.log_likelihood) & np.isfinite(survey.log_prior)
+    if not faulty.any():
+        yield Finding("ok", f"The model is never NaN or +inf in {len(draws)} draws from the prior.")
+        return
+    first, catalogue = np.argmax(faulty), posterior.likelihood._catalogue
+    logs = posterior.likelihood._log_weights(posterior.to_params(draws[first]))
+    where = "The selection function is NaN or +inf"
+    if (bad := np.flatnonzero(~(logs < np.inf))).size:
+        ends = np.cumsum(catalogue.counts)
+        table = int(np.searchsorted(ends, bad[0], side="right"))
+        row = int(bad[0] - ends[table] + catalogue.counts[table])
+        values = {
+            n or "value": x[0]
+            for n, x in catalogue.read(table, row, row + 1).items()
+            if n is not None
+        }
+        where = f"{catalogue.owner(table)}: the model is {logs[bad[0]]} at sample {row}"
+        where += f" ({_values(values)})"
+    yield Finding(
+        "stop",
+        f"{where}, for {_values({n: x[first] for n, x in survey.values.items()})}. "
+        f"{faulty.mean():.0%} of the prior has such a fault.",
+        "Return -inf outside the model's support, or leave those parameters out of the prior.",
+    )
+
+
+def _values(named: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{n} = {np.array2string(np.asarray(x), precision=5, threshold=6)}"
+        for n, x in named.items()
+    )
+
+
+def _support(survey: Survey) -> Iterator[Finding]:
+    d = survey.diagnostics
+    empty = np.isneginf(d.event_log_likelihood).mean(axis=0)
+    if rare := [d.names[i] for i in np.flatnonzero(empty > 0.95)]:
+        yield Finding(
+            "warning",
+            f"These events have no support in over 95% of the prior: {listing(rare)}.",
+            "Check their units and frame, widen the prior, or leave them out.",
+        )
+    else:
+        alive = 1 - np.isneginf(d.event_log_likelihood).any(axis=1).mean()
+        yield Finding("ok", f"Every event has support at once in {alive:.0%} of the prior.")
+
+
+def _variance(posterior: Posterior, survey: Survey) -> Iterator[Finding]:
+    d, limit = survey.diagnostics, posterior.likelihood._program.formula.max_variance
+    finite = np.flatnonzero(np.isfinite(d.variance) & (d.variance > 0))
+    passing = np.mean(d.variance <= (limit or 1))
+    bound = f"the limit of {limit:g}" if limit else "1 (there is no limit)"
+    message = f"The variance is within {bound} in {passing:.0%} of the prior."
+    if finite.size:
+        # The most probable draws say most about the region that the sampler will visit.
+        fit = d.event_log_likelihood.sum(axis=1) - len(d.names) * d.log_selection
+        best = finite[np.argsort(-fit[finite])[:16]]
+        shares = np.mean(d.event_variance[best] / d.variance[best, None], axis=0)
+        worst = ", ".join(
+            f"{shares[i]:.0%} from event {d.names[i]!r}" for i in np.argsort(-shares)[:3]
+        )
+        message += (
+            f" At the best draws {max(1 - shares.sum(), 0):.0%} is from the injections, {worst}."
+        )
+    if passing >= 0.5:
+        yield Finding("ok", message)
+    else:
+        remedy = "If the posterior reaches such variance, add samples where the share is largest."
+        yield Finding(
+            "warning", message, remedy + ("" if limit else " Set max_variance, with taper.")
+        )
+
+
+def _edges(
+    posterior: Posterior, starts: np.ndarray, steps: np.ndarray, known: tuple[int, ...]
+) -> Finding:
+    """Compare the change over a step with the integral of the gradient, so curvature cancels."""
+    density, rows = posterior._density, posterior.likelihood._rows
+    places, limit = density.prior.places, density.program.formula.max_variance or np.inf
+    suspects = []
+    for name, place in places.items():
+        for coordinate in range(posterior.dim)[place][:_ELEMENTS_PER_PARAMETER]:
+            step = steps[coordinate] * np.resize([1, -1], len(starts))
+            line = np.repeat(starts[None], 5, axis=0)
+            line[..., coordinate] += np.linspace(0, 1, 5)[:, None] * step
+            survey = density.survey(line.reshape(-1, posterior.dim), rows)
+            values = (survey.log_prior + survey.diagnostics.log_likelihood).reshape(5, -1)
+            variance = survey.diagnostics.variance.reshape(5, -1)
+            slopes = (
+                np.array([density.gradients(points, rows)[:, coordinate] for points in line]) * step
+            )
+            fine, coarse = np.array([[1, 4, 2, 4, 1], [2, 0, 8, 0, 2]]) @ slopes / 12
+            miss = np.abs(values[-1] - values[0] - fine)
+            allowed = 0.02 + 0.02 * np.abs(fine) + 3 * np.abs(fine - coarse)
+            at_the_limit = ((variance > limit) & (variance < np.inf)).any(axis=0)
+            wall = np.isneginf(values[-1])
+            if coordinate not in known and (~at_the_limit & (wall | (miss > allowed))).any():
+                suspects.append(name)
+                break
+    if not suspects:
+        aside = ", apart from the hard edges given" if known else ""
+        return Finding("ok", f"Every gradient agrees with a finite difference{aside}.")
+    return Finding(
+        "warning",
+        f"The gradient disagrees with a finite difference in {listing(suspects)}. That marks a "
+        "hard edge, where NUTS diverges.",
+        "List them in hard_edges, or smooth the edge.",
+    )
+
+
+def _speed(posterior: Posterior, starts: np.ndarray) -> Finding:
+    density, rows = posterior._density, posterior.likelihood._rows
+    points, seconds = processes.replicate(starts, density.mesh), []
+    program = gradients.lower(density, points, rows).compile()
+    for _ in range(3):
+        began = time.perf_counter()
+        program(points, rows).block_until_ready()
+        seconds.append(time.perf_counter() - began)
+    memory = program.memory_analysis()
+    scratch = (
+        f", with {byte_size(memory.temp_size_in_bytes)} of scratch on each device" if memory else ""
+    )
+    return Finding(
+        "ok",
+        f"A gradient step of {len(starts)} chains takes {1000 * min(seconds):.3g} ms{scratch}.",
+    )

@@ -1,0 +1,96 @@
+"""The population's density in each column, with the other columns integrated out.
+
+The integrals go through the engine: each grid point is an event whose samples are quadrature
+points in the other columns.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from scipy.stats import qmc
+
+from .._data import Events
+from .._likelihood import Likelihood
+from .._messages import choices
+from .._tables import BARE, describe
+from ._draws import diagnostics_of, parameter_draws, used_columns
+
+_GRID, _QUADRATURE_POINTS, _BINS = 100, 1024, 16
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    density: np.ndarray
+    """``(draws, len(x))``."""
+
+    def band(self, probability: float = 0.9) -> np.ndarray:
+        """The lower edge, the median and the upper edge of a pointwise credible band."""
+        return np.quantile(
+            self.density, [(1 - probability) / 2, 0.5, (1 + probability) / 2], axis=0
+        )
+
+
+class NoCurves(ValueError):
+    pass
+
+
+def population_curves(
+    likelihood: Likelihood,
+    result: xr.DataTree,
+    *,
+    draws: int = 100,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+) -> dict[str, Curve]:
+    """The intrinsic density of each column that the model uses, for that many draws.
+
+    Each column is drawn and integrated over its entry in ``ranges``, or else over the range of
+    the samples and injections. Population outside those ranges is left out.
+    """
+    columns, ranges = used_columns(likelihood), ranges or {}
+    for name in ranges:
+        if name not in columns:
+            raise ValueError(
+                f"ranges has {name!r}, which the model does not use. {choices(name, columns)}"
+            )
+    for name, values in columns.items():
+        if values.ndim > 1 or values.dtype.kind != "f" or np.ptp(values) == 0:
+            raise NoCurves(
+                f"Curves need continuous scalar columns, and {describe(name)} is not one."
+            )
+    if not columns:
+        raise NoCurves("Curves need a model that uses a column.")
+    edges = {name: _bin_edges(values, ranges.get(name)) for name, values in columns.items()}
+    unit = qmc.Sobol(len(columns), seed=0).random(_QUADRATURE_POINTS if len(columns) > 1 else 1).T
+    points = {name: _spread(u, edges[name]) for name, u in zip(columns, unit)}
+    grids = {name: _spread((np.arange(_GRID) + 0.5) / _GRID, edges[name])[0] for name in columns}
+
+    tables, priors = [], []
+    for name, grid in grids.items():
+        others = {other: values for other, (values, _) in points.items()}
+        tables += [others | {name: np.full(unit.shape[1], x)} for x in grid]
+        priors += [sum(logs for other, (_, logs) in points.items() if other != name)] * _GRID
+    sets, reducer = parameter_draws(likelihood, result, draws), likelihood._program.reducer
+    # The model may name columns that do not affect it.
+    unused = {n: x for n, x in likelihood._catalogue.read(0, 0, 1).items() if n is not None}
+    unused = {n: np.repeat(x, unit.shape[1], axis=0) for n, x in unused.items()}
+    events = Events([t.get(BARE, unused | t) for t in tables], log_ref_prior=priors)
+    on_grid = Likelihood(reducer.model.model, events, sets[0], mesh=reducer.mesh)
+    densities = np.exp(diagnostics_of(on_grid, sets).event_log_likelihood)
+    parts = np.split(densities, len(grids), axis=1)
+    return {name: Curve(grid, part) for (name, grid), part in zip(grids.items(), parts)}
+
+
+def _bin_edges(values: np.ndarray, limits: tuple[float, float] | None) -> np.ndarray:
+    """Bins that follow the samples, but leave no part of the range without points."""
+    low, high = limits or (values.min(), values.max())
+    quantiles = np.quantile(np.clip(values, low, high), np.linspace(0, 1, _BINS + 1))
+    return np.unique(np.concatenate([quantiles, np.linspace(low, high, _BINS // 2 + 1)]))
+
+
+def _spread(unit: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Points with the same probability in each bin, and the log of their density."""
+    bins, widths = len(edges) - 1, np.diff(edges)
+    which = np.minimum(unit * bins, bins - 1).astype(int)
+    return edges[which] + (unit * bins - which) * widths[which], -np.log(bins * widths[which])

@@ -1,0 +1,155 @@
+"""One self-contained page on a finished run."""
+
+import base64
+import io
+import json
+import os
+import pathlib
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from .._engine import processes
+from .._files import replacing
+from .._likelihood import Likelihood
+from .._samplers import convergence
+from ._curves import NoCurves, population_curves
+from ._draws import diagnostics_of, parameter_draws
+from ._predictive import predictive_check
+from ._weights import INJECTIONS, variance_advice
+
+FORMAT_VERSION = 1
+_MOST_IN_CORNER, _MOST_TRACES, _MOST_PANELS, _MOST_EVENTS, _MOST_SCORED = 8, 24, 12, 300, 5000
+_MOST_PARETO_K = 0.7
+
+
+def write_report(
+    result: xr.DataTree,
+    path: str | os.PathLike[str],
+    *,
+    likelihood: Likelihood | None = None,
+    truth: Mapping[str, float] | None = None,
+) -> None:
+    """Write the verdict, tables and figures as one HTML file.
+
+    The curves, the predictive check and the events' variances need the ``likelihood`` that was
+    sampled. ``truth`` holds known values to mark.
+    """
+    import jinja2
+
+    from . import _figures
+
+    truth, rows = truth or {}, convergence.summarise(result)
+    page: dict[str, Any] = {"notes": [], "advice": None, "curves": None, "predictive": None}
+    if likelihood is None or not _gave(likelihood, result):
+        page["notes"].append(
+            "The samples and model of this run are not at hand, so the parts that need them "
+            "are left out."
+        )
+    else:
+        page["advice"] = variance_advice(likelihood, result)
+        try:
+            curves = population_curves(likelihood, result)
+            page["curves"] = _image(_figures.curve_plot(dict(list(curves.items())[:_MOST_PANELS])))
+        except NoCurves as error:
+            page["notes"].append(str(error))
+        try:
+            checks = predictive_check(likelihood, result, key=jax.random.key(0))
+            scalar = [(name, x) for name, x in checks.items() if x.observed.ndim == 2][
+                :_MOST_PANELS
+            ]
+            page["predictive"] = _image(_figures.predictive_plot(dict(scalar))) if scalar else None
+        except NoCurves as error:
+            page["notes"].append(str(error))
+    if not processes.is_leader():
+        return
+
+    draws = convergence.scalar_draws(result)
+    worst = [
+        row.name for row in sorted(rows, key=lambda row: -np.nan_to_num(row.r_hat, nan=np.inf))
+    ]
+    traced = set(worst[:_MOST_TRACES])
+    varying = [row.name for row in rows if row.sd > 0][:_MOST_IN_CORNER]
+    enough = result["posterior"].sizes["draw"] > _MOST_IN_CORNER
+    events, scores = _events(result, page.pop("advice"))
+    page |= {
+        "concerns": convergence.concerns(result, rows),
+        "rows": rows,
+        "corner": _image(_figures.corner_plot({n: draws[n] for n in varying}, truth))
+        if varying and enough
+        else None,
+        "in_corner": len(varying),
+        "traces": _image(_figures.trace_plot({n: x for n, x in draws.items() if n in traced})),
+        "traced": len(traced),
+        "events": events[:_MOST_EVENTS],
+        "event_count": len(events),
+        "surprising": [name for name, (_, k) in scores.items() if k > _MOST_PARETO_K],
+        "sizes": result["posterior"].sizes,
+        "stats": {name: float(x.mean()) for name, x in result["sample_stats"].data_vars.items()},
+        "attrs": result.attrs,
+        "settings": json.loads(result.attrs["settings"]),
+    }
+    loader = jinja2.FileSystemLoader(pathlib.Path(__file__).parent)
+    template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")
+    html = template.render(page, truth=truth, format_version=FORMAT_VERSION)
+    with replacing(pathlib.Path(path)) as draft:
+        draft.write_text(html, encoding="utf-8")
+
+
+def _gave(likelihood: Likelihood, result: xr.DataTree) -> bool:
+    """Whether the likelihood still has the value that was stored for the first draw."""
+    stored = np.asarray(result["sample_stats"]["total_log_likelihood"])[0, 0]
+    now = diagnostics_of(likelihood, parameter_draws(likelihood, result, 1)).log_likelihood[0]
+    tolerance = 1e-8 if stored.dtype == np.float64 else 1e-3
+    return bool(np.isclose(now, stored, tolerance, tolerance))
+
+
+def _image(figure: Any) -> dict[str, Any]:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130, bbox_inches="tight")
+    return {
+        "png": base64.b64encode(buffer.getvalue()).decode(),
+        "width": int(95 * figure.get_figwidth()),
+    }
+
+
+def _events(
+    result: xr.DataTree, advice: xr.Dataset | None
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """The table's rows, and leave-one-out scores with their Pareto k by event name."""
+    pointwise: Any = result.get("log_likelihood")
+    if advice is None:
+        rows = [
+            {"name": str(name)} for name in (() if pointwise is None else pointwise["event"].values)
+        ]
+    else:
+        columns = {"name": advice["source"].values.tolist()} | {
+            str(n): x.values for n, x in advice.items()
+        }
+        rows = [dict(zip(columns, values)) for values in zip(*columns.values())]
+    scores = {}
+    if pointwise is not None and pointwise.sizes["draw"] * pointwise.sizes["chain"] >= 100:
+        names = [row["name"] for row in rows[:_MOST_SCORED] if row["name"] != INJECTIONS]
+        scores = dict(zip(names, _leave_one_out(result, names)))
+    return [row | {"score": scores.get(row["name"])} for row in rows], scores
+
+
+def _leave_one_out(result: xr.DataTree, names: list[str]) -> list[tuple[float, float]]:
+    with warnings.catch_warnings(action="ignore"):  # The page itself reports a large k.
+        import arviz
+
+        groups: dict[str, Any] = {
+            "posterior": result["posterior"].to_dataset(),
+            "log_likelihood": result["log_likelihood"].to_dataset().sel(event=names),
+        }
+        is_legacy = arviz.__version__.startswith("0.")
+        data = arviz.InferenceData(**groups) if is_legacy else xr.DataTree.from_dict(groups)
+        try:
+            loo = arviz.loo(data, pointwise=True, reff=1.0)
+        except ValueError:  # Chains that never moved have no tail to fit.
+            return []
+    return list(zip((loo.loo_i if is_legacy else loo.elpd_i).values, loo.pareto_k.values))

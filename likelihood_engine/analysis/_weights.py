@@ -1,0 +1,61 @@
+"""Each event under the inferred population, and where its Monte Carlo noise comes from."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from .._engine.staging import LOG_REF_PRIOR
+from .._likelihood import Likelihood
+from .._tables import BARE
+from ._draws import diagnostics_of, normalised_weights, parameter_draws
+
+INJECTIONS = "(injections)"
+
+
+class Reweighted(NamedTuple):
+    samples: Any
+    """The event's table, as it was given."""
+    weights: np.ndarray
+    """They sum to 1, and turn the samples into the posterior under the population."""
+
+
+def reweighted_samples(
+    likelihood: Likelihood, result: xr.DataTree, *, draws: int = 200
+) -> dict[str, Reweighted]:
+    """Each event's samples, with weights averaged over that many draws of the population."""
+    points, catalogue = parameter_draws(likelihood, result, draws), likelihood._catalogue
+    mean = sum(normalised_weights(likelihood, params) for params in points) / np.float64(
+        len(points)
+    )
+    events = {}
+    for index, (name, weights) in enumerate(
+        zip(catalogue.events.names, np.split(mean, np.cumsum(catalogue.counts)))
+    ):
+        table = catalogue.read(index, 0, len(weights))
+        del table[LOG_REF_PRIOR]
+        events[name] = Reweighted(table.get(BARE, table), weights)
+    return events
+
+
+def variance_advice(likelihood: Likelihood, result: xr.DataTree, *, draws: int = 100) -> xr.Dataset:
+    """The events and the injections along ``source``, those with most variance first.
+
+    ``variance`` and ``n_eff`` are means over draws. ``cut_by_doubling`` is the share of the whole
+    variance that twice the ``samples`` would remove, and ``cut_per_sample`` is what one more
+    would remove, which ranks the sources when every sample costs the same.
+    """
+    d = diagnostics_of(likelihood, parameter_draws(likelihood, result, draws))
+    counts = likelihood._catalogue.counts
+    names = [*d.names, INJECTIONS][: len(counts)]
+    variance = np.append(d.event_variance.mean(axis=0), d.selection_variance.mean())[: len(counts)]
+    variance = np.maximum(variance, 0)
+    columns = {
+        "samples": counts,
+        "n_eff": np.append(d.event_n_eff.mean(axis=0), d.selection_n_eff.mean())[: len(counts)],
+        "variance": variance,
+        "cut_by_doubling": variance / 2 / (variance.sum() or 1),
+        "cut_per_sample": variance / (counts + 1),
+    }
+    advice = xr.Dataset({name: ("source", x) for name, x in columns.items()}, {"source": names})
+    return advice.isel(source=np.argsort(-variance, kind="stable"))

@@ -1,0 +1,46 @@
+"""Model functions that were written for gwpopulation."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def from_gwpopulation(*factors: Callable[..., Any]) -> Callable[[Any, Any], jax.Array]:
+    """A model from gwpopulation's ``density(dataset, **parameters)`` functions, multiplied.
+
+    Call ``gwpopulation.set_backend("jax")`` first, and build its classes with ``cache=False``.
+    As in gwpopulation, each factor gets the parameters that it names, and the dataset has
+    ``mass_1`` for the source-frame primary mass.
+    """
+    if not factors:
+        raise ValueError("Give at least one of gwpopulation's model functions.")
+    for factor in factors:
+        if getattr(factor, "cache", False):
+            raise ValueError(
+                f"{type(factor).__name__} caches by array shape. Build it with cache=False."
+            )
+
+    def model(params: Mapping[str, Any], sample: Mapping[str, Any]) -> jax.Array:
+        library = sys.modules.get("gwpopulation.utils")
+        if library is not None and library.xp is not jnp:
+            raise ValueError('gwpopulation is not using JAX. Call gwpopulation.set_backend("jax").')
+        dataset = {name: value[None] for name, value in sample.items()}
+        if "mass_1_source" in dataset:
+            dataset["mass_1"] = dataset["mass_1_source"]
+        densities = [factor(dataset, **_arguments(factor, params)) for factor in factors]
+        return jnp.sum(jnp.log(jnp.stack([jnp.reshape(density, ()) for density in densities])))
+
+    return model
+
+
+def _arguments(factor: Callable[..., Any], params: Mapping[str, Any]) -> dict[str, Any]:
+    if names := getattr(factor, "variable_names", None):
+        return {name: params[name] for name in names}
+    _, *rest = inspect.signature(factor).parameters.values()
+    if any(argument.kind is argument.VAR_KEYWORD for argument in rest):
+        return dict(params)
+    return {x.name: params[x.name] for x in rest if x.name in params or x.default is x.empty}

@@ -1,0 +1,145 @@
+"""Events from files, read lazily."""
+
+import glob
+import os
+import pathlib
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arguments import whole_number
+from .._data import Events, LazySource, event_names
+from .._tables import Columns, RefPrior
+from ._formats import Label, Path, choose, open_tables
+from ._table import Column, Table, read_rows
+
+Files = Path | Sequence[Path] | Mapping[str, Path]
+
+
+class Reading(NamedTuple):
+    """The columns that an event needs from its table, and what to make of their rows."""
+
+    columns: dict[str, Column]
+    convert: Callable[[Columns], Columns] = dict
+
+
+class _Event(NamedTuple):
+    name: str
+    place: str
+    reading: Reading
+    rows: range | np.ndarray
+
+
+def read_events(
+    files: Files,
+    *,
+    log_ref_prior: RefPrior,
+    columns: Iterable[str] | None = None,
+    label: Label = None,
+    event_column: str | None = None,
+    subsample: int | None = None,
+    seed: int | None = None,
+) -> Events:
+    """Events from files. Samples of binary files are read when a likelihood places them.
+
+    Args:
+        files: A glob, a folder, a list of files, or a mapping from event name to file; one file
+            with a group for each event; or, with ``event_column``, long tables.
+        log_ref_prior: One number, or a function of a table of the columns read.
+        columns: The columns to read. The default is all of them.
+        label: Which table of each file, as for ``read_table``.
+        event_column: The column that names each row's event.
+        subsample: Keep at most this many samples of each event, chosen by ``seed``.
+    """
+    wanted = columns if columns is None or isinstance(columns, str) else list(columns)
+
+    def plan(_: str, table: Table) -> Reading:
+        naming = table.require(event_column) if event_column else None
+        return Reading(table.select(wanted or [name for name in table.columns if name != naming]))
+
+    return events_from(files, plan, log_ref_prior, label, event_column, subsample, seed)
+
+
+def events_from(
+    files: Files,
+    plan: Callable[[str, Table], Reading],
+    log_ref_prior: RefPrior,
+    label: Label,
+    event_column: str | None,
+    subsample: int | None,
+    seed: int | None,
+) -> Events:
+    events = []
+    for name, table in _tables(files, label, by_group=event_column is None):
+        reading = plan(name, table)
+        count = next(iter(reading.columns.values())).shape[0]
+        groups = _groups(table, event_column) if event_column else {name: range(count)}
+        if sum(map(len, groups.values())) != count:
+            raise ValueError(f"{table.place}: {event_column!r} differs in length from the samples.")
+        events += [_Event(event, table.place, reading, rows) for event, rows in groups.items()]
+    if subsample is not None:
+        most, seed = (
+            whole_number(subsample, "subsample", 1),
+            whole_number(seed, "The subsample's seed", 0),
+        )
+        events = [event._replace(rows=_thinned(event, most, seed)) for event in events]
+
+    def read(index: int, start: int, stop: int) -> Columns:
+        reading, rows = events[index].reading, events[index].rows[start:stop]
+        span = slice(rows[0], rows[-1] + 1)
+        keep = slice(None) if isinstance(rows, range) else rows - rows[0]
+        return reading.convert({n: read_rows(x, span)[keep] for n, x in reading.columns.items()})
+
+    names = event_names([event.name for event in events], len(events))
+    owners = [f"Event {event.name!r} of {event.place}" for event in events]
+    source = LazySource(owners, [len(event.rows) for event in events], read, log_ref_prior)
+    return Events.__new__(Events)._hold(names, source)
+
+
+def _tables(files: Files, label: Label, by_group: bool) -> Iterable[tuple[str, Table]]:
+    if isinstance(files, str | os.PathLike) and os.path.isfile(files):
+        tables = open_tables(files)
+        # The tables of these programs' files are analyses of one event, not several events.
+        analyses = any(t.layout in ("pesummary", "gwtc1") for t in tables.values())
+        if by_group and label is None and "" not in tables and not analyses:
+            return tables.items()
+        return [(_stem(files), choose(tables, label, files))]
+    named = files.items() if isinstance(files, Mapping) else [(_stem(p), p) for p in _paths(files)]
+    return ((str(name), choose(open_tables(path), label, path)) for name, path in named)
+
+
+def _paths(files: Any) -> list[Path]:
+    if not isinstance(files, str | os.PathLike):
+        return list(files)
+    pattern = os.path.join(glob.escape(str(files)), "*") if os.path.isdir(files) else str(files)
+    paths: list[Path] = [p for p in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(p)]
+    if not paths:
+        raise FileNotFoundError(f"No file matches {files}. Check the path.")
+    return paths
+
+
+def _stem(path: Path) -> str:
+    return pathlib.Path(str(path).removesuffix(".gz")).stem
+
+
+def _groups(table: Table, event_column: str) -> dict[str, range | np.ndarray]:
+    """Each event's rows, with the events in the order that they first appear."""
+    own = table.require(event_column)
+    labels = table.as_text(own) if table.as_text else table.read([own])[own]
+    names, firsts, counts = np.unique(labels, return_index=True, return_counts=True)
+    together = np.count_nonzero(labels[1:] != labels[:-1]) + 1 == len(names)
+    scattered = [] if together else np.split(np.argsort(labels, kind="stable"), np.cumsum(counts))
+    return {
+        str(names[i]): range(firsts[i], firsts[i] + counts[i]) if together else scattered[i]
+        for i in np.argsort(firsts)
+    }
+
+
+def _thinned(event: _Event, most: int, seed: int) -> range | np.ndarray:
+    if len(event.rows) <= most:
+        return event.rows
+    # Seeded by name, so that adding an event leaves the others' samples as they were.
+    random = np.random.default_rng([seed, zlib.crc32(event.name.encode())])
+    return np.sort(random.choice(np.asarray(event.rows), most, replace=False))

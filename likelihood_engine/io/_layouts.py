@@ -1,0 +1,132 @@
+"""Finding the tables in nested mappings of arrays, whichever format they came from."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ._table import LARGEST_COLUMN, Table, read_rows, require_within
+
+_DEEPEST = 8
+_NOT_SAMPLES = ("history", "version", "meta_data")
+Thunks = dict[str, Callable[[], Any]]
+
+
+def find_tables(root: Any, path: object) -> dict[str, Table]:
+    """The tables of a file, by their place in it."""
+    tables = {}
+    for keys, columns, layout, scalars in _walk(root, (), "", {}, path):
+        label = "/".join(keys)
+        if not layout and label.endswith(("_posterior", "_prior")) and "costheta_jn" in columns:
+            layout = "gwtc1"
+        tables[label] = Table(f"{path} ({label})" if label else str(path), columns, layout, scalars)
+    return tables
+
+
+def _is_array(node: Any) -> bool:
+    return len(getattr(node, "shape", ())) > 0 or isinstance(node, list)
+
+
+def _as_array(node: Any) -> Any:
+    return np.asarray(node) if isinstance(node, list) else node
+
+
+def _is_compound(node: Any) -> bool:
+    return bool(getattr(getattr(node, "dtype", None), "names", None))
+
+
+def _whole(node: Any, path: object) -> np.ndarray:
+    array = _as_array(node)
+    require_within(math.prod(array.shape) * array.dtype.itemsize, LARGEST_COLUMN, path)
+    return read_rows(array, slice(None))
+
+
+def _names(node: Any, path: object) -> list[str]:
+    """Strings, which NetCDF-3 stores as a matrix of letters."""
+    return ["".join(np.atleast_1d(name).astype(str)).strip() for name in _whole(node, path)]
+
+
+def _fields(array: Any) -> Thunks:
+    return {name: functools.partial(array.__getitem__, name) for name in array.dtype.names}
+
+
+def _matrix(names: list[str], node: Any, axis: int, path: object) -> Thunks:
+    shape = _as_array(node).shape
+    if len(shape) != 2 or shape[axis] != len(names) or len(set(names)) < len(names):
+        raise ValueError(
+            f"{path} has the names {names} for samples of shape {shape}. Save it again."
+        )
+    whole = functools.cache(lambda: _whole(node, path))
+    return {
+        name: functools.partial(lambda i: whole().take(i, axis), i) for i, name in enumerate(names)
+    }
+
+
+def _joined(chains: Mapping[str, Any], path: object) -> Thunks:
+    # By length first, so that chain 10 follows chain 9.
+    parts = [chains[name] for name in sorted(chains, key=lambda name: (len(name), name))]
+
+    def join(name: str) -> np.ndarray:
+        return np.concatenate([_whole(part[name], path) for part in parts])
+
+    return {name: functools.partial(join, name) for name in parts[0].dtype.names}
+
+
+def _scalars(node: Mapping[str, Any]) -> dict[str, Any]:
+    single = {name: x for name, x in node.items() if getattr(x, "shape", None) == ()}
+    numbers = {name: x[()] for name, x in single.items() if x.dtype.kind in "iuf"}
+    return {**getattr(node, "attrs", {}), **numbers}
+
+
+def _walk(
+    node: Any, keys: tuple[str, ...], layout: str, scalars: dict[str, Any], path: object
+) -> Iterator[tuple[tuple[str, ...], Thunks, str, dict[str, Any]]]:
+    if _is_compound(node) and _is_array(node):
+        yield keys, _fields(node), layout, scalars
+    if not isinstance(node, Mapping) or len(keys) > _DEEPEST:
+        return
+    scalars = scalars | _scalars(node)
+    program = "bilby" if "search_parameter_keys" in node else layout
+    for name, found in [
+        ("posterior_samples", "pesummary"),
+        ("posterior", program),
+        ("content", layout),
+    ]:
+        if isinstance(node.get(name), Mapping) or _is_compound(node.get(name)):
+            yield from _walk(node[name], keys, found, scalars, path)
+            return
+    arrays = {name: x for name, x in node.items() if _is_array(x) and not _is_compound(x)}
+    if node.get("mcmc_chains") and isinstance(node["mcmc_chains"], Mapping):
+        yield keys, _joined(node["mcmc_chains"], path), "pesummary", scalars
+    elif {"parameter_names", "samples"} <= arrays.keys():
+        yield (
+            keys,
+            _matrix(_names(node["parameter_names"], path), node["samples"], 1, path),
+            layout,
+            scalars,
+        )
+    elif "param" in arrays and _as_array(arrays["param"]).dtype.kind in "SUO":
+        names = _names(arrays.pop("param"), path)
+        for name, array in arrays.items():
+            if len(_as_array(array).shape) == 2:
+                yield (*keys, name), _matrix(names, array, 0, path), layout, scalars
+    elif {"chain", "draw"} <= arrays.keys():
+
+        def pooled(name: str) -> np.ndarray:
+            return np.concatenate(_whole(arrays[name], path))
+
+        names = [name for name, array in arrays.items() if len(_as_array(array).shape) > 1]
+        yield keys, {name: functools.partial(pooled, name) for name in names}, layout, scalars
+    else:
+        if arrays:
+            yield (
+                keys,
+                {n: functools.partial(_as_array, x) for n, x in arrays.items()},
+                layout,
+                scalars,
+            )
+        for name, child in node.items():
+            if name not in _NOT_SAMPLES:
+                yield from _walk(child, (*keys, name), layout, scalars, path)

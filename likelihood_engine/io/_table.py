@@ -1,0 +1,92 @@
+"""A table in a file, whose columns are read only when asked for."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._messages import byte_size, choices, listing
+
+LARGEST_PARSED = 2 * 10**9
+"""Bytes of a text or JSON file, which is read whole."""
+LARGEST_COLUMN = 16 * 10**9
+"""Bytes of one column of a binary file."""
+
+Column = Any
+"""Anything with a shape and a dtype that a slice reads rows from."""
+
+
+def folded(name: str) -> str:
+    """A name with its letter case and spacing made plain."""
+    return "_".join(name.lower().split())
+
+
+def require_within(size: int, limit: int, what: object) -> None:
+    if size > limit:
+        raise ValueError(
+            f"{what} is larger than the limit of {byte_size(limit)}. Split it, or save the "
+            "columns that you need as HDF5."
+        )
+
+
+@dataclasses.dataclass
+class Table:
+    place: str
+    """The file, and where in it the table is."""
+    columns: Mapping[str, Callable[[], Column]]
+    layout: str = ""
+    """"bilby", "pesummary" or "gwtc1", where the file has that program's layout."""
+    scalars: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    as_text: Callable[[str], np.ndarray] | None = None
+    """A column as it was written, where the file is text."""
+
+    def find(self, *names: str) -> str | None:
+        """The table's spelling of the first of these names that it has."""
+        for name in names:
+            matches = [own for own in self.columns if folded(own) == folded(name)]
+            if name in matches or len(matches) == 1:
+                return name if name in matches else matches[0]
+            if matches:
+                raise ValueError(
+                    f"{self.place}: {name!r} could be {listing(matches)}. Name one exactly."
+                )
+        return None
+
+    def require(self, *names: str) -> str:
+        own = self.find(*names)
+        if own is None:
+            raise ValueError(
+                f"{self.place} has no column {names[0]!r}. {choices(names[0], self.columns)}"
+            )
+        return own
+
+    def select(self, names: Iterable[str] | None) -> dict[str, Column]:
+        """Columns of one length, under the names that were asked for."""
+        names = self.columns if names is None else [names] if isinstance(names, str) else names
+        chosen = {name: self.columns[self.require(name)]() for name in names}
+        for name, column in chosen.items():
+            size = math.prod(column.shape) * column.dtype.itemsize
+            require_within(size, LARGEST_COLUMN, f"{self.place}: column {name!r}")
+        lengths = {name: column.shape[0] for name, column in chosen.items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(
+                f"{self.place} has columns of different lengths, {lengths}. Choose some."
+            )
+        if not any(lengths.values()):
+            raise ValueError(f"{self.place} has no rows. Check that it was saved in full.")
+        return chosen
+
+    def read(self, names: Iterable[str] | None) -> dict[str, np.ndarray]:
+        return {name: read_rows(column, slice(None)) for name, column in self.select(names).items()}
+
+
+def read_rows(column: Column, rows: slice) -> np.ndarray:
+    """Rows in memory, with numbers in this machine's byte order and bytes as text."""
+    values = np.asarray(column[rows])
+    if values.dtype.kind in "SO" and all(isinstance(x, bytes | str) for x in values.flat):
+        return np.array(
+            [x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.flat], str
+        ).reshape(values.shape)
+    return values.astype(values.dtype.newbyteorder("="))

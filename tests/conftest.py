@@ -1,0 +1,19 @@
+import os
+import pathlib
+
+import jax
+import pytest
+
+# The tests' time goes into compiling, not into running.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_enable_x64", True)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    beside = pathlib.Path(__file__).parents[2] / "shared" / "data"
+    folder = pathlib.Path(os.environ.get("LIKELIHOOD_ENGINE_DATA", beside))
+    if not folder.is_dir():
+        pytest.skip("the public data is absent: point LIKELIHOOD_ENGINE_DATA at it")
+    return folder

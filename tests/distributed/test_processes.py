@@ -1,0 +1,104 @@
+"""Real processes, joined by gloo on the loopback address."""
+
+import json
+import os
+import pathlib
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from oracle import PARAMS, assert_close, gaussian_reference, slopes
+from worker import COUNTS, TABLES
+
+HERE = pathlib.Path(__file__).parent
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def launch(commands):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, HERE.parents[:2]))}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": environment}
+    started = [
+        subprocess.Popen([sys.executable, *map(str, command)], **pipes) for command in commands
+    ]
+    try:
+        return [(*process.communicate(timeout=400), process.returncode) for process in started]
+    finally:
+        for process in started:
+            process.kill()
+
+
+def workers(task, count, folder, devices=1):
+    port = free_port()
+    return launch(
+        [[HERE / "worker.py", task, port, count, i, devices, folder] for i in range(count)]
+    )
+
+
+def results(outcomes):
+    assert all(status == 0 for *_, status in outcomes), outcomes
+    return [json.loads(out.split("RESULT")[1].splitlines()[0]) for out, *_ in outcomes]
+
+
+@pytest.mark.parametrize(("count", "devices"), [(1, 64), (2, 2), (4, 1)])
+def test_same_answer_anywhere_from_each_process_its_own_share(count, devices, tmp_path):
+    found = results(workers("value", count, tmp_path, devices))
+    assert len({json.dumps([one["value"], one["gradient"]]) for one in found}) == 1
+    assert_close(found[0]["value"], gaussian_reference(TABLES, PARAMS), 1e-13)
+    assert_close(found[0]["gradient"], slopes(lambda p: gaussian_reference(TABLES, p), PARAMS))
+    assert max(one["read"] for one in found) < 1.25 * sum(COUNTS) / count
+
+
+def test_both_samplers_give_every_process_the_same_draws(tmp_path):
+    outcomes = workers("draws", 2, tmp_path)
+    first, second = results(outcomes)
+    assert first == second
+    assert np.shape(first) == (2, 2, 10)
+    assert all(len(np.unique(draws)) > 5 for draws in first)
+    assert ["sampling" in errors for _, errors, _ in outcomes] == [True, False]
+
+
+def test_disagreements_and_one_processs_bad_data_are_refused_in_all(tmp_path):
+    for data, setting, broken, seed in results(workers("faults", 2, tmp_path)):
+        assert "disagree on the checksum of the sample array of the events" in data
+        assert "disagree on max_variance: process 0 has 1.0 and process 1 has 2.0" in setting
+        assert "Event '89': the sample array is nan" in broken
+        assert "disagree on the seed" in seed
+
+
+def test_a_death_ends_the_others_with_an_error(tmp_path):
+    survivor, dead = (status for *_, status in workers("death", 2, tmp_path))
+    assert dead == 9
+    assert survivor != 0
+
+
+def test_the_command_line_prints_and_writes_once(tmp_path):
+    config = (HERE.parents[1] / "configs" / "quickstart.toml").read_text()
+    small = (
+        config.replace("20_000", "2000")
+        .replace("warmup = 200", "warmup = 15")
+        .replace("chains = 4", "chains = 1")
+    )
+    (tmp_path / "run.toml").write_text(small + "[compute]\ndevices = 2\n")
+    command = [
+        "-m",
+        "likelihood_engine",
+        "run",
+        tmp_path / "run.toml",
+        "--output",
+        tmp_path,
+        "--draws",
+        10,
+    ]
+    command += ["--coordinator", f"127.0.0.1:{free_port()}", "--processes", 2, "--process-id"]
+    outcomes = launch([[*command, 0], [*command, 1]])
+    assert [status for *_, status in outcomes] == [0, 0], outcomes
+    assert ["R-hat" in out for out, *_ in outcomes] == [True, False]
+    assert "in 2 process(es)" in outcomes[0][0]
+    assert "Predictive check</h2>" in (tmp_path / "report.html").read_text()

@@ -1,0 +1,80 @@
+"""One process of a test: ``worker.py TASK PORT PROCESSES INDEX DEVICES FOLDER``."""
+
+import json
+import os
+import sys
+
+import jax
+import numpy as np
+from numpyro.distributions import Uniform
+from oracle import PARAMS, gaussian, ragged
+
+import likelihood_engine as le
+
+COUNTS = [4000, *range(1, 90)]
+TABLES = ragged(COUNTS)
+
+
+def build(reads, tables=TABLES):
+    def read(event, start, stop):
+        reads.append(stop - start)
+        return tables[event][start:stop]
+
+    return le.Likelihood(gaussian, le.Events.lazy(COUNTS, read, log_ref_prior=0.0), PARAMS)
+
+
+def sample(likelihood, sampler, seed=0, **options):
+    posterior = le.Posterior(likelihood, {"mu": Uniform(-2.0, 2.0), "sigma": Uniform(0.5, 3.0)})
+    result = le.sample(posterior, sampler=sampler, key=jax.random.key(seed), chains=2, **options)
+    return result["posterior"]["mu"].values.tolist()
+
+
+def value(index, folder):
+    reads = []
+    likelihood = build(reads)
+    total, gradient = jax.value_and_grad(likelihood)(PARAMS)
+    return {"value": float(total), "gradient": jax.tree.map(float, gradient), "read": sum(reads)}
+
+
+def draws(index, folder):
+    likelihood, nuts = build([]), le.NUTS(warmup=15)
+    sample(likelihood, nuts, draws=5, output=folder)
+    flow = le.FlowMC(warmup=15, training_steps=2, flow_layers=1)
+    return [sample(likelihood, nuts, draws=10, output=folder), sample(likelihood, flow, draws=10)]
+
+
+def faults(index, folder):
+    def refusal(action):
+        try:
+            action()
+        except (RuntimeError, ValueError) as error:
+            return str(error)
+
+    broken = [*TABLES[:-1], TABLES[-1] * np.nan]
+    held = le.Events([[1.0, 2.0 + index]], log_ref_prior=0.0)
+    return [
+        refusal(lambda: le.Likelihood(gaussian, held, PARAMS)),
+        refusal(lambda: le.Likelihood(gaussian, held, PARAMS, max_variance=1 + index)),
+        refusal(lambda: build([], broken)),
+        refusal(lambda: sample(build([]), "nuts", seed=index)),
+    ]
+
+
+def death(index, folder):
+    likelihood = build([])
+    for step in range(10**6):
+        float(likelihood(PARAMS))
+        if index == 1 and step == 3:
+            os._exit(9)
+
+
+if __name__ == "__main__":
+    task, port, processes, index, devices, folder = sys.argv[1:]
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_num_cpu_devices", int(devices))
+    if processes != "1":
+        address = f"127.0.0.1:{port}"
+        options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+        options |= {"heartbeat_timeout_seconds": 30, "shutdown_timeout_seconds": 30}
+        jax.distributed.initialize(address, int(processes), int(index), **options)
+    print("RESULT", json.dumps(globals()[task](int(index), folder)), flush=True)

@@ -1,0 +1,126 @@
+"""Memory, program size, balance and collectives, read from plans and compiled programs."""
+
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import PARAMS, assert_close, gaussian, gaussian_reference, likelihood, mesh, ragged
+
+import likelihood_engine as le
+from likelihood_engine._engine import placement
+from likelihood_engine._engine.blocks import BlockPlanner
+from likelihood_engine._engine.mesh import default_mesh
+from likelihood_engine._engine.packing import Packing
+
+COLLECTIVE = r"= (\S+) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\S*\("
+
+
+def lowered(built, chains):
+    function = jax.jit(lambda whole, batch: jax.vmap(jax.value_and_grad(whole))(batch))
+    return function.lower(built, le.stack([PARAMS] * chains))
+
+
+def test_scratch_program_and_collectives_do_not_grow(kernel):
+    model, programs = lambda p, x: gaussian(p, x), []
+    for counts in ([2000] * 200, [2000] * 1900 + list(range(1950, 2050))):
+        built = likelihood([np.zeros(n) for n in counts], model, mesh=mesh(2, chains=2))
+        programs.append(lowered(built, 64))
+    sizes = [len(program.as_text().splitlines()) for program in programs]
+    assert sizes[1] < 1.05 * sizes[0]
+    compiled = [program.compile() for program in programs]
+    assert max(c.memory_analysis().temp_size_in_bytes for c in compiled) < 5 * 2**20
+    exchanged = [re.findall(COLLECTIVE, c.as_text()) for c in compiled]
+    assert exchanged[0] == exchanged[1]
+    assert len(exchanged[0]) == 2
+    assert len(re.findall(COLLECTIVE, compiled[1].as_text().split("\nENTRY")[1])) == 2
+
+
+def test_scratch_under_a_nested_vmap():
+    grid = jax.tree.map(lambda x: jnp.full((50, 100), x), PARAMS)
+    function = jax.jit(lambda whole, batch: jax.vmap(jax.vmap(whole))(batch))
+    for events in (50, 500):
+        compiled = function.lower(likelihood(np.zeros((events, 2000))), grid).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 16 * 2**20
+
+
+def test_chains_are_shared_out_over_their_axis():
+    built = likelihood(np.zeros((4, 64)), mesh=mesh(1, chains=8))
+    assert re.search(r"f64\[3,\d+,\d+\]\S* custom-call", lowered(built, 21).compile().as_text())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_packing_holds_every_sample_once_and_is_balanced(seed):
+    random = np.random.default_rng(seed)
+    rest = [random.integers(2000, 20_000, 50), np.full(16_000, 32), random.integers(20, 200, 5000)]
+    counts = np.concatenate([[rest[seed % 3].sum()], rest[seed % 3]])
+    packing = Packing(counts, len(counts), shards=[8, 64][seed % 2])
+    slots, starts = np.full((packing.shards, packing.slots), -2), np.cumsum(counts) - counts
+    for shard in range(packing.shards):
+        for span in packing.spans(shard):
+            end = span.slot + span.stop - span.start
+            slots[shard, span.slot : end] = starts[span.table] + np.arange(span.start, span.stop)
+            slots[shard, end : end + span.padding] = -1
+    assert (slots > -2).all()
+    np.testing.assert_array_equal(packing.unpack(slots), np.arange(counts.sum()))
+    held = packing.samples_per_shard()
+    np.testing.assert_array_equal(held, (slots >= 0).sum(axis=1))
+    # Every shard has the same slots, which is the work. Padding is the only waste.
+    assert held.mean() > 0.85 * packing.slots
+
+
+@pytest.mark.parametrize("chains", [1, 16, 256, 5000])
+def test_accelerator_blocks_fill_the_budget_and_stay_within_it(chains):
+    planner = BlockPlanner(
+        on_cpu=False, budget=2**33, row_bytes=4_000_000, chain_bytes=70_000, width=1000
+    )
+    scratch = planner.scratch(planner.plan(chains, rows=100_000))
+    assert 0.45 * planner.budget < scratch <= planner.budget
+
+
+def test_default_meshes():
+    shapes = [tuple(default_mesh(samples).devices.shape) for samples in (100, 2500, 10**6)]
+    assert shapes == [(1, 1), (4, 2), (1, 8)]
+
+
+def test_a_second_model_reads_nothing_again_and_lazy_equals_held():
+    tables, reads = ragged([300, 5, 41]), []
+
+    def read(event, start, stop):
+        reads.append((event, start, stop))
+        return tables[event][start:stop]
+
+    events = le.Events.lazy([300, 5, 41], read, log_ref_prior=0.0)
+    first = le.Likelihood(gaussian, events, PARAMS, mesh=mesh(3))
+    assert_close(first(PARAMS), gaussian_reference(tables, PARAMS))
+    assert first(PARAMS) == first(PARAMS)
+    assert max(stop - start for _, start, stop in reads) < 300
+    reads.clear()
+    second = le.Likelihood(lambda a, x: a * x**2, events, 1.0, mesh=mesh(3))
+    assert not reads
+    assert all(word in repr(second) for word in ("devices: 3", "346 samples", "kB", "padding"))
+
+
+def test_data_that_cannot_fit_is_refused_before_reading():
+    reads = []
+    events = le.Events.lazy([10**12], lambda *x: reads.append(x) or np.zeros(1), log_ref_prior=0.0)
+    with pytest.raises(MemoryError, match=r"need 2.0 TB on each of 8 devices"):
+        le.Likelihood(gaussian, events, PARAMS)
+    assert reads == [(0, 0, 1)]
+    assert not any(placement._PLACED[events][events].values())
+
+
+def test_import_is_inert_and_a_first_likelihood_takes_all_cores():
+    script = """
+import os, sys, jax
+before = dict(jax.config.values)
+import likelihood_engine as le
+assert dict(jax.config.values) == before
+assert not {"numpyro", "flowMC", "matplotlib", "xarray", "llvmlite"} & set(sys.modules)
+le.Likelihood(lambda a, x: a * x, le.Events([[1.0]], log_ref_prior=0.0), 1.0)
+assert jax.device_count() == le._engine.mesh.usable_cores()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

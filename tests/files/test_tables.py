@@ -1,0 +1,130 @@
+import gzip
+import json
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+import xarray as xr
+
+from likelihood_engine.io import read_table
+
+CLEAN = {"mass_1": [1.5, -20.0], "z": [0.25, 0.003]}
+
+
+def as_lists(table):
+    return {name: values.tolist() for name, values in table.items()}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"mass_1,z\n1.5,0.25\n-20,3e-3",
+        b"\xef\xbb\xbfmass_1,z\r\n1.5,0.25\r\n-20,3e-3\r\n",
+        "mass_1\tz\r\n1.5\t0.25\r\n-20\t3e-3\r\n".encode("utf-16"),
+        b"mass_1;z\r1,5;0,25\r-20;0,003\r;\r",
+        b"# posterior samples\n# mass_1  z\n1.5 0.25\n\n  -20   3e-3\n# end\n",
+        b"Posterior samples\n# mass_1 z\n1.5 0.25\n-20 3e-3\n",
+        b"mass_1 z\n# solar masses\n1.5 0.25\n-20 3e-3\n",
+        b"Run 5, caf\xe9 2026\n\n Mass 1 , Z,\n1.5, 0.25,\n,,\n-20, 3e-3,\n",
+        b"Catalogue,\nRun,5\nmass_1,z\n1.5,0.25\n-20,3e-3\n",
+        b'sep=;\n"MASS_1";"z"\n"1,5";"0,25"\n"-20";"0,003"\n',
+        b"mass_1\tz\t\n1.5\t0.25\t\n-20\t3e-3\t\n",
+        gzip.compress(b"mass_1,z\n1.5,0.25\n-20,3e-3"),
+        json.dumps({"posterior": {"__dataframe__": True, "content": CLEAN}}).encode(),
+    ],
+)
+def test_text_as_people_save_it(tmp_path, content):
+    (tmp_path / "samples.h5").write_bytes(content)
+    assert as_lists(read_table(tmp_path / "samples.h5")) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "no line of column names"),
+        (b"a,b\n", "no line of column names"),
+        (b"1,2\n3,4\n", "no line of column names"),
+        (b"a,b\nNA,NA\n3,4\n", "no line of column names"),
+        (b"a,b\n1,\n3,4\n", "line 2: column 'b' is empty"),
+        (b"a,b\n1,2\n3,x\n", "line 3: column 'b' holds 'x'"),
+        (b"a,b\nx,y\n1,2,3\n", "line 3, has 3 cells"),
+        (b"a b\n1 2\n3\n", "line 3, has 1 cells"),
+        (b"a,a\n1,2\n", "Name each, once"),
+        (b"a\tb\n1,234\t2\n", "decimals or thousands"),
+        (b'{"a": [1], "a": [2]}', "key is repeated"),
+        (b'{"a": [1, 2], "b": [1]}', "different lengths"),
+        (b'{"a": [[1, 2], [1]]}', "'a' cannot be read"),
+        (b'{"a": [1, 2', "cannot be read"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(100), "cannot be read"),
+        (pickle.dumps(CLEAN), "never opened"),
+    ],
+)
+def test_what_is_ambiguous_or_broken_is_refused_by_name(tmp_path, content, message):
+    (tmp_path / "bad.csv").write_bytes(content)
+    with pytest.raises(ValueError, match=rf"bad\.csv.*{message}"):
+        read_table(tmp_path / "bad.csv")
+
+
+def test_only_the_columns_asked_for_matter(tmp_path):
+    (tmp_path / "t").write_text("M,m,Note,z\n1,2,,3\n4,5,odd,6\n")
+    assert as_lists(read_table(tmp_path / "t", columns=["M", "Z"])) == {"M": [1, 4], "Z": [3, 6]}
+    with pytest.raises(ValueError, match=r"no column 'notes'. Did you mean 'note'"):
+        read_table(tmp_path / "t", columns=["notes"])
+
+
+def test_binary_formats(tmp_path):
+    records = np.rec.fromarrays(list(CLEAN.values()), dtype=[(name, ">f8") for name in CLEAN])
+    np.save(tmp_path / "a.npy", records)
+    np.savez(tmp_path / "b.npz", **CLEAN)
+    dataset = xr.Dataset({name: ("sample", values) for name, values in CLEAN.items()})
+    dataset.to_netcdf(tmp_path / "c.nc", engine="scipy")
+    dataset.to_netcdf(tmp_path / "d.nc", engine="h5netcdf")
+    with h5py.File(tmp_path / "e.h5", "w") as file:
+        file["posterior_samples/only/parameter_names"] = [name.encode() for name in CLEAN]
+        file["posterior_samples/only/samples"] = np.transpose(list(CLEAN.values()))
+    chains = xr.Dataset(
+        {n: (("chain", "draw"), [x]) for n, x in CLEAN.items()}, {"chain": [0], "draw": [0, 1]}
+    )
+    chains.to_netcdf(tmp_path / "f.nc", group="posterior", engine="h5netcdf")
+    assert [as_lists(read_table(path)) for path in tmp_path.iterdir()] == [CLEAN] * 6
+
+
+def test_pickled_arrays_and_huge_files_are_refused(tmp_path):
+    np.savez(tmp_path / "objects.npz", a=np.array([{}], object))
+    with pytest.raises(ValueError, match=r"objects\.npz cannot be read"):
+        read_table(tmp_path / "objects.npz")
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(3 * 10**9)
+    with h5py.File(tmp_path / "huge.h5", "w") as file:
+        file.create_dataset("x", (10**11,), "f8", chunks=(1000,))
+    for name in ("huge.csv", "huge.h5"):
+        with pytest.raises(ValueError, match="larger than the limit"):
+            read_table(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "column", "rows"),
+    [
+        ("bilby_result.json", None, "mass_1", 2013),
+        ("bilby_result.hdf5", None, "mass_1", 2013),
+        ("pesummary_chains.h5", None, "logf", 138_528),
+        (
+            "GW170817_GWTC-1.hdf5",
+            ["Overall_posterior", "IMRPhenomPv2NRT_lowSpin_posterior"],
+            "spin1",
+            8078,
+        ),
+        ("posterior_samples_GW150914.txt", None, "srcmass1", 4000),
+    ],
+)
+def test_real_files(real_data, name, label, column, rows):
+    assert read_table(real_data / "formats" / name, label=label)[column].shape == (rows,)
+
+
+def test_several_waveforms_are_never_chosen_between(real_data):
+    with pytest.raises(
+        ValueError,
+        match=r"GW170608.*Pv2_posterior', 'Overall_posterior', 'SEOBNRv3_posterior'\. Give",
+    ):
+        read_table(real_data / "formats" / "GW170608_GWTC-1.hdf5")

@@ -1,0 +1,166 @@
+import h5py
+import numpy as np
+import pytest
+from astropy import units
+from astropy.cosmology import FlatLambdaCDM, z_at_value
+from oracle import assert_close
+
+import likelihood_engine as le
+from likelihood_engine import gw
+
+COSMOLOGY = FlatLambdaCDM(H0=67.9, Om0=0.3065)
+CUTS = {"ifar_threshold": 1, "snr_threshold": 10}
+
+
+def first_table(source):
+    return source._source.read(0, 0, source._source.counts[0])
+
+
+def compound(**columns):
+    return np.rec.fromarrays([np.array(x) for x in columns.values()], names=list(columns))
+
+
+@pytest.mark.parametrize("distance_prior", ["euclidean", "comoving"])
+def test_samples_and_reference_prior(tmp_path, distance_prior):
+    z = np.array([0.1, 0.9])
+    distance = COSMOLOGY.luminosity_distance(z).value
+    spins = {
+        "a_1": [0.1, 0.2],
+        "tilt_1": [0.0, 1.0],
+        "spin_2x": [0.3, 0],
+        "spin_2y": [0, 0],
+        "spin_2z": [0.4, -0.1],
+    }
+    with h5py.File(tmp_path / "GW1.h5", "w") as file:
+        file["C01:Mixed/posterior_samples"] = compound(
+            mass_1=30 * (1 + z),
+            mass_2=15 * (1 + z),
+            luminosity_distance=distance,
+            log_prior=[9.0, 9],
+            **spins,
+        )
+    columns, log_prior = first_table(
+        gw.read_events(tmp_path / "GW1.h5", distance_prior={"GW1": distance_prior})
+    )
+    expected = {
+        "mass_1_source": 30,
+        "mass_ratio": 0.5,
+        "redshift": z,
+        "cos_tilt_1": np.cos([0, 1]),
+        "a_2": np.array([0.5, 0.1]),
+    }
+    assert_close({name: columns[name] for name in expected}, expected, 1e-8)
+    growth = (
+        COSMOLOGY.luminosity_distance(z + 1e-5) - COSMOLOGY.luminosity_distance(z - 1e-5)
+    ).value / 2e-5
+    in_z = (
+        distance**2 * growth
+        if distance_prior == "euclidean"
+        else 4 * np.pi * COSMOLOGY.differential_comoving_volume(z).value / (1 + z)
+    )
+    assert_close(log_prior, np.log(in_z / 1e9 * (1 + z) ** 2 * 30 / 4), 1e-8)
+
+
+def test_what_a_file_does_not_say_is_asked_for(tmp_path):
+    path = tmp_path / "rift.dat"
+    path.write_text("# m1  m2  distance\n30 20 400\n31 21 500\n")
+    with pytest.raises(
+        ValueError, match=r"rift\.dat does not say which frame 'm1'.*detector.*source"
+    ):
+        gw.read_events(path, distance_prior="euclidean")
+    with pytest.raises(ValueError, match="spins=False"):
+        gw.read_events(path, distance_prior="euclidean", mass_frame="source")
+    with pytest.raises(ValueError, match="'euclidean', 'comoving'"):
+        gw.read_events(path, distance_prior="cosmo")
+    events = gw.read_events(path, distance_prior="comoving", mass_frame="source", spins=False)
+    assert first_table(events).columns["mass_1_source"].tolist() == [30, 31]
+
+
+def test_a_real_gwtc1_file(real_data):
+    path = real_data / "formats" / "GW170608_GWTC-1.hdf5"
+    events = gw.read_events(path, distance_prior="euclidean", label="Overall_posterior")
+    raw = le.io.read_table(path, label="Overall_posterior")
+    z = z_at_value(
+        COSMOLOGY.luminosity_distance, raw["luminosity_distance_Mpc"][0] * units.Mpc
+    ).value
+    assert events.counts.tolist() == [6448]
+    assert_close(
+        first_table(events).columns["mass_1_source"][0],
+        raw["m1_detector_frame_Msun"][0] / (1 + z),
+        1e-7,
+    )
+
+
+def test_real_o3_injections_have_the_jacobians_of_the_prepared_set(real_data):
+    path = real_data / "formats" / "lvk_o3_injections_filtered.hdf5"
+    with pytest.raises(ValueError, match="lacks the attribute 'total_generated'"):
+        gw.read_injections(path, **CUTS)
+    columns, log_prior = first_table(gw.read_injections(path, **CUTS, total=1e8, time=1.0))
+    prepared = le.io.read_table(real_data / "gwtc3" / "injections.h5")
+    order = np.argsort(prepared["mass_1"])
+    rows = order[np.searchsorted(prepared["mass_1"][order], columns["mass_1_source"])]
+    assert_close(columns["cos_tilt_2"], prepared["cos_tilt_2"][rows])
+    assert_close(log_prior, np.log(prepared["prior"][rows]))
+
+
+@pytest.mark.parametrize("kind", ["o3", "o4 mixture", "o4 single"])
+def test_one_distribution_in_every_injection_layout(tmp_path, kind):
+    # Isotropic spins of uniform magnitude at a = 0.5: 0.318310 each, or 0.5 in (a, cos tilt).
+    def same(value):
+        return [value] * 3
+
+    table = {"mass1_source": [10.0, 20, 30], "mass2_source": same(5.0)}
+    cartesian = {f"spin{i}{axis}": same(x) for i in "12" for axis, x in zip("xyz", (0.3, 0.0, 0.4))}
+    o4 = {
+        "weights": same(2.0),
+        "pycbc_far": [0.5, np.inf, 3],
+        "semianalytic_observed_phase_maximized_snr_net": [0.0, 11, 9],
+    }
+    with h5py.File(tmp_path / "found.h5", "w") as file:
+        if kind == "o3":
+            table |= cartesian | {
+                "redshift": same(0.2),
+                "sampling_pdf": same(0.318310**2),
+                "mixture_weight": same(2.0),
+            }
+            table |= {
+                "ifar_cwb": [2.0, 0, 0],
+                "name": [b"o3", b"o2", b"o3"],
+                "optimal_snr_net": same(11.0),
+            }
+            file.create_group("injections").update(table)
+            file["injections"].attrs.update(total_generated=100.5, analysis_time_s=365.25 * 86400)
+        else:
+            if kind == "o4 mixture":
+                joint = "lnpdraw_mass1_source_mass2_source_redshift_" + "_".join(cartesian)
+                table |= cartesian | {"redshift": same(0.2), joint: same(2 * np.log(0.318310))}
+            else:
+                flat = [
+                    "mass1_source",
+                    "mass2_source_GIVEN_mass1_source",
+                    "z",
+                    "spin1_magnitude",
+                    "spin2_magnitude",
+                ]
+                table |= {f"lnpdraw_{name}": same(0.0) for name in flat} | {
+                    "z": same(0.2),
+                    "lnpdraw_inclination": same(5.0),
+                }
+                for i in "12":
+                    table |= {
+                        f"spin{i}_magnitude": same(0.5),
+                        f"spin{i}_polar_angle": same(np.arccos(0.8)),
+                    }
+                    table[f"lnpdraw_spin{i}_polar_angle"] = same(np.log(0.6 / 2))
+            file["events"] = compound(**table, **o4)
+            file.attrs.update(total_generated=100.5, total_analysis_time=365.25 * 86400)
+    found = gw.read_injections(tmp_path / "found.h5", **CUTS)
+    columns, log_prior = first_table(found)
+    assert (len(found), found.total, found.time) == (2, 100.5, 1.0)
+    assert_close([columns["a_1"], columns["cos_tilt_2"]], [0.5, 0.8])
+    assert_close(np.exp(log_prior), np.array([10, 20]) * 0.5**2 / 2, 1e-5)
+    assert_close(
+        np.exp(first_table(gw.read_injections(tmp_path / "found.h5", **CUTS, spins=False))[1]),
+        np.array([5, 10]),
+        1e-5,
+    )
