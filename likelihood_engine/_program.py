@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from ._diagnostics import Diagnostics
 from ._engine.reduction import EVERYWHERE, Reducer
@@ -19,6 +20,34 @@ from ._messages import byte_size
 from ._params import Flat, Structure
 
 _LARGE_CONSTANT_BYTES = 2**24
+
+
+def _onto(mesh: Mesh, params: Flat) -> Flat:
+    everywhere = NamedSharding(mesh, EVERYWHERE)
+    if everywhere.is_fully_addressable:
+        return jax.device_put(params, everywhere)
+    # This refuses values that differ between processes. A gradient could not come back through it.
+    jax.device_put(jax.lax.stop_gradient(params), everywhere)
+    return params
+
+
+def _on_own_mesh(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Trace a method once for each size of batch, on our mesh whatever the caller's is."""
+    cached = jax.jit(
+        method, static_argnums=0, static_argnames=list(inspect.signature(method).parameters)[3:]
+    )
+
+    def call(program: "Program", params: Flat, rows: Rows, **options: Any) -> Any:
+        outer, own = jax.sharding.get_abstract_mesh(), program.reducer.mesh.abstract_mesh
+        if outer.explicit_axes:
+            params = jax.sharding.reshard(params, EVERYWHERE)
+        with jax.sharding.use_abstract_mesh(own):
+            if not outer.empty:
+                params = jax.sharding.reshard(params, EVERYWHERE)
+            result = cached(program, params, rows, **options)
+        return result if outer.empty else jax.sharding.reshard(result, EVERYWHERE)
+
+    return call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,18 +81,20 @@ class Program:
         staged = isinstance(jax.lax.neg(0.0), jax.core.Tracer)
         if staged and not isinstance(rows.ending, jax.core.Tracer):
             _warn_if_baked_in(sum(array.nbytes for array in rows.stored))
-        outer = jax.typeof(flat.reals).sharding.mesh
-        if not staged or not (outer.empty or outer == mesh.abstract_mesh):
-            flat = jax.device_put(flat, NamedSharding(mesh, EVERYWHERE))
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return function(self, flat, rows)
+        theirs = jax.typeof(flat.reals).sharding.mesh
+        elsewhere = not theirs.empty and theirs != mesh.abstract_mesh
+        if (elsewhere or not staged) and jax.sharding.get_abstract_mesh().empty:
+            flat = _onto(mesh, flat)
+        return function(self, flat, rows)
 
     def _terms(self, totals: jax.Array, params: Flat) -> Any:
         return self.formula(totals, self.structure.unflatten(params))
 
+    @_on_own_mesh
     def _values(self, params: Flat, rows: Rows) -> jax.Array:
         return jax.vmap(self._terms)(self.reducer(params, rows).totals, params).log_likelihood
 
+    @_on_own_mesh
     def _values_and_gradients(
         self, params: Flat, rows: Rows, differentiable: bool = False
     ) -> tuple[jax.Array, jax.Array]:
@@ -83,6 +114,7 @@ class Program:
         reduced = self.reducer(params, rows, moments=moments, differentiable=differentiable)
         return jax.vmap(chain)(reduced.totals, reduced.jacobian, params)
 
+    @_on_own_mesh
     def _breakdown(self, params: Flat, rows: Rows, differentiable: bool = False) -> Diagnostics:
         reduced = self.reducer(params, rows, per_event=True, differentiable=differentiable)
         terms = jax.vmap(self._terms)(reduced.totals, params)
@@ -98,6 +130,10 @@ class Program:
             names=self.names,
             **terms._asdict(),
         )
+
+    @_on_own_mesh
+    def _slot_weights(self, params: Flat, rows: Rows) -> jax.Array:
+        return self.reducer.log_weights(params, rows)
 
 
 # A shard_map outside jit runs one operation at a time, so every entry is a cached jit.
@@ -116,7 +152,7 @@ def _diagnostics(program: Program, params: Flat, rows: Rows) -> Diagnostics:
 
 @_compiled
 def _log_weights(program: Program, params: Flat, rows: Rows) -> jax.Array:
-    return program.reducer.log_weights(params, rows)
+    return program._slot_weights(params, rows)
 
 
 @functools.cache

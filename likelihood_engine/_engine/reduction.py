@@ -42,6 +42,13 @@ def map_rows(function: Callable[..., Any], arrays: list[jax.Array], block_rows: 
     return lax.map(function, arrays, batch_size=block_rows)
 
 
+def _each(function: Callable[..., Any], *batches: Any) -> Any:
+    """``vmap``, but without its tracing time for a batch of one, which every call traces first."""
+    if len(jax.tree.leaves(batches)[0]) > 1:
+        return jax.vmap(function)(*batches)
+    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], batches)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Reducer:
     model: StagedModel
@@ -81,7 +88,9 @@ class Reducer:
         def on_device(params: Flat, rows: Rows) -> Reduced:
             lane = lax.axis_index(CHAINS) if lanes > 1 else 0
             mine = jax.tree.map(lambda x: x[lane], params)
-            state = lax.map(jax.vmap(lambda one: self._scan(plan, one, rows)), mine)
+            state = lax.map(
+                lambda group: _each(lambda one: self._scan(plan, one, rows), group), mine
+            )
             state = jax.tree.map(lambda x: x.reshape(groups * block.chains, *x.shape[2:]), state)
             return self._sum_devices(self._join(state, rows), lane)
 
@@ -153,7 +162,7 @@ class Reducer:
                 state.per_event + jnp.where(is_first[None], ended[:, None], 0),
             )
 
-        return jax.vmap(join)(state, Sums(*everyone[:3]))
+        return _each(join, state, Sums(*everyone[:3]))
 
     def _sum_devices(self, share: Reduced, lane: Any) -> Reduced:
         """Add the devices' shares, and line up the lanes' chains, in one exchange."""

@@ -105,14 +105,15 @@ def _regroup_sums(graph: Graph, output: Value, exact: set[Op]) -> Value:
         groups = collections.defaultdict(list)
         for minus, term in terms:
             groups[term.depends or Depends.PARAMS].append((minus, term))
-        return _signed_sum(graph, [(False, _signed_sum(graph, g)) for g in groups.values()])
+        minus, total = _signed_sum(graph, [_signed_sum(graph, g) for g in groups.values()])
+        return graph.trace(lax.neg, total) if minus else total
 
     return _rebuild(graph, output, regroup)
 
 
-def _signed_sum(graph: Graph, terms: Sequence[tuple[bool, Value]]) -> Value:
-    minus, total = terms[0]
-    total = graph.trace(lax.neg, total) if minus else total
-    for minus, term in terms[1:]:
-        total = graph.trace(lax.sub if minus else lax.add, total, term)
-    return total
+def _signed_sum(graph: Graph, terms: Sequence[tuple[bool, Value]]) -> tuple[bool, Value]:
+    """The sum with its first term's sign taken out, so that a lone column is not copied."""
+    (sign, total), *rest = terms
+    for minus, term in rest:
+        total = graph.trace(lax.add if minus == sign else lax.sub, total, term)
+    return sign, total

@@ -71,7 +71,10 @@ def concerns(result: xr.DataTree, rows: list[Row]) -> list[str]:
             "Monte Carlo noise may shape the result. Add samples or injections, or set "
             "max_variance."
         )
-    if limit is not None and (share := float(np.mean(variance > _NEAR_LIMIT * limit))) > _MOST_NEAR_LIMIT:
+    if (
+        limit is not None
+        and (share := float(np.mean(variance > _NEAR_LIMIT * limit))) > _MOST_NEAR_LIMIT
+    ):
         found.append(
             f"{share:.0%} of the draws press on the variance limit of {limit:g}, so the limit "
             "shapes the result. Add samples or injections."

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flowMC.resource.kernel.MALA import MALA
+from flowMC.resource.kernel.HMC import HMC
 from flowMC.resource.kernel.NF_proposal import NFProposal
 from flowMC.resource.model.nf_model.rqSpline import MaskedCouplingRQSpline
 from jax import lax
@@ -16,10 +16,9 @@ from jax.flatten_util import ravel_pytree
 
 from .._engine.stream import Rows
 from . import tuning
-from .initial import key_numbers
 from .kernel import Arrays, Kernel
 
-_TARGET_ACCEPT = 0.574
+_TARGET_ACCEPT = 0.7
 _TRAINING_POINTS, _TRAINING_BATCH = 4096, 256
 _BLUR = 0.15
 """Noise added to whitened training points, so that the flow is wider than its target."""
@@ -47,30 +46,34 @@ def _first_weights(size: int, layers: int, key: jax.Array) -> jax.Array:
 def _train(
     settings: Any, weights: Any, points: Any, center: Any, factor: Any, key: jax.Array
 ) -> jax.Array:
+    """The weights that best fit the last quarter of the points, which are not trained on.
+
+    A flow that has learnt a few correlated points by heart has almost all its proposals refused.
+    """
     points = jax.vmap(lambda x: tuning.whiten(factor, x - center))(points)
+    training, held_out = jnp.split(points, [3 * len(points) // 4])
     optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(2e-3))
 
-    def loss(weights: jax.Array, batch: jax.Array) -> jax.Array:
-        return -jax.vmap(_flow(len(center), settings.flow_layers, weights).log_prob)(batch).mean()
+    def losses(weights: jax.Array, batch: jax.Array) -> tuple[jax.Array, jax.Array]:
+        flow = _flow(len(center), settings.flow_layers, weights)
+        both = -jax.vmap(flow.log_prob)(jnp.concatenate([batch, held_out[::4]]))
+        return both[: len(batch)].mean(), both[len(batch) :].mean()
 
     def step(carry: Any, key: jax.Array) -> tuple[Any, None]:
+        weights, moments, best, least = carry
         for_choice, for_noise = jax.random.split(key)
-        batch = jax.random.choice(for_choice, points, (_TRAINING_BATCH,))
-        gradient = jax.grad(loss)(
-            carry[0], batch + _BLUR * jax.random.normal(for_noise, batch.shape)
-        )
-        updates, moments = optimiser.update(jnp.nan_to_num(gradient), carry[1])
-        return (carry[0] + updates, moments), None
+        batch = jax.random.choice(for_choice, training, (_TRAINING_BATCH,))
+        batch += _BLUR * jax.random.normal(for_noise, batch.shape)
+        gradient, loss = jax.grad(losses, has_aux=True)(weights, batch)
+        updates, moments = optimiser.update(jnp.nan_to_num(gradient), moments)
+        best, least = jnp.where(loss < least, weights, best), jnp.fmin(loss, least)
+        return (weights + updates, moments, best, least), None
 
-    keys = jax.random.split(key, settings.training_steps)
-    return lax.scan(step, (weights, optimiser.init(weights)), keys)[0][0]
+    start = weights, optimiser.init(weights), weights, jnp.array(jnp.inf, weights.dtype)
+    return lax.scan(step, start, jax.random.split(key, settings.training_steps))[0][2]
 
 
 class FlowKernel(Kernel):
-    def windows(self) -> list[int]:
-        ends = {int(tenth * self.settings.warmup / 10) for tenth in range(1, 10)}
-        return sorted(end for end in ends if end >= 10)
-
     def start(self, points: np.ndarray, key: jax.Array) -> Arrays:
         size = points.shape[1]
         return super().start(points, key) | {
@@ -81,11 +84,13 @@ class FlowKernel(Kernel):
 
     def retune(self, state: Arrays, history: np.ndarray, key: jax.Array) -> Arrays:
         # The flow must span all chains, in whichever modes they are.
-        recent = history[len(history) // 2 :].reshape(-1, history.shape[2])
+        recent = history[len(history) // 2 :].swapaxes(0, 1).reshape(-1, history.shape[2])
         center = recent.mean(axis=0)
         factor = tuning.fit_factor(recent - center, state["flow_factor"]).astype(center.dtype)
-        points = np.random.default_rng(key_numbers(key)).choice(recent, _TRAINING_POINTS)
-        flow = np.asarray(_train(self.settings, state["flow"], points, center, factor, key))
+        # Chain by chain, so that the points held out are whole chains.
+        points = recent[np.linspace(0, len(recent) - 1, _TRAINING_POINTS).astype(int)]
+        fresh = _first_weights(len(center), self.settings.flow_layers, key)
+        flow = np.asarray(_train(self.settings, fresh, points, center, factor, key))
         learnt = {"flow": flow, "flow_center": center, "flow_factor": factor}
         return super().retune(state, history, key) | learnt
 
@@ -93,20 +98,19 @@ class FlowKernel(Kernel):
         self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows
     ) -> tuple[Any, Any, Arrays]:
         size, settings = len(self.moved), self.settings
-        for_local, for_global = jax.random.split(key)
-        local = MALA(jnp.full(size, tuning.step_size(state["averaging"], warm)))
+        for_length, for_local, for_global = jax.random.split(key, 3)
+        # A fixed length could match a period of the motion, and return to where it began.
+        step = tuning.step_size(state["averaging"], warm) * jax.random.uniform(
+            for_length, minval=0.5
+        )
+        local = HMC(jnp.ones(size), step, settings.leapfrog_steps - 1)
 
         def whitened(center: jax.Array, factor: jax.Array) -> Any:
             return lambda z, data: self.density(center + tuning.stretch(factor, z), data["rows"])
 
         near = whitened(state["position"], state["factor"])
-
-        def local_step(carry: Any, key: jax.Array) -> Any:
-            z, value, accepted = local.kernel(key, *carry, near, {"rows": rows})
-            return (z, value), accepted
-
-        keys = jax.random.split(for_local, settings.local_steps)
-        (z, value), accepted = lax.scan(local_step, (jnp.zeros(size), jnp.zeros(())), keys)
+        value = self.density(state["position"], rows)
+        z, value, accepted = local.kernel(for_local, jnp.zeros(size), value, near, {"rows": rows})
         x = state["position"] + tuning.stretch(state["factor"], z)
 
         center, factor = state["flow_center"], state["flow_factor"]
@@ -118,7 +122,7 @@ class FlowKernel(Kernel):
             for_global, tuning.whiten(factor, x - center), value, whitened(center, factor), data
         )
         x = jnp.where(jumped.any(), center + tuning.stretch(factor, zs[-1]), x)
-        acceptance = accepted.astype(float).mean()
+        acceptance = accepted.astype(float)
         stats = {
             "lp": values[-1],
             "acceptance_rate": acceptance,

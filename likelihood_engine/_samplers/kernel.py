@@ -34,7 +34,8 @@ class Kernel:
 
     def windows(self) -> list[int]:
         """The iterations after which the sampler is retuned."""
-        raise NotImplementedError
+        ends = {int(share * self.settings.warmup) for share in (0.08, 0.16, 0.3, 0.5, 0.8)}
+        return sorted(end for end in ends if end >= 10)
 
     def move(
         self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows

@@ -20,10 +20,6 @@ class NutsKernel(Kernel):
     def moved(self) -> np.ndarray:
         return np.setdiff1d(np.arange(self.density.prior.size), self.edges)
 
-    def windows(self) -> list[int]:
-        ends = {int(share * self.settings.warmup) for share in (0.08, 0.16, 0.3, 0.5, 0.8)}
-        return sorted(end for end in ends if end >= 10)
-
     def in_turn(self, rows: Rows) -> bool:
         # In a batch every chain waits for the longest trajectory, and busy cores gain nothing.
         mesh, planner = self.density.mesh, self.density.program.reducer.planner

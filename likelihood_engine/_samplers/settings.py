@@ -28,20 +28,20 @@ class NUTS:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FlowMC:
-    """flowMC's Langevin steps, alternating with proposals from a normalising flow.
+    """flowMC's Hamiltonian steps, alternating with proposals from a normalising flow.
 
     Args:
         warmup: Iterations of tuning and of training the flow, which are not kept.
-        local_steps: Langevin steps in an iteration.
+        leapfrog_steps: The length of an iteration's Hamiltonian trajectory.
         global_steps: Proposals from the flow in an iteration.
         training_steps: Gradient steps each time that the flow is trained.
         flow_layers: Spline coupling layers of the flow.
     """
 
     warmup: int = 500
-    local_steps: int = 2
-    global_steps: int = 6
-    training_steps: int = 150
+    leapfrog_steps: int = 10
+    global_steps: int = 4
+    training_steps: int = 200
     flow_layers: int = 4
 
     def __post_init__(self) -> None:

@@ -1,13 +1,10 @@
 """Telling a file's format from its content, and choosing one of its tables."""
 
-import csv
 import gzip
 import json
 import os
 import pathlib
-import struct
 import zipfile
-import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,17 +12,11 @@ import numpy as np
 
 from .._messages import choices, listing
 from ._layouts import find_tables
-from ._table import LARGEST_COLUMN, LARGEST_PARSED, Table, require_within
+from ._table import LARGEST_COLUMN, LARGEST_PARSED, Table, naming_damage, require_within
 from ._text import decode, parse_text
 
 Path = str | os.PathLike[str]
 Label = str | Sequence[str] | None
-
-_DAMAGE = (
-    *(AttributeError, EOFError, LookupError, NotImplementedError, OSError, OverflowError),
-    *(RuntimeError, SyntaxError, TypeError, ValueError),
-    *(csv.Error, struct.error, zipfile.BadZipFile, zlib.error),
-)
 
 
 def read_table(
@@ -44,14 +35,8 @@ def open_tables(path: Path) -> dict[str, Table]:
     file = pathlib.Path(path)
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {file}. Check the path.")
-    try:
+    with naming_damage(file, unless_named=file):
         tables = _open(file)
-    except _DAMAGE as error:
-        if isinstance(error, ValueError) and str(error).startswith(str(file)):
-            raise
-        raise ValueError(
-            f"{file} cannot be read ({error}). Check that it was saved or fetched whole."
-        ) from error
     if not tables:
         raise ValueError(f"{file} holds no table of samples. Check that it is the right file.")
     return tables

@@ -9,6 +9,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from ._table import naming_damage
+
 _BLOCK_ROWS = 2**14
 _PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
 
@@ -35,14 +37,10 @@ class Dataset:
         return self.read(rows)
 
     def read(self, rows: Any) -> Any:
-        try:
-            with h5py.File(self.path, "r") as file:
-                dataset = file[self.name]
-                return (dataset if self.field is None else dataset.fields(self.field))[rows]
-        except (KeyError, OSError, RuntimeError) as error:
-            raise ValueError(
-                f"{self.path}: {self.name} cannot be read ({error}). Fetch the file again."
-            ) from error
+        what = f"{self.path}: {self.name}"
+        with naming_damage(what, unless_named=self.path), h5py.File(self.path, "r") as file:
+            dataset = file[self.name]
+            return (dataset if self.field is None else dataset.fields(self.field))[rows]
 
 
 @functools.lru_cache(maxsize=32)

@@ -33,6 +33,15 @@ def _as_array(node: Any) -> Any:
     return np.asarray(node) if isinstance(node, list) else node
 
 
+def _column(node: Any) -> Any:
+    array = _as_array(node)
+    if isinstance(node, list) and array.dtype.kind in "OU":
+        odd = [row for row, entry in enumerate(node) if not isinstance(entry, int | float)]
+        if 0 < len(odd) < len(node):
+            raise ValueError(f"entry {odd[0]} is {node[odd[0]]!r}, among numbers")
+    return array
+
+
 def _is_compound(node: Any) -> bool:
     return bool(getattr(getattr(node, "dtype", None), "names", None))
 
@@ -123,7 +132,7 @@ def _walk(
         if arrays:
             yield (
                 keys,
-                {n: functools.partial(_as_array, x) for n, x in arrays.items()},
+                {n: functools.partial(_column, x) for n, x in arrays.items()},
                 layout,
                 scalars,
             )

@@ -1,8 +1,13 @@
 """A table in a file, whose columns are read only when asked for."""
 
+import contextlib
+import csv
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +21,26 @@ LARGEST_COLUMN = 16 * 10**9
 
 Column = Any
 """Anything with a shape and a dtype that a slice reads rows from."""
+
+
+_DAMAGE = (
+    *(AttributeError, EOFError, LookupError, NotImplementedError, OSError, OverflowError),
+    *(RuntimeError, SyntaxError, TypeError, ValueError),
+    *(csv.Error, struct.error, zipfile.BadZipFile, zlib.error),
+)
+
+
+@contextlib.contextmanager
+def naming_damage(what: object, unless_named: object) -> Iterator[None]:
+    """Turn whatever a format's library raises on a broken file into an error that names it."""
+    try:
+        yield
+    except _DAMAGE as error:
+        if isinstance(error, ValueError) and str(error).startswith(str(unless_named)):
+            raise
+        raise ValueError(
+            f"{what} cannot be read ({error}). Check that it was saved or fetched whole."
+        ) from error
 
 
 def folded(name: str) -> str:
@@ -62,10 +87,15 @@ class Table:
             )
         return own
 
+    def _open(self, name: str) -> Column:
+        own = self.require(name)
+        with naming_damage(f"{self.place}: column {own!r}", unless_named=self.place.split(" (")[0]):
+            return self.columns[own]()
+
     def select(self, names: Iterable[str] | None) -> dict[str, Column]:
         """Columns of one length, under the names that were asked for."""
         names = self.columns if names is None else [names] if isinstance(names, str) else names
-        chosen = {name: self.columns[self.require(name)]() for name in names}
+        chosen = {name: self._open(name) for name in names}
         for name, column in chosen.items():
             size = math.prod(column.shape) * column.dtype.itemsize
             require_within(size, LARGEST_COLUMN, f"{self.place}: column {name!r}")

@@ -14,6 +14,7 @@ from ._table import Table, folded
 _SEPARATORS = ("\t", ";", ",", "|", None)
 _LONGEST_PREAMBLE = 1000
 _MISSING = {"", "na", "n/a", "null", "none", "-", "--", "?"}
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _GROUPED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -35,7 +36,7 @@ def decode(content: bytes) -> str:
 def _lines(text: str) -> list[Line]:
     lines = []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-        is_comment = line.lstrip().startswith("#")
+        is_comment = line.lstrip().startswith("#") and not _SPREADSHEET_ERROR.match(line.lstrip())
         if line.strip().strip('\t;,|#"\x1a '):
             lines.append(
                 Line(number, line.lstrip().lstrip("#") if is_comment else line, is_comment)
@@ -71,7 +72,9 @@ def _could_be_names(cells: list[str], separator: str | None) -> bool:
     return filled and len(cells) > bool(separator) and not any(map(_is_number, cells))
 
 
-def _find_header(lines: list[Line], separator: str | None) -> tuple[list[str], int] | None:
+def _find_header(
+    lines: list[Line], separator: str | None, path: object
+) -> tuple[list[str], int] | None:
     """The names, and where the rows start. A title above them is never a row of numbers."""
     opening = [(line, _cells(line, separator)) for line in lines[:_LONGEST_PREAMBLE]]
     plain = [index for index, (line, _) in enumerate(opening) if not line.is_comment]
@@ -81,12 +84,20 @@ def _find_header(lines: list[Line], separator: str | None) -> tuple[list[str], i
             continue
         above = opening[before : before + 1] if before >= 0 else []
         comments = opening[before + 1 : start][::-1]
-        options = [cells for _, cells in above + comments if len(cells) == len(row)]
-        if above and comments and separator is None:
-            options = options[::-1] if len(options) == 2 else options  # A title, then "# names".
+        written, commented = (
+            [x for _, x in group if len(x) == len(row) and _could_be_names(x, separator)][:1]
+            for group in (above, comments)
+        )
+        if written and commented and written != commented:
+            raise ValueError(
+                f"{path} could have the column names {listing(written[0])} or "
+                f"{listing(commented[0])}. Remove the line that is not the header."
+            )
         # With a real separator, a first row of the wrong length is reported as that.
-        options += [cells for _, cells in above + comments[:1] if separator]
-        names = next((cells for cells in options if _could_be_names(cells, separator)), None)
+        others = [cells for _, cells in above + comments[:1] if separator]
+        names = next(
+            (x for x in written + commented + others if _could_be_names(x, separator)), None
+        )
         only_numbers = all(map(_is_number, row))
         if names and (only_numbers or any(map(_is_number, opening[after][1]))):
             return names, start
@@ -108,12 +119,12 @@ def _plain_names(written: list[str], path: object) -> list[str]:
 def parse_text(text: str, path: object) -> Table:
     lines = _lines(text)
     for separator in _SEPARATORS:
-        if header := _find_header(lines, separator):
+        if header := _find_header(lines, separator, path):
             break
     else:
         raise ValueError(
             f"{path} has no line of column names followed by as many numbers on each row. "
-            "Add the names or the rows, or check that it is a table."
+            "Add the names or the rows, and remove any line between them, such as one of units."
         )
     names, body = _plain_names(header[0], path), [x for x in lines[header[1] :] if not x.is_comment]
     rows = [_cells(line, separator) for line in body]

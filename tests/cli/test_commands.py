@@ -81,7 +81,7 @@ def test_check_with_a_model_in_the_users_file(config, capsys):
     own = config.with_name("own.toml")
     own.write_text(config.read_text().replace('"masses"', '"own.py:model"'))
     assert main(["check", str(own)]) == 1
-    assert "the model is nan at sample" in capsys.readouterr().out
+    assert "the model is nan at sample" in " ".join(capsys.readouterr().out.split())
     assert main(["check", str(config)]) == 0
 
 

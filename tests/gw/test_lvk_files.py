@@ -97,10 +97,13 @@ def test_real_o3_injections_have_the_jacobians_of_the_prepared_set(real_data):
         gw.read_injections(path, **CUTS)
     columns, log_prior = first_table(gw.read_injections(path, **CUTS, total=1e8, time=1.0))
     prepared = le.io.read_table(real_data / "gwtc3" / "injections.h5")
-    order = np.argsort(prepared["mass_1"])
-    rows = order[np.searchsorted(prepared["mass_1"][order], columns["mass_1_source"])]
+    row_of = {pair: row for row, pair in enumerate(zip(prepared["mass_1"], prepared["redshift"]))}
+    rows = [row_of[pair] for pair in zip(columns["mass_1_source"], columns["redshift"])]
     assert_close(columns["cos_tilt_2"], prepared["cos_tilt_2"][rows])
-    assert_close(log_prior, np.log(prepared["prior"][rows]))
+    # The two files' mixture weights are normalised slightly differently, by one constant.
+    offset = log_prior - np.log(prepared["prior"][rows])
+    assert np.ptp(offset) < 1e-9
+    assert abs(offset[0]) < 1e-6
 
 
 @pytest.mark.parametrize("kind", ["o3", "o4 mixture", "o4 single"])
