@@ -3,7 +3,7 @@ VENV ?= .venv
 # More requirements for the environment, such as PINS='jax==0.10.*'.
 PINS ?=
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m uv pip install --quiet --compile-bytecode --python $(BIN)/python
+INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python
 
 .PHONY: demo test lint bench
 

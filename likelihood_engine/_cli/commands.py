@@ -1,6 +1,7 @@
 """What each command does. Each returns its exit status."""
 
 import argparse
+import importlib.util
 import json
 import pathlib
 import warnings
@@ -11,6 +12,7 @@ import jax
 from .. import analysis
 from .._arguments import whole_number
 from .._engine import processes
+from .._messages import listing
 from .._result_file import open_result
 from .._samplers import convergence
 from .._samplers.folder import RESULT
@@ -20,7 +22,7 @@ from . import simulate as simulation
 from .config import NUMBER, Section, parse_config, read_config
 from .problem import build_posterior, start_jax
 
-_REPORT = "report.html"
+_REPORT, _REPORT_NEEDS = "report.html", ("arviz", "corner", "jinja2", "matplotlib")
 
 
 def _say(text: object) -> None:
@@ -98,19 +100,20 @@ def run(arguments: argparse.Namespace) -> int:
         _say(f"WARNING: {concern}")
     _say(f"The draws are in {arguments.output / RESULT}")
     if not arguments.no_report:
-        try:
-            _write_report(result, posterior, arguments.output, truth)
-        except ModuleNotFoundError as error:
-            _say(f"There is no report, as {error.name} is missing. Install the 'report' extra.")
+        _write_report(result, posterior, arguments.output, truth)
     return 0
 
 
 def _write_report(
     result: Any, posterior: Posterior | None, folder: pathlib.Path, truth: Any
-) -> None:
+) -> bool:
+    if missing := [name for name in _REPORT_NEEDS if importlib.util.find_spec(name) is None]:
+        _say(f"There is no report without {listing(missing)}. Install the 'report' extra.")
+        return False
     likelihood = posterior.likelihood if posterior else None
     analysis.write_report(result, folder / _REPORT, likelihood=likelihood, truth=truth)
     _say(f"The report is {folder / _REPORT}")
+    return True
 
 
 def report(arguments: argparse.Namespace) -> int:
@@ -124,8 +127,7 @@ def report(arguments: argparse.Namespace) -> int:
             posterior = build_posterior(config, arguments.data or pathlib.Path(paths["data"]))
         except (OSError, ValueError) as error:
             _say(f"WARNING: the report lacks what needs the samples; see --data. {error}")
-    _write_report(result, posterior, arguments.folder, truth)
-    return 0
+    return 0 if _write_report(result, posterior, arguments.folder, truth) else 2
 
 
 def check(arguments: argparse.Namespace) -> int:

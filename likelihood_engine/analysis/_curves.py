@@ -5,19 +5,20 @@ points in the other columns.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from scipy.integrate import cumulative_trapezoid
 from scipy.stats import qmc
 
 from .._data import Events
 from .._likelihood import Likelihood
 from .._messages import choices
-from .._tables import BARE, describe
+from .._tables import BARE, Columns, describe
 from ._draws import diagnostics_of, parameter_draws, used_columns
 
-_GRID, _QUADRATURE_POINTS, _BINS = 100, 1024, 16
+_GRID, _QUADRATURE_POINTS, _BINS, _ROUGH_DRAWS = 100, 1024, 16, 16
 
 
 class Curve(NamedTuple):
@@ -62,24 +63,44 @@ def population_curves(
     if not columns:
         raise NoCurves("Curves need a model that uses a column.")
     edges = {name: _bin_edges(values, ranges.get(name)) for name, values in columns.items()}
-    unit = qmc.Sobol(len(columns), seed=0).random(_QUADRATURE_POINTS if len(columns) > 1 else 1).T
-    points = {name: _spread(u, edges[name]) for name, u in zip(columns, unit)}
-    grids = {name: _spread((np.arange(_GRID) + 0.5) / _GRID, edges[name])[0] for name in columns}
+    grids = {name: _spread((np.arange(_GRID) + 0.5) / _GRID, x)[0] for name, x in edges.items()}
+    sets = parameter_draws(likelihood, result, draws)
+    if len(columns) > 1:
+        # Selection puts the samples far from the population, so a first pass finds where it is.
+        rough = _integrate(likelihood, sets[:: -(-len(sets) // _ROUGH_DRAWS)], grids, edges)
+        edges = {name: _following(rough[name], edges[name]) for name in columns}
+    return _integrate(likelihood, sets, grids, edges)
 
+
+def _integrate(
+    likelihood: Likelihood, sets: list[Any], grids: Columns, edges: Columns
+) -> dict[str, Curve]:
+    count = _QUADRATURE_POINTS if len(grids) > 1 else 1
+    unit = qmc.Sobol(len(grids), seed=0).random(count).T
+    points = {name: _spread(u, edges[name]) for name, u in zip(grids, unit)}
+    # The model may name columns that do not affect it.
+    example = likelihood._catalogue.read(0, 0, 1)
+    table = {name: np.repeat(x, count, axis=0) for name, x in example.items() if name is not None}
+    table |= {name: values for name, (values, _) in points.items()}
     tables, priors = [], []
     for name, grid in grids.items():
-        others = {other: values for other, (values, _) in points.items()}
-        tables += [others | {name: np.full(unit.shape[1], x)} for x in grid]
+        tables += [table | {name: np.full(count, x)} for x in grid]
         priors += [sum(logs for other, (_, logs) in points.items() if other != name)] * _GRID
-    sets, reducer = parameter_draws(likelihood, result, draws), likelihood._program.reducer
-    # The model may name columns that do not affect it.
-    unused = {n: x for n, x in likelihood._catalogue.read(0, 0, 1).items() if n is not None}
-    unused = {n: np.repeat(x, unit.shape[1], axis=0) for n, x in unused.items()}
-    events = Events([t.get(BARE, unused | t) for t in tables], log_ref_prior=priors)
+    events = Events([table.get(BARE, table) for table in tables], log_ref_prior=priors)
+    reducer = likelihood._program.reducer
     on_grid = Likelihood(reducer.model.model, events, sets[0], mesh=reducer.mesh)
     densities = np.exp(diagnostics_of(on_grid, sets).event_log_likelihood)
     parts = np.split(densities, len(grids), axis=1)
     return {name: Curve(grid, part) for (name, grid), part in zip(grids.items(), parts)}
+
+
+def _following(curve: Curve, edges: np.ndarray) -> np.ndarray:
+    """Bins that hold equal shares of the population, blended with a little of the old ones."""
+    x = np.concatenate([edges[:1], curve.x, edges[-1:]])
+    mass = cumulative_trapezoid(np.pad(curve.density.mean(axis=0), 1, mode="edge"), x, initial=0)
+    old = np.interp(x, edges, np.linspace(0, 1, len(edges)))
+    blend = 0.1 * old + 0.9 * (mass / mass[-1] if mass[-1] > 0 else old)
+    return np.interp(np.linspace(0, 1, 4 * _BINS + 1), blend, x)
 
 
 def _bin_edges(values: np.ndarray, limits: tuple[float, float] | None) -> np.ndarray:

@@ -23,7 +23,7 @@ from ._predictive import predictive_check
 from ._weights import INJECTIONS, variance_advice
 
 FORMAT_VERSION = 1
-_MOST_IN_CORNER, _MOST_TRACES, _MOST_PANELS, _MOST_EVENTS, _MOST_SCORED = 8, 24, 12, 300, 5000
+_MOST_IN_CORNER, _MOST_TRACES, _MOST_PANELS, _MOST_EVENTS = 8, 24, 12, 300
 _MOST_PARETO_K = 0.7
 
 
@@ -39,65 +39,68 @@ def write_report(
     The curves, the predictive check and the events' variances need the ``likelihood`` that was
     sampled. ``truth`` holds known values to mark.
     """
+    page = _from_samples(likelihood, result)
+    # The other processes wait here, or they would leave while the leader is still drawing.
+    with processes.failing_together():
+        if processes.is_leader():
+            with replacing(pathlib.Path(path)) as draft:
+                draft.write_text(_render(result, page, truth or {}), encoding="utf-8")
+
+
+def _from_samples(likelihood: Likelihood | None, result: xr.DataTree) -> dict[str, Any]:
+    """The parts that need the engine, in which every process takes part."""
+    from . import _figures
+
+    page: dict[str, Any] = {"notes": [], "advice": None, "curves": None, "predictive": None}
+    if likelihood is None or not _gave(likelihood, result):
+        note = "This run's samples and model are not at hand, so what needs them is left out."
+        return page | {"notes": [note]}
+    page["advice"] = variance_advice(likelihood, result)
+    try:
+        curves = list(population_curves(likelihood, result).items())[:_MOST_PANELS]
+        page["curves"] = _image(_figures.curve_plot(dict(curves)))
+    except NoCurves as error:
+        page["notes"].append(str(error))
+    try:
+        checks = predictive_check(likelihood, result, key=jax.random.key(0))
+        scalar = [(name, x) for name, x in checks.items() if x.observed.ndim == 2][:_MOST_PANELS]
+        page["predictive"] = _image(_figures.predictive_plot(dict(scalar))) if scalar else None
+    except NoCurves as error:
+        page["notes"].append(str(error))
+    return page
+
+
+def _render(result: xr.DataTree, page: dict[str, Any], truth: Mapping[str, float]) -> str:
     import jinja2
 
     from . import _figures
 
-    truth, rows = truth or {}, convergence.summarise(result)
-    page: dict[str, Any] = {"notes": [], "advice": None, "curves": None, "predictive": None}
-    if likelihood is None or not _gave(likelihood, result):
-        page["notes"].append(
-            "The samples and model of this run are not at hand, so the parts that need them "
-            "are left out."
-        )
-    else:
-        page["advice"] = variance_advice(likelihood, result)
-        try:
-            curves = population_curves(likelihood, result)
-            page["curves"] = _image(_figures.curve_plot(dict(list(curves.items())[:_MOST_PANELS])))
-        except NoCurves as error:
-            page["notes"].append(str(error))
-        try:
-            checks = predictive_check(likelihood, result, key=jax.random.key(0))
-            scalar = [(name, x) for name, x in checks.items() if x.observed.ndim == 2][
-                :_MOST_PANELS
-            ]
-            page["predictive"] = _image(_figures.predictive_plot(dict(scalar))) if scalar else None
-        except NoCurves as error:
-            page["notes"].append(str(error))
-    if not processes.is_leader():
-        return
-
-    draws = convergence.scalar_draws(result)
-    worst = [
-        row.name for row in sorted(rows, key=lambda row: -np.nan_to_num(row.r_hat, nan=np.inf))
-    ]
-    traced = set(worst[:_MOST_TRACES])
-    varying = [row.name for row in rows if row.sd > 0][:_MOST_IN_CORNER]
-    enough = result["posterior"].sizes["draw"] > _MOST_IN_CORNER
-    events, scores = _events(result, page.pop("advice"))
-    page |= {
-        "concerns": convergence.concerns(result, rows),
-        "rows": rows,
-        "corner": _image(_figures.corner_plot({n: draws[n] for n in varying}, truth))
-        if varying and enough
-        else None,
-        "in_corner": len(varying),
-        "traces": _image(_figures.trace_plot({n: x for n, x in draws.items() if n in traced})),
-        "traced": len(traced),
-        "events": events[:_MOST_EVENTS],
-        "event_count": len(events),
-        "surprising": [name for name, (_, k) in scores.items() if k > _MOST_PARETO_K],
-        "sizes": result["posterior"].sizes,
-        "stats": {name: float(x.mean()) for name, x in result["sample_stats"].data_vars.items()},
-        "attrs": result.attrs,
-        "settings": json.loads(result.attrs["settings"]),
-    }
+    rows, draws = convergence.summarise(result), convergence.scalar_draws(result)
+    by_r_hat = sorted(rows, key=lambda row: -np.nan_to_num(row.r_hat, nan=np.inf))
+    traced = {row.name for row in by_r_hat[:_MOST_TRACES]}
+    joint = dict([(row.name, draws[row.name]) for row in rows if row.sd > 0][:_MOST_IN_CORNER])
+    has_corner = joint and result["posterior"].sizes["draw"] > _MOST_IN_CORNER
+    events, scores = _events(result, page["advice"])
     loader = jinja2.FileSystemLoader(pathlib.Path(__file__).parent)
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")
-    html = template.render(page, truth=truth, format_version=FORMAT_VERSION)
-    with replacing(pathlib.Path(path)) as draft:
-        draft.write_text(html, encoding="utf-8")
+    return template.render(
+        page,
+        concerns=convergence.concerns(result, rows),
+        rows=rows,
+        truth=truth,
+        corner=_image(_figures.corner_plot(joint, truth)) if has_corner else None,
+        in_corner=len(joint),
+        traces=_image(_figures.trace_plot({n: x for n, x in draws.items() if n in traced})),
+        traced=len(traced),
+        events=events[:_MOST_EVENTS],
+        event_count=len(events),
+        surprising=[name for name, (_, k) in scores.items() if k > _MOST_PARETO_K],
+        sizes=result["posterior"].sizes,
+        stats={name: float(x.mean()) for name, x in result["sample_stats"].data_vars.items()},
+        attrs=result.attrs,
+        settings=json.loads(result.attrs["settings"]),
+        format_version=FORMAT_VERSION,
+    )
 
 
 def _gave(likelihood: Likelihood, result: xr.DataTree) -> bool:
@@ -133,7 +136,7 @@ def _events(
         rows = [dict(zip(columns, values)) for values in zip(*columns.values())]
     scores = {}
     if pointwise is not None and pointwise.sizes["draw"] * pointwise.sizes["chain"] >= 100:
-        names = [row["name"] for row in rows[:_MOST_SCORED] if row["name"] != INJECTIONS]
+        names = [row["name"] for row in rows[:_MOST_EVENTS] if row["name"] != INJECTIONS]
         scores = dict(zip(names, _leave_one_out(result, names)))
     return [row | {"score": scores.get(row["name"])} for row in rows], scores
 

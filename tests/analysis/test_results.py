@@ -6,6 +6,7 @@ import arviz
 import jax
 import numpy as np
 import pytest
+import xarray as xr
 from numpyro.distributions import Normal
 from oracle import mesh
 from scipy import stats
@@ -114,3 +115,19 @@ def test_report_is_self_contained_and_keeps_text_as_text(fit, tmp_path):
     assert "<b>" not in page
     assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 4
     assert page.index("passed its checks") < page.index("<table>")
+
+
+def test_curves_stay_normalised_where_samples_and_population_differ():
+    rates, random = dict(zip("abcde", [8.0, -8.0, 6.0, -6.0, 10.0])), np.random.default_rng(0)
+
+    def model(scale, s):
+        return scale * sum(k * s[name] + np.log(k / np.expm1(k)) for name, k in rates.items())
+
+    events = le.Events([{name: random.beta(2, 2, 500) for name in rates}], log_ref_prior=0.0)
+    result = xr.DataTree.from_dict(
+        {"posterior": xr.Dataset({"params": (("chain", "draw"), [[1.0]])})}
+    )
+    likelihood = le.Likelihood(model, events, 1.0, mesh=mesh(1))
+    curves = analysis.population_curves(likelihood, result, ranges=dict.fromkeys(rates, (0.0, 1.0)))
+    for k, (x, density) in zip(rates.values(), curves.values()):
+        np.testing.assert_allclose(density[0], k * np.exp(k * x) / np.expm1(k), rtol=0.03)

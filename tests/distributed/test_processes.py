@@ -41,31 +41,35 @@ def workers(task, count, folder, devices=1):
     )
 
 
-def results(outcomes):
-    assert all(status == 0 for *_, status in outcomes), outcomes
-    return [json.loads(out.split("RESULT")[1].splitlines()[0]) for out, *_ in outcomes]
+def results(outcomes, task):
+    assert all(status == 0 for *_, status in outcomes), "".join(x[1] for x in outcomes)
+    return [json.loads(out.split("RESULT")[1].splitlines()[0])[task] for out, *_ in outcomes]
 
 
-@pytest.mark.parametrize(("count", "devices"), [(1, 64), (2, 2), (4, 1)])
-def test_same_answer_anywhere_from_each_process_its_own_share(count, devices, tmp_path):
-    found = results(workers("value", count, tmp_path, devices))
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    return workers("value,faults,draws", 2, tmp_path_factory.mktemp("run"))
+
+
+@pytest.mark.parametrize(("count", "devices"), [(1, 64), (2, 1), (4, 1)])
+def test_same_answer_anywhere_from_each_process_its_own_share(count, devices, pair):
+    found = results(pair if count == 2 else workers("value", count, ".", devices), "value")
     assert len({json.dumps([one["value"], one["gradient"]]) for one in found}) == 1
     assert_close(found[0]["value"], gaussian_reference(TABLES, PARAMS), 1e-13)
     assert_close(found[0]["gradient"], slopes(lambda p: gaussian_reference(TABLES, p), PARAMS))
     assert max(one["read"] for one in found) < 1.25 * sum(COUNTS) / count
 
 
-def test_both_samplers_give_every_process_the_same_draws(tmp_path):
-    outcomes = workers("draws", 2, tmp_path)
-    first, second = results(outcomes)
+def test_both_samplers_give_every_process_the_same_draws(pair):
+    first, second = results(pair, "draws")
     assert first == second
     assert np.shape(first) == (2, 2, 10)
     assert all(len(np.unique(draws)) > 5 for draws in first)
-    assert ["sampling" in errors for _, errors, _ in outcomes] == [True, False]
+    assert ["sampling" in errors for _, errors, _ in pair] == [True, False]
 
 
-def test_disagreements_and_one_processs_bad_data_are_refused_in_all(tmp_path):
-    for data, setting, broken, seed in results(workers("faults", 2, tmp_path)):
+def test_disagreements_and_one_processs_bad_data_are_refused_in_all(pair):
+    for data, setting, broken, seed in results(pair, "faults"):
         assert "disagree on the checksum of the sample array of the events" in data
         assert "disagree on max_variance: process 0 has 1.0 and process 1 has 2.0" in setting
         assert "Event '89': the sample array is nan" in broken
@@ -85,7 +89,7 @@ def test_the_command_line_prints_and_writes_once(tmp_path):
         .replace("warmup = 200", "warmup = 15")
         .replace("chains = 4", "chains = 1")
     )
-    (tmp_path / "run.toml").write_text(small + "[compute]\ndevices = 2\n")
+    (tmp_path / "run.toml").write_text(small + "[compute]\ndevices = 4\n")
     command = [
         "-m",
         "likelihood_engine",

@@ -1,4 +1,4 @@
-"""One process of a test: ``worker.py TASK PORT PROCESSES INDEX DEVICES FOLDER``."""
+"""One process of a test: ``worker.py TASKS PORT PROCESSES INDEX DEVICES FOLDER``."""
 
 import json
 import os
@@ -69,12 +69,16 @@ def death(index, folder):
 
 
 if __name__ == "__main__":
-    task, port, processes, index, devices, folder = sys.argv[1:]
+    tasks, port, processes, index, devices, folder = sys.argv[1:]
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_num_cpu_devices", int(devices))
     if processes != "1":
         address = f"127.0.0.1:{port}"
         options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
-        options |= {"heartbeat_timeout_seconds": 30, "shutdown_timeout_seconds": 30}
+        options |= {"heartbeat_timeout_seconds": 10, "shutdown_timeout_seconds": 10}
         jax.distributed.initialize(address, int(processes), int(index), **options)
-    print("RESULT", json.dumps(globals()[task](int(index), folder)), flush=True)
+    print(
+        "RESULT",
+        json.dumps({name: globals()[name](int(index), folder) for name in tasks.split(",")}),
+        flush=True,
+    )

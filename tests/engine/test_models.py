@@ -78,6 +78,16 @@ def test_both_kernels(kernel, model):
     assert ("compiled loop" in repr(check(model, PARAMS))) == (kernel == "native")
 
 
+def test_lookups_compile_in_float32():
+    with jax.numpy_dtype_promotion("standard"):
+        expected = likelihood(TABLES, lookups, PARAMS, mesh=mesh(1))(PARAMS)
+        with jax.enable_x64(False):
+            built = likelihood(TABLES, lookups, PARAMS, mesh=mesh(1))
+            assert "compiled loop" in repr(built)
+            value = built(PARAMS)
+    assert_close(value, expected, 1e-5)
+
+
 def test_products_and_large_work_on_data_alone():
     stored = check(products, PARAMS)._rows.stored
     assert max(array[0, 0].size for array in stored) == 3
@@ -106,6 +116,15 @@ def test_switch_loop_and_numpyro():
         return chosen + looped + distributions.Normal(p["a"], 2.0).log_prob(s["x"])
 
     assert "portable" in repr(check(model, {"which": 1, "a": 0.8}))
+
+
+def test_a_loop_of_varying_length_has_a_value():
+    def model(a, x):
+        return lax.while_loop(lambda y: y < 10, lambda y: a * y, x)
+
+    built = likelihood([[1.0], [3.0]], model, 2.0)
+    assert "portable (the model uses while)" in repr(built)
+    assert_close(built(2.0), 16 + 12)
 
 
 def test_equinox_network():

@@ -1,12 +1,14 @@
 import errno
 import os
 import pathlib
+import shutil
 import signal
 
 import filelock
 import jax
 import numpy as np
 import pytest
+import xarray as xr
 from numpyro.distributions import Normal
 from oracle import mesh
 from problems import X, location, normal_mean
@@ -132,3 +134,16 @@ def test_resuming_on_more_devices(tmp_path):
     longer = run(tmp_path, normal_mean(mesh=mesh(3)), draws=35)["posterior"]["mu"].values
     np.testing.assert_array_equal(longer[:, :30], first)
     np.testing.assert_allclose(longer, run(None, draws=35)["posterior"]["mu"], rtol=1e-6)
+
+
+def test_files_of_format_1_still_open_and_extend(tmp_path):
+    folder = shutil.copytree(pathlib.Path(__file__).parent / "format-1", tmp_path / "run")
+    stored = le.io.read_result(folder / "posterior.nc")["posterior"]["mu"].values
+    assert stored.shape == (2, 5)
+    np.testing.assert_array_equal(run(folder)["posterior"]["mu"][:, :5], stored)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    xr.Dataset(attrs={"format_version": 99}).to_netcdf(tmp_path / "new.nc", engine="h5netcdf")
+    with pytest.raises(ValueError, match=r"new\.nc has format version 99.*Upgrade"):
+        le.io.read_result(tmp_path / "new.nc")

@@ -26,6 +26,8 @@ def _compile(model: StagedModel, width: int, moments: int) -> tuple[str, list[An
     """The target's name and its constant tables, or the reason why there is none."""
     if not runtime.available():
         return "llvmlite is not installed"
+    if moments and isinstance(for_values := _compile(model, width, 0), str):
+        return for_values
     if moments and sum(value.size for value in model.smooth) > _SLOPES_PER_SAMPLE * width:
         return "the model's tables are far larger than a row"
     try:

@@ -159,8 +159,9 @@ class Translator:
             known.get(op.inputs[0]),
         )
         shape, dtype, sizes = source.aval.shape, source.aval.dtype, params["slice_sizes"]
+        counter = np.dtype(jax.numpy.result_type(int))
         starts = [
-            convert(out, name, value.aval.dtype, INDEX)
+            convert(out, name, value.aval.dtype, counter)
             for value in op.inputs[1:]
             for name in self._read(value, known).flat
         ]
@@ -171,17 +172,18 @@ class Translator:
             raise Unsupported("this kind of lookup")
 
         def index(name: str, *operands: str) -> str:
-            return self.scalar(name, [INDEX] * len(operands), INDEX, *operands)
+            return self.scalar(name, [counter] * len(operands), counter, *operands)
 
         numbered = np.arange(source.size).reshape(shape)
-        corner, inside = out.constant(0, INDEX), out.constant(True, np.bool_)
+        corner, inside = out.constant(0, counter), out.constant(True, np.bool_)
         for axis, start in zip(axes, starts):
-            last = out.constant(shape[axis] - sizes[axis], INDEX)
-            clamped = index("clamp", out.constant(0, INDEX), start, last)
-            stride = out.constant(np.prod(shape[axis + 1 :]), INDEX)
+            last = out.constant(shape[axis] - sizes[axis], counter)
+            clamped = index("clamp", out.constant(0, counter), start, last)
+            stride = out.constant(np.prod(shape[axis + 1 :]), counter)
             corner = index("add", corner, index("mul", clamped, stride))
             inside = out.let(f"and {out.vector(np.bool_)} {inside}, {index('eq', start, clamped)}")
-        word, lanes = _word(table, dtype), [out.lane(corner, INDEX, i) for i in range(out.lanes)]
+        word, wide = _word(table, dtype), convert(out, corner, counter, INDEX)
+        lanes = [out.lane(wide, INDEX, i) for i in range(out.lanes)]
         results = []
         for offset in numbered[tuple(map(slice, sizes))].flat:
             vector = "poison"
