@@ -12,6 +12,8 @@ import numpy as np
 
 from likelihood_engine._engine.mesh import usable_cores
 
+_WORTH_SETTLING = 0.002
+
 
 def batch_of(params: dict[str, Any], chains: int) -> dict[str, np.ndarray]:
     scale = 1 + 1e-3 * np.linspace(0, 1, chains)
@@ -31,6 +33,15 @@ def compile_batched(
     return program, time.perf_counter() - began
 
 
+def _settle() -> None:
+    """Wait for XLA to free a call's scratch, which it does in the next contender's time."""
+    for _ in range(500):
+        used = time.process_time()
+        time.sleep(0.004)
+        if time.process_time() - used < 0.001:
+            return
+
+
 def interleaved(calls: dict[Any, Callable[[], Any]], seconds: float) -> dict[Any, float]:
     """The median seconds of each call, over at least three rounds."""
     times: dict[Any, list[float]] = {name: [] for name in calls}
@@ -41,6 +52,8 @@ def interleaved(calls: dict[Any, Callable[[], Any]], seconds: float) -> dict[Any
             began = time.perf_counter()
             jax.block_until_ready(call())
             times[name].append(time.perf_counter() - began)
+            if times[name][-1] > _WORTH_SETTLING:
+                _settle()
     return {name: float(np.median(values)) for name, values in times.items()}
 
 

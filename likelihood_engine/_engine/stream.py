@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from . import numerics
 from .segments import over_run
 from .staging import Prepared, StagedModel
 
@@ -41,7 +42,7 @@ class Sums(NamedTuple):
 
     @property
     def log_sum(self) -> jax.Array:
-        return jnp.where(self.first == 0, -jnp.inf, self.shift + jnp.log(self.first))
+        return jnp.where(self.first == 0, -jnp.inf, self.shift + numerics.log(self.first))
 
     @property
     def concentration(self) -> jax.Array:
@@ -52,7 +53,7 @@ class Sums(NamedTuple):
         """``log Z``, its variance and ``n_eff``, stacked; zero where ``count`` is."""
         safe = jnp.maximum(count, 1)
         terms = [
-            self.log_sum - jnp.log(safe),
+            self.log_sum - numerics.log(safe),
             self.concentration - 1 / safe,
             1 / self.concentration,
         ]

@@ -18,7 +18,7 @@ from .._engine.stream import Rows
 from . import tuning
 from .kernel import Arrays, Kernel
 
-_TARGET_ACCEPT = 0.7
+_TARGET_ACCEPT = 0.6
 _TRAINING_POINTS, _TRAINING_BATCH = 4096, 256
 _BLUR = 0.15
 """Noise added to whitened training points, so that the flow is wider than its target."""
@@ -97,35 +97,48 @@ class FlowKernel(Kernel):
     def move(
         self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows
     ) -> tuple[Any, Any, Arrays]:
-        size, settings = len(self.moved), self.settings
-        for_length, for_local, for_global = jax.random.split(key, 3)
-        # A fixed length could match a period of the motion, and return to where it began.
-        step = tuning.step_size(state["averaging"], warm) * jax.random.uniform(
-            for_length, minval=0.5
+        for_local, for_global = jax.random.split(key)
+        x, value, accepted = self._local_step(state, for_local, warm, rows)
+        center, factor, steps = (
+            state["flow_center"],
+            state["flow_factor"],
+            self.settings.global_steps,
         )
-        local = HMC(jnp.ones(size), step, settings.leapfrog_steps - 1)
 
-        def whitened(center: jax.Array, factor: jax.Array) -> Any:
-            return lambda z, data: self.density(center + tuning.stretch(factor, z), data["rows"])
+        def position(z: jax.Array) -> jax.Array:
+            return center + tuning.stretch(factor, z)
 
-        near = whitened(state["position"], state["factor"])
-        value = self.density(state["position"], rows)
-        z, value, accepted = local.kernel(for_local, jnp.zeros(size), value, near, {"rows": rows})
-        x = state["position"] + tuning.stretch(state["factor"], z)
-
-        center, factor = state["flow_center"], state["flow_factor"]
-        proposal = NFProposal(
-            _flow(size, settings.flow_layers, state["flow"]), settings.global_steps
-        )
-        data = {"rows": rows, "n_steps": settings.global_steps}
+        proposal = NFProposal(_flow(len(x), self.settings.flow_layers, state["flow"]), steps)
         zs, values, jumped = proposal.kernel(
-            for_global, tuning.whiten(factor, x - center), value, whitened(center, factor), data
+            for_global,
+            tuning.whiten(factor, x - center),
+            value,
+            lambda z, data: self.density(position(z), data["rows"]),
+            {"rows": rows, "n_steps": steps},
         )
-        x = jnp.where(jumped.any(), center + tuning.stretch(factor, zs[-1]), x)
-        acceptance = accepted.astype(float)
         stats = {
             "lp": values[-1],
-            "acceptance_rate": acceptance,
+            "acceptance_rate": accepted.astype(float),
             "flow_acceptance_rate": jumped.astype(float).mean(),
         }
-        return x, _TARGET_ACCEPT - acceptance, stats
+        shortfall = _TARGET_ACCEPT - stats["acceptance_rate"]
+        return jnp.where(jumped.any(), position(zs[-1]), x), shortfall, stats
+
+    def _local_step(
+        self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        size, value = len(self.moved), self.density(state["position"], rows)
+        if size == 0:
+            return state["position"], value, jnp.array(False)
+        for_length, for_step = jax.random.split(key)
+        # A fixed length could match a period of the motion, and return to where it began.
+        jitter = jax.random.uniform(for_length, minval=0.5)
+        step = jitter * tuning.step_size(state["averaging"], warm)
+        z, value, accepted = HMC(jnp.ones(size), step, self.settings.leapfrog_steps - 1).kernel(
+            for_step,
+            jnp.zeros(size),
+            value,
+            lambda z, data: self.density(self.shifted(state, z), data["rows"]),
+            {"rows": rows},
+        )
+        return self.shifted(state, z), value, accepted

@@ -30,7 +30,11 @@ class Kernel:
     @property
     def moved(self) -> np.ndarray:
         """The coordinates that the gradient steps move."""
-        return np.arange(self.density.prior.size)
+        return np.setdiff1d(np.arange(self.density.prior.size), self.edges)
+
+    def shifted(self, state: Arrays, z: jax.Array) -> jax.Array:
+        """One chain's position after a step of ``z`` in whitened coordinates."""
+        return state["position"].at[self.moved].add(tuning.stretch(state["factor"], z))
 
     def windows(self) -> list[int]:
         """The iterations after which the sampler is retuned."""

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
 from .._engine.mesh import CHAINS
@@ -16,10 +15,6 @@ _SAMPLES_THAT_FILL_A_CORE = 2**12
 
 
 class NutsKernel(Kernel):
-    @property
-    def moved(self) -> np.ndarray:
-        return np.setdiff1d(np.arange(self.density.prior.size), self.edges)
-
     def in_turn(self, rows: Rows) -> bool:
         # In a batch every chain waits for the longest trajectory, and busy cores gain nothing.
         mesh, planner = self.density.mesh, self.density.program.reducer.planner
@@ -33,11 +28,8 @@ class NutsKernel(Kernel):
         if size == 0:
             return x, jnp.zeros(()), {"lp": self.density(x, rows)}
 
-        def position(z: jax.Array) -> jax.Array:
-            return x.at[self.moved].add(tuning.stretch(state["factor"], z))
-
         begin, leapfrog = velocity_verlet(
-            lambda z: -self.density(position(z), rows), euclidean_kinetic_energy
+            lambda z: -self.density(self.shifted(state, z), rows), euclidean_kinetic_energy
         )
         for_momentum, for_tree = jax.random.split(key)
         tree = build_tree(
@@ -58,4 +50,4 @@ class NutsKernel(Kernel):
             "n_steps": tree.num_proposals,
             "tree_depth": tree.depth,
         }
-        return position(tree.z_proposal), self.settings.target_accept - acceptance, stats
+        return self.shifted(state, tree.z_proposal), self.settings.target_accept - acceptance, stats

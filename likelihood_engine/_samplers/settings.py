@@ -39,7 +39,7 @@ class FlowMC:
     """
 
     warmup: int = 500
-    leapfrog_steps: int = 10
+    leapfrog_steps: int = 16
     global_steps: int = 4
     training_steps: int = 200
     flow_layers: int = 4

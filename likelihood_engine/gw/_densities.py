@@ -117,7 +117,7 @@ def spline(x: Number, knots: Sequence[float], values: Any) -> jax.Array:
 
     The slope at each knot is that of the line through its neighbours.
     """
-    at = np.asarray(knots, float)
+    at = np.array(knots, float)
     if at.ndim != 1 or len(at) < 2 or (np.diff(at) <= 0).any() or jnp.shape(values) != at.shape:
         raise ValueError("A spline needs two or more rising knots, and one value for each.")
     values, steps = jnp.asarray(values), np.diff(at)

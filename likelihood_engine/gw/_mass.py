@@ -79,7 +79,8 @@ def mass_ratio(q: Number, mass_1: Number, slope: Number, low: Number, width: Num
 
 def _taper_table(slope: Number, low: Number, width: Number) -> jax.Array:
     """Intercept and slope in ``t`` of each piece of ``A / t^2``, which is smooth down to 0."""
-    ends, nodes, weights, spread = _taper_rule()
+    # Copies, because JAX remembers the precision that it first gave an array.
+    ends, nodes, weights, spread = map(np.copy, _taper_rule())
     width = jnp.maximum(width, math.sqrt(jnp.finfo(jnp.result_type(float)).eps))
     masses = low + width * ends
     powers = jnp.exp(slope * jnp.log((low + width * nodes) / masses[:, None]))
