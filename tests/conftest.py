@@ -1,14 +1,17 @@
+import gc
 import os
 import pathlib
 
 import jax
 import pytest
 
-# The tests' time goes into compiling, not into running.
+# The tests' time goes into tracing and compiling, not into running.
 QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):
     QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
+gc.set_threshold(100_000, 50, 50)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_enable_x64", True)
 

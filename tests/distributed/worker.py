@@ -1,5 +1,6 @@
 """One process of a test: ``worker.py TASKS PORT PROCESSES INDEX DEVICES FOLDER``."""
 
+import gc
 import json
 import os
 import sys
@@ -70,6 +71,7 @@ def death(index, folder):
 
 if __name__ == "__main__":
     tasks, port, processes, index, devices, folder = sys.argv[1:]
+    gc.disable()
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_num_cpu_devices", int(devices))
     if processes != "1":

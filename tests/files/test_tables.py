@@ -30,7 +30,7 @@ def as_lists(table):
         b"Catalogue,\nRun,5\nmass_1,z\n1.5,0.25\n-20,3e-3\n",
         b'sep=;\n"MASS_1";"z"\n"1,5";"0,25"\n"-20";"0,003"\n',
         b"mass_1\tz\t\n1.5\t0.25\t\n-20\t3e-3\t\n",
-        gzip.compress(b"mass_1,z\n1.5,0.25\n-20,3e-3"),
+        gzip.compress(b"mass_1,z\n1.5,0.25\n-20,3e-3", mtime=0),
         json.dumps({"posterior": {"__dataframe__": True, "content": CLEAN}}).encode(),
     ],
 )

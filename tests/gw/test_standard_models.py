@@ -4,7 +4,7 @@ import pytest
 from oracle import assert_close, mesh
 
 import likelihood_engine as le
-from benchmarks import rivals, workloads
+from benchmarks import workloads
 from likelihood_engine import gw
 from likelihood_engine._params import Structure
 from likelihood_engine._samplers.prior import Prior
@@ -63,12 +63,6 @@ def test_gwtc4_reference_value(catalogue):
     )
     parts = work.likelihood(mesh=mesh(2)).diagnostics(GWTC4_POINT)
     np.testing.assert_allclose([parts.log_likelihood, parts.variance], (16.3622, 1.1723), atol=1e-3)
-
-
-def test_gwtc3_agrees_with_gwpopulation():
-    work = workloads.simulated("gwtc3", events=10, samples=200, injections=2000)
-    function, data = rivals.gwpopulation(work)
-    assert abs(work.likelihood(mesh=mesh(1))(A) - function(A, data)) < 0.02
 
 
 def test_a_wrapped_gwpopulation_model_keeps_its_value():

@@ -63,6 +63,7 @@ COMPOSITE: dict[str, Callable[..., Any]] = {
     "pow": _pow,
     "integer_pow": _integer_pow,
     "square": lambda x: x * x,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
     "rsqrt": lambda x, **_: 1 / lax.sqrt(x),
     "max": _extreme(lax.gt),
     "min": _extreme(lax.lt),
