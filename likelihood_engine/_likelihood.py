@@ -43,8 +43,8 @@ class Likelihood(eqx.Module):
         max_variance: The likelihood is ``-inf`` where its Monte Carlo variance exceeds this.
         taper: Subtract ``100 * max(variance - max_variance, 0)^2`` in place of that cut.
         mesh: The devices. An axis named "chains" shares out a batch, and the others the samples.
-        memory_budget: Bytes of scratch that a device may use for one block. The default is half
-            of what an accelerator has free once the samples are placed.
+        memory_budget: Bytes of scratch that a device may use for one block. The default is up to
+            half of what an accelerator has free once the samples are placed.
     """
 
     _rows: Rows
