@@ -83,10 +83,10 @@ class Likelihood(eqx.Module):
                 processes.require_agreement(settings | {"the model": staged.digest})
                 data = catalogue.facts(staged.columns, read_all=False)
                 processes.require_agreement(data | {"the selection": formula_digest})
-            self._packing = Packing(catalogue.counts, len(events), mesh.shape[DATA])
+            self._packing = Packing(catalogue.counts, len(events), mesh.shape[DATA], not on_cpu)
             self._rows = place(catalogue, staged, self._packing, mesh)
         planner = _planner(staged, self._packing, mesh, budget)
-        native = NativeKernel(staged, planner.width) if planner.on_cpu else None
+        native = NativeKernel.for_devices(staged, planner.width, mesh.local_devices)
         reducer = Reducer(staged, mesh, planner, len(events), native)
         self._program = Program(structure, reducer, formula, formula_digest, events.names)
         self._catalogue = catalogue
@@ -126,7 +126,7 @@ class Likelihood(eqx.Module):
         kept = list({*reducer.model.stored, *reducer.model.columns.values()})
         found = "" if injections is None else f", {len(injections):,} found injections"
         samples = f"{held.min():,}" + (f" to {held.max():,}" if held.max() > held.min() else "")
-        obstacle = reducer.native.obstacle(1) if reducer.native else "on an accelerator"
+        obstacle = reducer.native.obstacle(1)
         hosts = len({device.process_index for device in mesh.devices.flat})
         return (
             f"Likelihood of {len(events):,} events, {events.counts.sum():,} samples{found}\n"

@@ -10,10 +10,17 @@ QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen
 if jax.__version_info__ < (0, 11):
     QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
+# Otherwise the first worker to start would take most of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 gc.set_threshold(100_000, 50, 50)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_enable_x64", True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu_only") and jax.default_backend() != "cpu":
+        pytest.skip("this needs the eight virtual CPU devices: set JAX_PLATFORMS=cpu")
 
 
 @pytest.fixture(scope="session")

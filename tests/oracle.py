@@ -12,6 +12,9 @@ PARAMS = {"mu": 0.3, "sigma": 1.2}
 
 
 def mesh(data, chains=1):
+    """Of that shape on the virtual CPU devices, and as near to it as a machine's GPUs allow."""
+    data = min(data, jax.device_count())
+    chains = min(chains, jax.device_count() // data)
     return Mesh(np.array(jax.devices()[: chains * data]).reshape(chains, data), ("chains", "data"))
 
 

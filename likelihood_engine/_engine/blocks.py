@@ -10,6 +10,8 @@ _CPU_BLOCK_SAMPLES = 2**20
 _CPU_CHAINS_TOGETHER = 8
 _ACCELERATOR_BLOCK_SAMPLES = 2**24
 """Enough work for each kernel launch to fill the largest cards many times over."""
+_WARPS, _WALKERS = 2**14, 2**11
+"""Warps that fill the largest cards several times over, and the most that share one chain."""
 
 
 class Block(NamedTuple):
@@ -45,11 +47,27 @@ class BlockPlanner:
     def scratch(self, block: Block) -> int:
         return block.chains * (self.chain_bytes + block.rows * self.row_bytes)
 
+    def plan_walks(self, chains: int, rows: int, state_bytes: int) -> Block:
+        """For the compiled loop: the chains of one launch, and the rows of one walker."""
+        walker_bytes = 4 * state_bytes + 512
+        budget = min(self.budget, self._cpu_budget) if self.on_cpu else self.budget
+        together = _even_part(chains, min(budget // (self.chain_bytes + walker_bytes), _WARPS))
+        if self.on_cpu:
+            return Block(together, rows)
+        fitting = (budget // together - self.chain_bytes) // walker_bytes
+        # A walker's state is written and read whatever its samples, so they must outweigh it.
+        worthwhile = rows * self.width * 32 // state_bytes
+        walkers = max(1, min(fitting, worthwhile, _WALKERS, _WARPS // together))
+        return Block(together, -(-rows // walkers))
+
+    @property
+    def _cpu_budget(self) -> int:
+        # A large table's gradient is handled once a block, so the block must outweigh it.
+        return max(_CPU_BLOCK_BYTES, 64 * self.chain_bytes)
+
     def plan(self, chains: int, rows: int) -> Block:
         if self.on_cpu:
-            # A large table's gradient is handled once a block, so the block must outweigh it.
-            budget = min(self.budget, max(_CPU_BLOCK_BYTES, 64 * self.chain_bytes))
-            samples = _CPU_BLOCK_SAMPLES
+            budget, samples = min(self.budget, self._cpu_budget), _CPU_BLOCK_SAMPLES
         else:
             budget, samples = self.budget, _ACCELERATOR_BLOCK_SAMPLES
         rows_fitting = min(budget // self.scratch(Block(1, 1)), samples // self.width)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_WIDEST_ROW = 1024
+_WIDEST_ROW, _WIDEST_WARP_ROW = 1024, 256
 _ROW_COST = 12
 """The bookkeeping for one row, in units of the work on one sample."""
 _LARGEST_READ = 2**18
@@ -33,16 +33,19 @@ class Packing:
     counts: np.ndarray
     events: int
     shards: int
+    in_warps: bool = False
+    """Whether a GPU's warps take the rows. Each takes whole ones, 32 samples at a time."""
 
     @functools.cached_property
     def width(self) -> int:
         sizes, repeats = np.unique(self.counts, return_counts=True)
+        lanes, widest = (32, _WIDEST_WARP_ROW) if self.in_warps else (1, _WIDEST_ROW)
 
         def cost(width: int) -> int:
             rows = int(-(-sizes // width) @ repeats)
-            return -(-rows // self.shards) * (width + _ROW_COST)
+            return -(-rows // self.shards) * (-(-width // lanes) * lanes + _ROW_COST)
 
-        return min([1, 2, 4, *range(8, _WIDEST_ROW + 1, 8)], key=cost)
+        return min([1, 2, 4, *range(8, widest + 1, 8)], key=cost)
 
     @functools.cached_property
     def first_rows(self) -> np.ndarray:

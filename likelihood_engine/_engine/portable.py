@@ -69,7 +69,8 @@ def _weighted_slopes(
         return _row_sums(weights * masked(slope)[None, ..., 0])[..., None]
 
     def through_lookup(tap: Tap, slope: jax.Array, positions: jax.Array) -> jax.Array:
-        size, positions = tap.source.size, positions.reshape(rows, width, -1)
+        size, positions = tap.source.size, positions.reshape(rows, width, -1, 1)
+        positions = (positions + jnp.array([[[tap.offsets]]], jnp.int32)).reshape(rows, width, -1)
         offsets = size * jnp.argmax(in_group, axis=0).astype(positions.dtype)[:, None, None]
         labels = jnp.where(positions < 0, groups * size, positions + offsets).ravel()
         terms = (weights[..., None] * masked(slope)[None]).reshape(moments, -1)

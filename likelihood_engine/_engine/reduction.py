@@ -1,6 +1,7 @@
 """The sums over all samples, for a batch of chains. The only ``shard_map`` is here."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from .._params import Flat
-from .blocks import BlockPlanner
+from .blocks import Block, BlockPlanner
 from .mesh import CHAINS, DATA
 from .native import NativeKernel
 from .portable import portable_kernel
@@ -18,6 +19,7 @@ from .staging import Prepared, StagedModel
 from .stream import CLOSED, FIRST, OPEN, Pass, Rows, State, Sums, combine, scaled, stream
 
 EVERYWHERE, BY_ROW = PartitionSpec(), PartitionSpec(DATA)
+Sweep = Callable[[Pass, Prepared, Rows], State]
 
 
 class Reduced(NamedTuple):
@@ -55,7 +57,7 @@ class Reducer:
     mesh: Mesh
     planner: BlockPlanner
     events: int
-    native: NativeKernel | None
+    native: NativeKernel
 
     def __call__(
         self,
@@ -68,18 +70,10 @@ class Reducer:
     ) -> Reduced:
         """Reduce for a batch of parameter sets, with at most two collectives."""
         chains, lanes = len(params.reals), self.mesh.shape[CHAINS]
-        native = (
-            None
-            if differentiable or not self.native or self.native.obstacle(moments)
-            else self.native
-        )
-        planner = native.planner(self.planner, moments) if native else self.planner
-        block = planner.plan(-(-chains // lanes), len(rows.ending) // self.mesh.shape[DATA])
+        sweep, block = self._choose(-(-chains // lanes), rows, moments, differentiable)
         groups = -(-chains // (lanes * block.chains))
         events = self.events if per_event else 0
-        plan = Pass(
-            self.model, native or portable_kernel, moments, events, block.rows, planner.on_cpu
-        )
+        plan = Pass(self.model, moments, events, block.rows, self.planner.on_cpu)
         # Spare places in the batch repeat the last chain.
         place = jnp.minimum(jnp.arange(lanes * groups * block.chains), chains - 1)
         padded = params if len(place) == chains else jax.tree.map(lambda x: x[place], params)
@@ -88,9 +82,8 @@ class Reducer:
         def on_device(params: Flat, rows: Rows) -> Reduced:
             lane = lax.axis_index(CHAINS) if lanes > 1 else 0
             mine = jax.tree.map(lambda x: x[lane], params)
-            state = lax.map(
-                lambda group: _each(lambda one: self._scan(plan, one, rows), group), mine
-            )
+            one_group = functools.partial(_each, lambda one: self._scan(sweep, plan, one, rows))
+            state = lax.map(one_group, mine) if groups > 1 else _each(one_group, mine)
             state = jax.tree.map(lambda x: x.reshape(groups * block.chains, *x.shape[2:]), state)
             return self._sum_devices(self._join(state, rows), lane)
 
@@ -107,10 +100,17 @@ class Reducer:
 
         return on_mesh(on_device, self.mesh, (EVERYWHERE, BY_ROW), BY_ROW)(params, rows.stored)
 
-    def _scan(self, plan: Pass, params: Flat, rows: Rows) -> State:
+    def _choose(self, chains: int, rows: Rows, moments: int, plain: bool) -> tuple[Sweep, Block]:
+        count = len(rows.ending) // self.mesh.shape[DATA]
+        if plain or self.native.obstacle(moments):
+            return functools.partial(stream, portable_kernel), self.planner.plan(chains, count)
+        state_bytes = self.native.state_size(moments) * rows.ending.dtype.itemsize
+        return self.native, self.planner.plan_walks(chains, count, state_bytes)
+
+    def _scan(self, sweep: Sweep, plan: Pass, params: Flat, rows: Rows) -> State:
         """One chain's state, with its slopes carried back to the real parameters."""
         if not plan.moments:
-            state = stream(plan, self.model.prepare(params), rows)
+            state = sweep(plan, self.model.prepare(params), rows)
             return state._replace(slopes=jnp.zeros((3, 0, len(params.reals)), params.reals.dtype))
 
         def prepare(reals: jax.Array) -> tuple[jax.Array, Prepared]:
@@ -119,7 +119,7 @@ class Reducer:
             return jnp.concatenate([reals[:0], *flat]), prepared
 
         _, pull_back, prepared = jax.vjp(prepare, params.reals, has_aux=True)
-        state = stream(plan, prepared, rows)
+        state = sweep(plan, prepared, rows)
         return state._replace(slopes=jax.vmap(jax.vmap(pull_back))(state.slopes)[0])
 
     def _join(self, state: State, rows: Rows) -> Reduced:

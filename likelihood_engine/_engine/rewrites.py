@@ -14,7 +14,8 @@ from .graph import Depends, Graph, Op, Value, schedule
 
 # One unit of rounding in an input of these can change the result by a whole step.
 _STEPS = {"eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "round", "sign", "rem"}
-_CPU_FORMS = {"log": numerics.log, "log1p": numerics.log1p, "logaddexp": numerics.logaddexp}
+_FORMS = {"logaddexp": numerics.logaddexp}
+_CPU_FORMS = _FORMS | {"log": numerics.log, "log1p": numerics.log1p}
 
 
 def optimise(graph: Graph, output: Value, on_cpu: bool) -> Value:
@@ -64,8 +65,8 @@ def _cheaper_form(op: Op, on_cpu: bool) -> Callable[..., Any] | None:
         return _power_of_data
     if name in ("xlogy", "xlog1py") and depends == [Depends.PARAMS, Depends.DATA]:
         return functools.partial(_times_log, jnp.log if name == "xlogy" else jnp.log1p)
-    if on_cpu and op.outputs[0].aval.dtype in (jnp.float32, jnp.float64):
-        return _CPU_FORMS.get(name)
+    if op.outputs[0].aval.dtype in (jnp.float32, jnp.float64):
+        return (_CPU_FORMS if on_cpu else _FORMS).get(name)
     return None
 
 

@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+_ALL_PAIRS_ON_A_CPU, _ALL_PAIRS_ELSEWHERE = 16, 4200
+"""Up to so many values, comparing every pair is quicker than the many steps of the other ways."""
+
 
 def _running(combine: Callable[..., Any], values: jax.Array, labels: jax.Array) -> jax.Array:
     """Combine each value with the earlier ones of its run, along the last axis."""
@@ -23,9 +26,9 @@ def _running(combine: Callable[..., Any], values: jax.Array, labels: jax.Array) 
 
 
 def over_run(kind: str, values: jax.Array, labels: jax.Array, scatter: bool) -> jax.Array:
-    """For each of ``n`` values, the "max" or "sum" of its run. Labels rise within ``0..n-1``."""
+    """For each value, the "max" or "sum" of its run. Labels rise: to scatter, from 0 by ones."""
     combine = jnp.maximum if kind == "max" else jnp.add
-    if len(values) <= 16:
+    if len(values) <= (_ALL_PAIRS_ON_A_CPU if scatter else _ALL_PAIRS_ELSEWHERE):
         empty = -jnp.inf if kind == "max" else 0
         table = jnp.where(labels[:, None] == labels[None, :], values[None, :], empty)
         return getattr(table, kind)(axis=1)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._params import Flat, Structure
@@ -32,12 +33,14 @@ class Tap(NamedTuple):
     """A table lookup or matrix product that is linear in one array of ``Prepared.smooth``.
 
     Its derivative is taken at its small result, so no sample holds a copy of the whole array.
-    ``partner`` is a lookup's flat positions in the table, or a product's other operand.
+    ``partner`` is a product's other operand, or the flat positions from which a lookup reads the
+    table. It reads one entry at each of the ``offsets`` from each of those.
     """
 
     op: Op
     operand: int
     partner: Value
+    offsets: tuple[int, ...] = (0,)
 
     @property
     def source(self) -> Value:
@@ -88,6 +91,11 @@ class StagedModel:
 
     def __hash__(self) -> int:
         return hash(self._identity)
+
+    @property
+    def slope_count(self) -> int:
+        """How many numbers of ``Prepared`` have derivatives."""
+        return sum(value.size for value in self.smooth)
 
     @property
     def loop_elements(self) -> int:
@@ -147,16 +155,23 @@ def _tap(graph: Graph, op: Op) -> Tap | None:
     if op.name not in ("gather", "dynamic_slice"):
         return None
     table = op.inputs[0]
+    shape, sizes = table.aval.shape, op.equation.params["slice_sizes"]
 
-    def positions(*indices: jax.Array) -> jax.Array:
-        if op.name == "dynamic_slice" and len(indices) == 1:
-            (width,) = op.outputs[0].aval.shape
-            start = jnp.clip(indices[0], 0, table.size - width).astype(jnp.int32)
-            return start + lax.iota(jnp.int32, width)
-        numbered = lax.iota(jnp.int32, table.size).reshape(table.aval.shape)
-        return op(numbered, *indices, **({"fill_value": -1} if op.name == "gather" else {}))[0]
+    def gathered(indices: jax.Array) -> jax.Array:
+        return op(lax.iota(jnp.int32, table.size).reshape(shape), indices, fill_value=-1)[0]
 
-    return Tap(op, 0, graph.trace(positions, *op.inputs[1:]))
+    def corner(*starts: jax.Array) -> jax.Array:
+        position = jnp.int32(0)
+        for start, length, size in zip(starts, shape, sizes):
+            position *= length
+            if size < length:
+                position += jnp.clip(start, 0, length - size).astype(jnp.int32)
+        return position
+
+    if op.name == "gather":
+        return Tap(op, 0, graph.trace(gathered, op.inputs[1]))
+    offsets = np.arange(table.size).reshape(shape)[tuple(map(slice, sizes))]
+    return Tap(op, 0, graph.trace(corner, *op.inputs[1:]), tuple(offsets.ravel().tolist()))
 
 
 def _split(results: Sequence[Value]) -> tuple[list[Value], list[Op]]:

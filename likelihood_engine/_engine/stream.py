@@ -6,10 +6,11 @@ another device.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from . import numerics
@@ -34,6 +35,10 @@ class Sums(NamedTuple):
     first: jax.Array
     second: jax.Array
 
+    @classmethod
+    def empty(cls, dtype: Any) -> "Sums":
+        return cls._make(np.array(x, dtype) for x in (np.finfo(dtype).min, 0, 0))
+
     @property
     def inverse(self) -> jax.Array:
         """``1 / sum w``, or zero where there is no weight."""
@@ -51,10 +56,10 @@ class Sums(NamedTuple):
 
     def terms(self, count: jax.Array) -> jax.Array:
         """``log Z``, its variance and ``n_eff``, stacked; zero where ``count`` is."""
-        safe = jnp.maximum(count, 1)
+        share = 1 / jnp.maximum(count, 1)
         terms = [
-            self.log_sum - numerics.log(safe),
-            self.concentration - 1 / safe,
+            self._replace(first=self.first * share).log_sum,
+            self.concentration - share,
             1 / self.concentration,
         ]
         return jnp.where(count[None] > 0, jnp.stack(terms), 0)
@@ -65,7 +70,7 @@ class Sums(NamedTuple):
         ``G1`` is ``sum w d(log w)`` and ``G2`` is ``sum w^2 d(log w)``.
         """
         inverse = self.inverse
-        return jnp.stack([inverse, 2 * inverse**2, -2 * self.second * inverse**3])
+        return jnp.stack([inverse, 2 * inverse**2, -2 * (self.second * inverse**2) * inverse])
 
 
 class State(NamedTuple):
@@ -100,7 +105,6 @@ class Pass(NamedTuple):
     """What to compute, and how."""
 
     model: StagedModel
-    kernel: Kernel
     moments: int
     """Derivatives of nothing (0), of ``log Z`` (1), or of its variance too (2)."""
     events: int
@@ -120,50 +124,80 @@ def combine(factors: jax.Array, slopes: jax.Array) -> jax.Array:
     return jnp.concatenate([a * slopes[:1], b * slopes[1:] + c * slopes[: len(slopes) - 1]])
 
 
-def stream(plan: Pass, prepared: Prepared, rows: Rows) -> State:
-    dtype, total_rows = rows.ending.dtype, len(rows.ending)
-    zero = jnp.zeros((), dtype)
-    empty = Sums(jnp.asarray(jnp.finfo(dtype).min, dtype), zero, zero)
-    size = sum(value.size for value in plan.model.smooth)
-    slopes = jnp.zeros((len(GROUPS), plan.moments, size), dtype)
-    start = State(
-        jnp.zeros(2, dtype), empty, zero, empty, slopes, jnp.zeros((3, plan.events), dtype)
-    )
+def stream(kernel: Kernel, plan: Pass, prepared: Prepared, rows: Rows) -> State:
+    """Scan the rows, a block at a time."""
+    total_rows, empty = len(rows.ending), Sums.empty(rows.ending.dtype)
 
     def step(state: State, begin: jax.Array) -> tuple[State, None]:
         # The last block moves back to fit, and skips the rows that it then shares.
         moved = jnp.minimum(begin, total_rows - plan.block_rows)
         fresh = moved + jnp.arange(plan.block_rows, dtype=begin.dtype) >= begin
         event, count = (lax.dynamic_slice_in_dim(x, moved, plan.block_rows) for x in rows[1:])
-        block = plan.kernel(plan, prepared, rows.stored, moved)
-        # Entries are the open event so far, the rows, and an empty one that is always left open.
-        entries = Sums(
-            *(
-                jnp.concatenate([before[None], jnp.where(fresh, middle, after), after[None]])
-                for before, middle, after in zip(state.open, block.sums, empty)
-            )
-        )
-        labels = jnp.pad(event, 1), jnp.pad(jnp.where(fresh, count, 0), 1)
-        return _absorb(plan, state, entries, block.pull_back, *labels, rows.event[0]), None
+        block = kernel(plan, prepared, rows.stored, moved)
+        sums = Sums(*(jnp.where(fresh, x, nothing) for x, nothing in zip(block.sums, empty)))
+        labels = jnp.maximum(event, rows.event[begin]), jnp.where(fresh, count, 0)
+        return _absorb(plan, state, block._replace(sums=sums), *labels, rows.event[0]), None
 
-    return lax.scan(step, start, jnp.arange(0, total_rows, plan.block_rows, dtype=jnp.int32))[0]
+    begins = jnp.arange(0, total_rows, plan.block_rows, dtype=jnp.int32)
+    return lax.scan(step, _blank(plan, rows.ending.dtype), begins)[0]
+
+
+def merge(plan: Pass, walks: State, rows: Rows) -> State:
+    """One state from those of equal shares of the rows, stacked in order but for ``per_event``."""
+    walkers = len(walks.totals)
+    if walkers == 1:
+        return State(*jax.tree.map(lambda x: x[0], walks[:-1]), walks.per_event)
+
+    def paired(first: jax.Array, open: jax.Array) -> jax.Array:
+        return jnp.stack([first, open], axis=1).ravel()
+
+    def pull_back(factors: jax.Array, in_group: jax.Array) -> jax.Array:
+        a, b, c = jnp.where(in_group[None], factors[:, None], 0).reshape(3, -1, walkers, 2, 1, 1)
+        slopes = walks.slopes[None, :, FIRST:]
+        of_variance = b * slopes[..., 1:, :] + c * slopes[..., : plan.moments - 1, :]
+        return jnp.concatenate([a * slopes[..., :1, :], of_variance], axis=3).sum(axis=(1, 2))
+
+    # Each share's two unfinished events are absorbed as if they were rows.
+    bounds = np.arange(walkers + 1) * len(rows.ending) // walkers
+    last = bounds[1:] - 1
+    event = paired(rows.event[bounds[:-1]], rows.event[last] + (rows.ending[last] > 0).astype("i4"))
+    count = paired(walks.first_count, jnp.zeros_like(walks.first_count))
+    is_closed = (np.array(GROUPS) == CLOSED)[:, None, None]
+    closed = _blank(plan, count.dtype)._replace(
+        totals=walks.totals.sum(axis=0),
+        slopes=jnp.where(is_closed, walks.slopes[:, CLOSED].sum(axis=0)[None], 0),
+        per_event=walks.per_event,
+    )
+    block = RowSums(Sums(*map(paired, walks.first, walks.open)), pull_back)
+    return _absorb(plan, closed, block, event, count, rows.event[0])
+
+
+def _blank(plan: Pass, dtype: Any) -> State:
+    zero, empty = jnp.zeros((), dtype), Sums.empty(dtype)
+    slopes = jnp.zeros((len(GROUPS), plan.moments, plan.model.slope_count), dtype)
+    return State(
+        jnp.zeros(2, dtype), empty, zero, empty, slopes, jnp.zeros((3, plan.events), dtype)
+    )
 
 
 def _absorb(
     plan: Pass,
     state: State,
-    entries: Sums,
-    pull_back: Callable[[jax.Array, jax.Array], jax.Array],
+    block: RowSums,
     event: jax.Array,
     count: jax.Array,
     first_event: jax.Array,
 ) -> State:
+    # Entries are the open event so far, the rows, and an empty one that is always left open.
+    parts = zip(state.open, block.sums, Sums.empty(count.dtype))
+    entries = Sums(*(jnp.concatenate([a[None], rows, b[None]]) for a, rows, b in parts))
+    event = jnp.concatenate([event[:1], event, event[-1:] + (count[-1:] > 0).astype(event.dtype)])
+    count, run = jnp.pad(count, 1), event - event[0]
     ends = count > 0
-    run = jnp.cumsum(ends, dtype=jnp.int32) - ends.astype(jnp.int32)
     shift = over_run("max", entries.shift, run, plan.scatter)
     scale = jnp.exp(entries.shift - shift)
-    parts = entries.first * scale, entries.second * scale**2
-    sums = Sums(shift, *(over_run("sum", part, run, plan.scatter) for part in parts))
+    weights = entries.first * scale, entries.second * scale**2
+    sums = Sums(shift, *(over_run("sum", part, run, plan.scatter) for part in weights))
 
     ends_first = ends & (event == first_event)
     has_first = ends_first.any()
@@ -187,5 +221,5 @@ def _absorb(
     factors = scaled(factors, jnp.where(entries.first == 0, 0, scale))
     earlier = combine(factors[:, 0], state.slopes[OPEN])
     kept = jnp.where((jnp.array(GROUPS) == OPEN)[:, None, None], 0, state.slopes)
-    added = pull_back(factors[:, 1:-1], in_group[:, 1:-1])
+    added = block.pull_back(factors[:, 1:-1], in_group[:, 1:-1])
     return new._replace(slopes=kept + added + jnp.where(in_group[:, :1, None], earlier[None], 0))

@@ -24,6 +24,7 @@ def lowered(built, chains):
     return function.lower(built, le.stack([PARAMS] * chains))
 
 
+@pytest.mark.cpu_only
 def test_scratch_program_and_collectives_do_not_grow(kernel):
     model, programs = lambda p, x: gaussian(p, x), []
     for counts in ([2000] * 200, [2000] * 1900 + list(range(1950, 2050))):
@@ -39,6 +40,7 @@ def test_scratch_program_and_collectives_do_not_grow(kernel):
     assert len(re.findall(COLLECTIVE, compiled[1].as_text().split("\nENTRY")[1])) == 2
 
 
+@pytest.mark.cpu_only
 def test_scratch_under_a_nested_vmap():
     grid = jax.tree.map(lambda x: jnp.full((50, 100), x), PARAMS)
     function = jax.jit(lambda whole, batch: jax.vmap(jax.vmap(whole))(batch))
@@ -47,6 +49,7 @@ def test_scratch_under_a_nested_vmap():
         assert compiled.memory_analysis().temp_size_in_bytes < 16 * 2**20
 
 
+@pytest.mark.cpu_only
 def test_chains_are_shared_out_over_their_axis():
     built = likelihood(np.zeros((4, 64)), mesh=mesh(1, chains=8))
     assert re.search(r"f64\[3,\d+,\d+\]\S* custom-call", lowered(built, 21).compile().as_text())
@@ -81,11 +84,13 @@ def test_accelerator_blocks_fill_the_budget_and_stay_within_it(chains):
     assert 0.45 * planner.budget < scratch <= planner.budget
 
 
+@pytest.mark.cpu_only
 def test_default_meshes():
     shapes = [tuple(default_mesh(samples).devices.shape) for samples in (100, 2500, 10**6)]
     assert shapes == [(1, 1), (4, 2), (1, 8)]
 
 
+@pytest.mark.cpu_only
 def test_a_second_model_reads_nothing_again_and_lazy_equals_held():
     tables, reads = ragged([300, 5, 41]), []
 
@@ -104,6 +109,7 @@ def test_a_second_model_reads_nothing_again_and_lazy_equals_held():
     assert all(word in repr(second) for word in ("devices: 3", "346 samples", "kB", "padding"))
 
 
+@pytest.mark.cpu_only
 def test_data_that_cannot_fit_is_refused_before_reading():
     reads = []
     events = le.Events.lazy([10**12], lambda *x: reads.append(x) or np.zeros(1), log_ref_prior=0.0)
@@ -113,6 +119,7 @@ def test_data_that_cannot_fit_is_refused_before_reading():
     assert not any(placement._PLACED[events][events].values())
 
 
+@pytest.mark.cpu_only
 def test_import_is_inert_and_a_first_likelihood_takes_all_cores():
     script = """
 import os, sys, jax

@@ -39,7 +39,7 @@ def built():
 
 def test_jit_and_parameters_on_one_device(built):
     assert_close(jax.jit(built)(PARAMS), expected(PARAMS))
-    assert_close(built(jax.device_put(PARAMS, jax.devices()[5])), expected(PARAMS))
+    assert_close(built(jax.device_put(PARAMS, jax.devices()[-1])), expected(PARAMS))
 
 
 def test_nested_vmap(built):

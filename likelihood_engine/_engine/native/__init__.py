@@ -1,8 +1,8 @@
-"""The per-sample work of a CPU as one vectorised loop, compiled by LLVM.
+"""A device's whole pass over its samples as one loop, compiled by LLVM for a CPU or an NVIDIA GPU.
 
-XLA gives each parameter's derivative a loop of its own on a CPU, and each of those loops
-recomputes the work that they share. A model with an operation that is not translated here runs
-through the portable kernel instead, with the same results.
+XLA splits the derivatives over many loops, which recompute or store the work that they share. A
+model with an operation that is not translated here runs through the portable kernel instead, with
+the same results.
 """
 
 from .kernel import NativeKernel

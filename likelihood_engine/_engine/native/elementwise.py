@@ -1,6 +1,7 @@
 """JAX's elementwise primitives as vector instructions."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -44,9 +45,16 @@ def _tanh(x: Any, **_: Any) -> Any:
     return jnp.where(x < 0, small, -small) / (2 + small)
 
 
+def _log(x: Any, **_: Any) -> Any:
+    """``numerics.log`` for subnormal numbers too, which a GPU does not flush to zero."""
+    subnormal = x < jnp.finfo(x.dtype).tiny
+    scaled = numerics.log(jnp.where(subnormal, x * 2.0**64, x))
+    return jnp.where(subnormal, scaled - 64 * math.log(2), scaled)
+
+
 def _pow(x: Any, y: Any) -> Any:
     y = y.astype(x.dtype)
-    size = numerics.exp(jnp.where(jnp.abs(x) == 1, 0, y * numerics.log(jnp.abs(x))))
+    size = numerics.exp(jnp.where(jnp.abs(x) == 1, 0, y * _log(jnp.abs(x))))
     signed = jnp.where(
         jnp.floor(y) != y, jnp.nan, jnp.where(2 * jnp.floor(y / 2) == y, size, -size)
     )
@@ -56,7 +64,7 @@ def _pow(x: Any, y: Any) -> Any:
 COMPOSITE: dict[str, Callable[..., Any]] = {
     "exp": lambda x, **_: numerics.exp(x),
     "expm1": lambda x, **_: numerics.expm1(x),
-    "log": lambda x, **_: numerics.log(x),
+    "log": _log,
     "log1p": lambda x, **_: numerics.log1p(x),
     "logistic": lambda x, **_: 1 / (1 + numerics.exp(-x)),
     "tanh": _tanh,

@@ -1,13 +1,16 @@
 """The text of one LLVM function, written a vector instruction at a time."""
 
 import contextlib
+import copy
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 INDEX = np.dtype(np.int64)
+_BYTES = {"double": 8, "i64": 8, "ptr": 8, "float": 4, "i32": 4, "i16": 2}
 
 
 class Unsupported(Exception):
@@ -24,6 +27,11 @@ def scalar_type(dtype: Any) -> str:
     raise Unsupported(str(dtype))
 
 
+def _alignment(kind: str) -> int:
+    """That of one element, which is all that a vector within an array can count on."""
+    return _BYTES.get(re.findall(r"\w+", kind)[-1], 1)
+
+
 class Writer:
     """Operands and results are the names of values, or constants, without their types."""
 
@@ -33,6 +41,16 @@ class Writer:
         self.allocations: list[str] = []
         self.declarations: dict[str, None] = {}
         self._numbers = itertools.count()
+
+    def single(self) -> "Writer":
+        """A writer of the same function, whose vectors have one lane."""
+        narrow = copy.copy(self)
+        narrow.lanes = 1
+        return narrow
+
+    def function(self, head: str, result: str = "void") -> str:
+        body = [*self.allocations, *self.lines, f"ret {result}"]
+        return "\n".join([*self.declarations, f"define {head} {{", *body, "}"])
 
     def vector(self, dtype: Any) -> str:
         return f"<{self.lanes} x {scalar_type(dtype)}>"
@@ -73,10 +91,17 @@ class Writer:
     def intrinsic(self, name: str, result: str, dtype: Any, *operands: str, flags: str = "") -> str:
         """Call an intrinsic that is overloaded on a vector of ``dtype``. Operands carry types."""
         element = scalar_type(dtype).replace("double", "f64").replace("float", "f32")
-        callee = f"{result} @llvm.{name}.v{self.lanes}{element}"
+        return self.call(result, f"llvm.{name}.v{self.lanes}{element}", *operands, flags=flags)
+
+    def call(self, result: str, name: str, *operands: str, flags: str = "") -> str:
+        callee = f"{result} @{name}"
         kinds = [x[: x.index(">") + 1] if x.startswith("<") else x.split()[0] for x in operands]
         self.declarations[f"declare {callee}({', '.join(kinds)})"] = None
-        return self.let(f"call {flags} {callee}({', '.join(operands)})")
+        call = f"call {flags} {callee}({', '.join(operands)})"
+        if result != "void":
+            return self.let(call)
+        self.do(call)
+        return ""
 
     def lane(self, vector: str, dtype: Any, index: int) -> str:
         return self.let(f"extractelement {self.vector(dtype)} {vector}, i32 {index}")
@@ -85,28 +110,53 @@ class Writer:
         return self.let(f"getelementptr {kind}, ptr {base}, i64 {offset}")
 
     def load(self, kind: str, pointer: str) -> str:
-        return self.let(f"load {kind}, ptr {pointer}, align 1")
+        return self.let(f"load {kind}, ptr {pointer}, align {_alignment(kind)}")
 
     def store(self, kind: str, value: str, pointer: str) -> None:
-        self.do(f"store {kind} {value}, ptr {pointer}, align 1")
+        self.do(f"store {kind} {value}, ptr {pointer}, align {_alignment(kind)}")
 
-    def multiply_add(self, index: str, stride: str | int, offset: str | int = 0) -> str:
+    def update(self, code: str, kind: str, pointer: str, operand: str) -> None:
+        result = self.let(f"{code} contract {kind} {self.load(kind, pointer)}, {operand}")
+        self.store(kind, result, pointer)
+
+    def multiply_add(self, index: str | int, stride: str | int, offset: str | int = 0) -> str:
         return self.let(f"add i64 {self.let(f'mul i64 {index}, {stride}')}, {offset}")
 
+    def least(self, index: str, other: str | int) -> str:
+        return self.call("i64", "llvm.smin.i64", f"i64 {index}", f"i64 {other}")
+
+    def leave(self, result: str) -> None:
+        self.do(f"ret {result}\nunreached{next(self._numbers)}:")
+
     @contextlib.contextmanager
-    def when(self, condition: str) -> Iterator[None]:
+    def when(self, condition: str, rare: bool = False) -> Iterator[None]:
         label = f"when{next(self._numbers)}"
+        if rare:
+            condition = self.call("i1", "llvm.expect.i1", f"i1 {condition}", "i1 false")
         self.do(f"br i1 {condition}, label %{label}, label %{label}.end\n{label}:")
         yield
         self.do(f"br label %{label}.end\n{label}.end:")
 
     @contextlib.contextmanager
-    def loop(self, stop: str | int, step: int = 1) -> Iterator[str]:
-        label, counter = f"loop{next(self._numbers)}", self.variable("i64")
-        self.store("i64", "0", counter)
+    def repeat(self) -> Iterator[Callable[[str], contextlib.AbstractContextManager[None]]]:
+        """Write the test of a loop, then its body within the context that this gives."""
+        label = f"loop{next(self._numbers)}"
+
+        @contextlib.contextmanager
+        def while_(condition: str) -> Iterator[None]:
+            with self.when(condition):
+                yield
+                self.do(f"br label %{label}\n{label}.unreached:")
+
         self.do(f"br label %{label}\n{label}:")
-        index = self.load("i64", counter)
-        with self.when(self.let(f"icmp slt i64 {index}, {stop}")):
-            yield index
-            self.store("i64", self.let(f"add i64 {index}, {step}"), counter)
-            self.do(f"br label %{label}\n{label}.unreached:")
+        yield while_
+
+    @contextlib.contextmanager
+    def loop(self, stop: str | int, start: str | int = 0, step: int = 1) -> Iterator[str]:
+        counter = self.variable("i64")
+        self.store("i64", str(start), counter)
+        with self.repeat() as while_:
+            index = self.load("i64", counter)
+            with while_(self.let(f"icmp slt i64 {index}, {stop}")):
+                yield index
+                self.store("i64", self.let(f"add i64 {index}, {step}"), counter)

@@ -1,102 +1,123 @@
-"""The compiled loop as a kernel of the scan."""
+"""The compiled loop as a JAX function."""
 
 import dataclasses
 import functools
-import math
-from typing import Any
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from ..blocks import BlockPlanner
 from ..staging import Prepared, StagedModel
-from ..stream import Pass, RowSums, Sums, scaled
-from . import runtime
+from ..stream import GROUPS, Pass, Rows, State, merge
+from . import ffi
+from .cpu import Cpu
+from .cuda import Cuda, DriverError
 from .ir import Unsupported
-from .rows import SUMS, RowLoop
+from .ledger import LEDGER_SIZE, Ledger
+from .walk import Walk, state_size
 
-_LANES = 8
 _SLOPES_PER_SAMPLE = 32
-"""A row's derivatives are a dense vector, which does not pay for a far larger table."""
+"""An event's derivatives are a dense vector, which does not pay for a far larger table."""
 
 
-@functools.lru_cache(maxsize=64)
-def _compile(model: StagedModel, width: int, moments: int) -> tuple[str, list[Any]] | str:
-    """The target's name and its constant tables, or the reason why there is none."""
-    if not runtime.available():
-        return "llvmlite is not installed"
-    if moments and isinstance(for_values := _compile(model, width, 0), str):
-        return for_values
-    if moments and sum(value.size for value in model.smooth) > _SLOPES_PER_SAMPLE * width:
-        return "the model's tables are far larger than a row"
-    try:
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            source = RowLoop(model, width, moments, math.gcd(width, _LANES)).source()
-    except Unsupported as error:
-        return f"the model uses {error}"
-    return runtime.register(source.text), source.constants
+class Target(NamedTuple):
+    name: str
+    constants: list[Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class NativeKernel:
     model: StagedModel
     width: int
+    machine: Cpu | Cuda
+
+    @classmethod
+    def for_devices(cls, model: StagedModel, width: int, devices: Sequence[Any]) -> "NativeKernel":
+        if devices[0].platform == "cpu":
+            return cls(model, width, Cpu())
+        versions = [str(getattr(device, "compute_capability", "")) for device in devices]
+        numbers = [int(x.replace(".", "")) if re.fullmatch(r"\d+\.\d", x) else 0 for x in versions]
+        return cls(model, width, Cuda(min(numbers), tuple(x.local_hardware_id for x in devices)))
 
     def obstacle(self, moments: int) -> str | None:
         """Why this kernel cannot run the model, if it cannot."""
-        compiled = _compile(self.model, self.width, moments)
-        return compiled if isinstance(compiled, str) else None
+        target = _compile(self, moments)
+        return target if isinstance(target, str) else None
 
-    def _row_size(self, moments: int) -> int:
-        return SUMS + moments * sum(value.size for value in self.model.smooth)
+    def state_size(self, moments: int) -> int:
+        return state_size(self.model, moments)
 
-    def planner(self, portable: BlockPlanner, moments: int) -> BlockPlanner:
-        """Nothing is kept for a sample, so a block can hold many more rows."""
-        row_bytes = (2 * self._row_size(moments) + 32) * jnp.result_type(float).itemsize
-        return dataclasses.replace(portable, row_bytes=min(row_bytes, portable.row_bytes))
-
-    def __call__(
-        self, plan: Pass, prepared: Prepared, stored: list[jax.Array], start: jax.Array
-    ) -> RowSums:
-        compiled = _compile(self.model, self.width, plan.moments)
-        assert not isinstance(compiled, str)
-        target, constants = compiled
+    def __call__(self, plan: Pass, prepared: Prepared, rows: Rows) -> State:
+        """One chain's pass, shared among walkers that each take up to ``plan.block_rows``."""
+        target = _compile(self, plan.moments)
+        assert isinstance(target, Target)
+        walkers = -(-len(rows.ending) // plan.block_rows)
         # The spare word at the end keeps the vector from being empty.
-        vector = jnp.concatenate(
-            [_words(x) for x in (*prepared.smooth, *prepared.fixed, *constants, 0.0)]
-        )
+        parts = (*prepared.smooth, *prepared.fixed, *target.constants, 0.0)
+        vector = jnp.concatenate(list(map(_words, parts)))
 
         @jax.custom_batching.custom_vmap
-        def call(vectors: jax.Array, start: jax.Array, stored: list[jax.Array]) -> jax.Array:
-            shape = (len(vectors), plan.block_rows, self._row_size(plan.moments))
-            return jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(shape, vectors.dtype))(
-                start, vectors, *stored
-            )
+        def call(vectors: jax.Array, rows: Rows) -> list[jax.Array]:
+            shape = (len(vectors), walkers, self.state_size(plan.moments))
+            per_event = jnp.zeros((len(vectors), 3, plan.events), vectors.dtype)
+            arguments = vectors, rows.event, rows.ending, *rows.stored, per_event
+            results = jax.ffi.ffi_call(
+                target.name,
+                [jax.ShapeDtypeStruct(x, vectors.dtype) for x in (shape, per_event.shape)],
+                input_output_aliases={len(arguments) - 1: 1} if plan.events else {},
+            )(*arguments)
+            return list(results)
 
         @call.def_vmap
-        def call_for_chains(
-            _: int, mapped: Any, vectors: jax.Array, *rest: Any
-        ) -> tuple[Any, bool]:
-            assert not any(jax.tree.leaves(mapped[1:])), "only parameters vary between chains"
-            return call(vectors[:, 0], *rest)[:, None], True
+        def call_for_chains(_: int, mapped: Any, vectors: jax.Array, rows: Rows) -> Any:
+            assert not any(jax.tree.leaves(mapped[1])), "only parameters vary between chains"
+            return [x[:, None] for x in call(vectors[:, 0], rows)], [True, True]
 
-        (rows,) = call(vector[None], start, stored)
-        # The loop's shift is only near the largest log weight. Make each row's weights sum to 1.
-        loose = Sums(*rows[:, :SUMS].T)
-        scale, lowest = loose.inverse, jnp.finfo(rows.dtype).min
-        sums = Sums(
-            jnp.maximum(loose.log_sum, lowest), loose.first * scale, loose.second * scale**2
+        (states,), (per_event,) = call(vector[None], rows)
+        ledger = Ledger.of(jnp.unstack(states[:, :LEDGER_SIZE], axis=1))
+        slopes = states[:, LEDGER_SIZE:].reshape(
+            walkers, len(GROUPS), plan.moments, self.model.slope_count
         )
+        totals = jnp.stack([ledger.log_z, ledger.variance], axis=1)
+        walks = State(totals, ledger.first, ledger.first_count, ledger.open, slopes, per_event)
+        return merge(plan, walks, rows)
 
-        def pull_back(factors: jax.Array, in_group: jax.Array) -> jax.Array:
-            a, b, c = jnp.where(in_group[None], scaled(factors, scale)[:, None], 0)
-            mixing = jnp.stack([jnp.stack([a, 0 * a], -1), jnp.stack([c, b], -1)], 1)
-            mixing = mixing[:, : plan.moments, :, : plan.moments]
-            slopes = rows[:, SUMS:].reshape(plan.block_rows, plan.moments, -1)
-            return jnp.einsum("gmrk,rkn->gmn", mixing, slopes)
 
-        return RowSums(sums, pull_back)
+@functools.lru_cache(maxsize=64)
+def _write(kernel: NativeKernel, moments: int) -> tuple[Walk, str] | str:
+    """The loop and its text, or the reason why there is none."""
+    # A model without a loop for its values may have no derivative to trace.
+    if moments and isinstance(for_values := _write(kernel, 0), str):
+        return for_values
+    if moments and kernel.model.slope_count > _SLOPES_PER_SAMPLE * kernel.width:
+        return "the model's tables are far larger than a row"
+    try:
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            team = kernel.machine.team(kernel.width, np.dtype(jnp.result_type(float)))
+            walk = Walk(kernel.model, kernel.width, moments, team)
+            return walk, kernel.machine.write(walk)
+    except Unsupported as error:
+        return f"the model uses {error}"
+
+
+@functools.lru_cache(maxsize=64)
+def _compile(kernel: NativeKernel, moments: int) -> Target | str:
+    written = kernel.machine.obstacle() or _write(kernel, moments)
+    if isinstance(written, str):
+        return written
+    walk, text = written
+    name = "likelihood_engine_" + hashlib.sha256(text.encode()).hexdigest()[:24]
+    try:
+        if not ffi.is_registered(name):
+            kernel.machine.register(name, walk, text)
+    except DriverError as error:
+        return str(error)
+    return Target(name, walk.program.constants)
 
 
 def _words(array: Any) -> jax.Array:

@@ -70,10 +70,16 @@ def elements(names: Any, shape: Any = ()) -> np.ndarray:
 
 
 @functools.cache
-def _composite(name: str, dtypes: tuple[Any, ...], params: Any) -> tuple[list[Value], Value]:
-    inputs = [Value(jax.core.ShapedArray((), dtype), Depends.DATA) for dtype in dtypes]
-    function = functools.partial(COMPOSITE[name], **dict(params))
-    return inputs, Graph(keep_derivative_rules=False).trace(function, *inputs)
+def _traced(
+    function: Callable[..., Any], tree: Any, dtypes: tuple[Any, ...], params: Any = ()
+) -> tuple[list[Value], list[Value], Any]:
+    """The inputs, the outputs and the outputs' tree of a function of scalars."""
+    shapes = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
+    bound = functools.partial(function, **dict(params))
+    closed, results = jax.make_jaxpr(bound, return_shape=True)(*shapes)
+    inputs = [Value(variable.aval, Depends.DATA) for variable in closed.jaxpr.invars]
+    outputs = Graph(keep_derivative_rules=False).inline(closed, inputs)
+    return inputs, outputs, jax.tree.structure(results)
 
 
 class Translator:
@@ -98,8 +104,17 @@ class Translator:
         """One elementwise primitive."""
         if name not in COMPOSITE:
             return instruction(self.out, name, dtypes, result, *operands)
-        inputs, output = _composite(name, tuple(dtypes), tuple(params.items()))
-        return self.run([output], dict(zip(inputs, map(elements, operands))))[0].item()
+        return self.call(COMPOSITE[name], dtypes, *operands, **params)
+
+    def call(
+        self, function: Callable[..., Any], dtypes: Any, *arguments: Any, **params: Any
+    ) -> Any:
+        """A JAX function of pytrees of scalars, given one dtype or that of each leaf."""
+        names, tree = jax.tree.flatten(arguments)
+        dtypes = [dtypes] * len(names) if isinstance(dtypes, np.dtype) else dtypes
+        inputs, outputs, shape = _traced(function, tree, tuple(dtypes), tuple(params.items()))
+        results = self.run(outputs, dict(zip(inputs, map(elements, names))))
+        return jax.tree.unflatten(shape, [result.item() for result in results])
 
     def _read(self, value: Value, known: dict[Value, Any]) -> np.ndarray:
         shape, dtype, held = value.aval.shape, value.aval.dtype, known.get(value)

@@ -1,0 +1,116 @@
+"""The loop on an NVIDIA GPU: LLVM writes PTX, and the card's driver compiles and launches it."""
+
+import ctypes
+import dataclasses
+import functools
+from typing import Any
+
+from . import ffi
+from .ir import Writer
+from .walk import Walk
+from .warp import LANES, Warp
+
+_WARPS_IN_A_BLOCK = 4
+_OLDEST_CAPABILITY = 70
+"""The first with an instruction that finds the lanes which hold the same value."""
+_NEWEST_TARGET = 80
+"""The driver compiles code for an older card to suit a newer one."""
+_REGISTERS_ATTRIBUTE = 4
+_LAUNCH_FAILED = ctypes.create_string_buffer(b"likelihood-engine could not launch its GPU kernel")
+
+
+class DriverError(Exception):
+    pass
+
+
+@functools.cache
+def _driver() -> Any:
+    """The driver, if it can load a kernel for all cards at once, as it can from CUDA 12 on."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return driver if hasattr(driver, "cuLibraryLoadData") else None
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        raise DriverError(f"the CUDA driver's {function} failed with error {status}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Cuda:
+    capability: int
+    """The lowest among the cards, such as 90 for 9.0, or zero if they are not NVIDIA's."""
+    ordinals: tuple[int, ...]
+    team = Warp
+
+    def obstacle(self) -> str | None:
+        if self.capability < _OLDEST_CAPABILITY:
+            return "this is no NVIDIA GPU of compute capability 7.0 or later"
+        return ffi.obstacle() if _driver() else "no driver for CUDA 12 or later was found"
+
+    def write(self, walk: Walk) -> str:
+        out, given = walk.out, walk.given
+        block, thread = (
+            out.let(f"zext i32 {out.call('i32', f'llvm.nvvm.read.ptx.sreg.{name}.x')} to i64")
+            for name in ("ctaid", "tid")
+        )
+        warp = out.multiply_add(block, _WARPS_IN_A_BLOCK, out.let(f"udiv i64 {thread}, {LANES}"))
+        # Neighbouring warps take the same rows for different chains, and share them in the cache.
+        walker, chain = (out.let(f"{code} i64 {warp}, {given.chains}") for code in ("udiv", "urem"))
+        with out.when(out.let(f"icmp ult i64 {walker}, {given.walkers}")):
+            walk.start(chain, walker)
+            walk.advance(chain, walker, *walk.rows_of(walker))
+        return out.function(f"ptx_kernel void @walk({given.signature}) convergent")
+
+    def assembly(self, text: str) -> str:
+        import llvmlite.binding as llvm
+
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        target = _NEWEST_TARGET if self.capability >= _NEWEST_TARGET else _OLDEST_CAPABILITY
+        machine = llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(
+            cpu=f"sm_{target}", features="+ptx70", opt=3, codemodel="default"
+        )
+        return machine.emit_assembly(ffi.optimised(text, machine))
+
+    def register(self, name: str, walk: Walk, text: str) -> None:
+        out = ffi.handler(ffi.REPLAYABLE)
+        _launch(out, self._load(self.assembly(text)), [x for _, x in walk.given.in_frame(out)])
+        ffi.register(name, "CUDA", out)
+
+    def _load(self, assembly: str) -> int:
+        library, kernel, number = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
+        no_options = (None, None, 0) * 2
+        _call("cuLibraryLoadData", ctypes.byref(library), assembly.encode(), *no_options)
+        _call("cuLibraryGetKernel", ctypes.byref(kernel), library, b"walk")
+        for ordinal in self.ordinals:
+            # A question makes the driver compile now, while the portable kernel can still step in.
+            _call("cuDeviceGet", ctypes.byref(number), ordinal)
+            _call(
+                "cuKernelGetAttribute", ctypes.byref(number), _REGISTERS_ATTRIBUTE, kernel, number
+            )
+        return kernel.value or 0
+
+
+def _launch(out: Writer, kernel: int, places: list[str]) -> None:
+    """Start a warp for each chain and walker, on XLA's stream."""
+
+    def pointer(address: int | None) -> str:
+        return f"inttoptr (i64 {address} to ptr)"
+
+    parameters = out.variable(f"[{len(places)} x ptr]")
+    for index, place in enumerate(places):
+        out.store("ptr", place, out.address(parameters, "ptr", index))
+    chains, walkers = (out.load("i64", place) for place in places[:2])
+    warps = out.multiply_add(chains, walkers, _WARPS_IN_A_BLOCK - 1)
+    blocks = out.let(f"trunc i64 {out.let(f'udiv i64 {warps}, {_WARPS_IN_A_BLOCK}')} to i32")
+    sizes = ", ".join(f"i32 {x}" for x in (blocks, 1, 1, _WARPS_IN_A_BLOCK * LANES, 1, 1, 0))
+    launch = pointer(ctypes.cast(_driver().cuLaunchKernel, ctypes.c_void_p).value)
+    status = out.let(
+        f"call i32 {launch}(ptr {pointer(kernel)}, {sizes}, ptr {ffi.stream(out)}, "
+        f"ptr {parameters}, ptr null)"
+    )
+    with out.when(out.let(f"icmp ne i32 {status}, 0")):
+        ffi.fail(out, pointer(ctypes.addressof(_LAUNCH_FAILED)))

@@ -1,0 +1,222 @@
+"""A walk along consecutive rows for one chain, which leaves a ``State`` in memory.
+
+Each lane keeps its own sums of the open event in registers. They join the state when the event
+ends or the walk pauses. The derivatives by a table's entries go to memory at once.
+"""
+
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..staging import StagedModel
+from ..stream import CLOSED, FIRST, GROUPS, OPEN
+from .elementwise import convert
+from .ir import INDEX, scalar_type
+from .ledger import LEDGER_SIZE, Ledger, close
+from .operands import Operands
+from .sample import SampleProgram, offsets
+from .team import Team
+from .translate import Translator
+
+_HEADROOM = 16.0
+"""How far a log weight may exceed the shift before the sums so far are rescaled."""
+
+
+def state_size(model: StagedModel, moments: int) -> int:
+    return LEDGER_SIZE + len(GROUPS) * moments * model.slope_count
+
+
+class Walk:
+    def __init__(self, model: StagedModel, width: int, moments: int, team: Team) -> None:
+        self.model, self.width, self.moments, self.team = model, width, moments, team
+        self.program = SampleProgram(model, with_slopes=moments > 0)
+        self.given = Operands.named(len(model.stored))
+        self.out, self.dtype, self.real = team.out, team.dtype, scalar_type(team.dtype)
+        self.vector, self.single = self.out.vector(self.dtype), self.out.single()
+        places = offsets(model.smooth)
+        self.direct = [places[value] + i for value in model.direct for i in range(value.size)]
+
+        def registers(count: int) -> list[str]:
+            return [self.out.variable(self.vector) for _ in range(count)]
+
+        # Both are indexed by the power of the weight, less one.
+        self.weights = registers(2)
+        self.slopes = [registers(len(self.direct)) for _ in range(moments)]
+        self.ledger = Ledger.of([self.out.variable(self.real) for _ in range(LEDGER_SIZE)])
+
+    def start(self, chain: str, walker: str) -> None:
+        """Blank a walker's state."""
+        out, real, state = self.out, self.real, self._state(chain, walker)
+        with self.team.entries(state_size(self.model, self.moments)) as entry:
+            out.store(real, "0.0", out.address(state, real, entry))
+        with self.team.once():
+            for place, value in enumerate(jax.tree.leaves(Ledger.blank(self.dtype))):
+                constant = self.single.constant(value, self.dtype)
+                out.store(self.single.vector(self.dtype), constant, out.address(state, real, place))
+
+    def rows_of(self, walker: str) -> list[str]:
+        out, given = self.out, self.given
+        starts = [out.multiply_add(walker, given.rows, extra) for extra in (0, given.rows)]
+        return [out.let(f"udiv i64 {start}, {given.walkers}") for start in starts]
+
+    def advance(self, chain: str, walker: str, begin: str, end: str) -> None:
+        """Take the rows from ``begin`` to ``end`` into a walker's state."""
+        out, real, given, state = self.out, self.real, self.given, self._state(chain, walker)
+        vector = out.address(given.vectors, real, out.multiply_add(chain, self.program.words))
+        variables = jax.tree.leaves(self.ledger)
+        places = [out.address(state, real, place) for place in range(LEDGER_SIZE)]
+        for variable, place in zip(variables, places):
+            out.store(real, out.load(real, place), variable)
+        self._clear_registers()
+        with out.loop(end, start=begin) as row:
+            with self.team.columns(self.width) as (column, in_row):
+                self._weigh(vector, out.multiply_add(row, self.width, column), in_row, state)
+            count = out.load(real, out.address(given.ending, real, row))
+            ends, pauses = out.let(f"fcmp ogt {real} {count}, 0.0"), self._is_last(row, end)
+            with out.when(out.let(f"or i1 {ends}, {pauses}")):
+                self._flush_registers(state)
+                with out.when(ends):
+                    self._close(count, state, chain, row)
+        with self.team.once():
+            for variable, place in zip(variables, places):
+                out.store(real, out.load(real, variable), place)
+
+    def _is_last(self, row: str, end: str) -> str:
+        return self.out.let(f"icmp eq i64 {self.out.multiply_add(row, 1, 1)}, {end}")
+
+    def _state(self, chain: str, walker: str) -> str:
+        index = self.out.multiply_add(chain, self.given.walkers, walker)
+        place = self.out.multiply_add(index, state_size(self.model, self.moments))
+        return self.out.address(self.given.states, self.real, place)
+
+    def _slope(self, state: str, group: int | str, moment: int, entry: int | str) -> str:
+        out, count = self.out, self.model.slope_count
+        place = out.multiply_add(out.multiply_add(group, self.moments, moment), count, entry)
+        return out.address(out.address(state, self.real, LEDGER_SIZE), self.real, place)
+
+    def _apply(self, name: str, *operands: str) -> str:
+        return Translator(self.out).scalar(
+            name, [self.dtype] * len(operands), self.dtype, *operands
+        )
+
+    def _clear_registers(self) -> None:
+        for register in itertools.chain(self.weights, *self.slopes):
+            self.out.store(self.vector, "zeroinitializer", register)
+
+    def _weigh(self, vector: str, sample: str, in_row: str | None, state: str) -> None:
+        out, dtype = self.out, self.dtype
+        results = self.program.write(out, dtype, vector, self.given.stored, sample)
+        [(log_weight, _)], slopes = results if self.moments else (results, None)
+        if in_row:
+            log_weight = out.select(in_row, log_weight, out.constant(-np.inf, dtype), dtype)
+        self._raise_shift(log_weight, state)
+        weight = self._apply("exp", self._apply("sub", log_weight, self._shift()))
+        powers = [weight, self._apply("mul", weight, weight)]
+        for register, power in zip(self.weights, powers):
+            out.update("fadd", self.vector, register, power)
+        if self.moments:
+            self._add_slopes(powers[: self.moments], slopes, state)
+
+    def _shift(self) -> str:
+        return self.out.splat(self.out.load(self.real, self.ledger.open.shift), self.dtype)
+
+    def _raise_shift(self, log_weight: str, state: str) -> None:
+        out, real, dtype, old = self.out, self.real, self.dtype, self._shift()
+        limit = self._apply("add", old, out.constant(_HEADROOM, dtype))
+        with out.when(self.team.any(self._apply("gt", log_weight, limit)), rare=True):
+            out.store(real, self.team.largest(log_weight), self.ledger.open.shift)
+            begun = self._apply("gt", old, out.constant(np.finfo(dtype).min, dtype))
+            with out.when(out.lane(begun, np.bool_, 0), rare=True):
+                scale = self._apply("exp", self._apply("sub", old, self._shift()))
+                for power, factor in enumerate([scale, self._apply("mul", scale, scale)]):
+                    self._rescale(power, factor, state)
+
+    def _rescale(self, power: int, factor: str, state: str) -> None:
+        out, real, scalar = self.out, self.real, self.out.lane(factor, self.dtype, 0)
+        out.update("fmul", self.vector, self.weights[power], factor)
+        out.update("fmul", real, self.ledger.open[1 + power], scalar)
+        if power < self.moments:
+            for register in self.slopes[power]:
+                out.update("fmul", self.vector, register, factor)
+            with self.team.entries(self.model.slope_count) as entry:
+                out.update("fmul", real, self._slope(state, OPEN, power, entry), scalar)
+
+    def _add_slopes(self, powers: list[str], slopes: Any, state: str) -> None:
+        out, dtype, zero = self.out, self.dtype, self.out.constant(0, self.dtype)
+        live = self._apply("gt", powers[0], zero)
+
+        def terms(slope: tuple[str, Any], counts: str) -> list[str]:
+            masked = out.select(counts, convert(out, *slope, dtype), zero, dtype)
+            return [self._apply("mul", power, masked) for power in powers]
+
+        for slope, *registers in zip(itertools.chain(*slopes.direct), *self.slopes):
+            for register, term in zip(registers, terms(slope, live)):
+                out.update("fadd", self.vector, register, term)
+        for tap, at_tap, positions in zip(self.model.taps, slopes.at_taps, slopes.partners):
+            place, size = (
+                offsets(self.model.smooth)[tap.source],
+                out.constant(tap.source.size, INDEX),
+            )
+            remaining = iter(at_tap)
+            for position, counter in positions:
+                wide = convert(out, position, counter, INDEX)
+                # A lookup outside the table adds zero to its first entry.
+                inside = out.let(f"icmp ult {out.vector(INDEX)} {wide}, {size}")
+                counts = out.let(f"and {out.vector(np.bool_)} {inside}, {live}")
+                additions = [
+                    (self._slope(state, OPEN, moment, place + offset), term)
+                    for offset in tap.offsets
+                    for moment, term in enumerate(terms(next(remaining), counts))
+                ]
+                self.team.add_at(out.select(inside, wide, out.constant(0, INDEX), INDEX), additions)
+
+    def _flush_registers(self, state: str) -> None:
+        out, real = self.out, self.real
+
+        def total(register: str) -> str:
+            return self.team.total(out.load(self.vector, register))
+
+        for variable, register in zip(self.ledger.open[1:], self.weights):
+            out.update("fadd", real, variable, total(register))
+        for moment, registers in enumerate(self.slopes):
+            totals = list(map(total, registers))
+            with self.team.once():
+                for entry, value in zip(self.direct, totals):
+                    out.update("fadd", real, self._slope(state, OPEN, moment, entry), value)
+        self._clear_registers()
+
+    def _close(self, count: str, state: str, chain: str, row: str) -> None:
+        out, real, given, single = self.out, self.real, self.given, self.single
+        kind = single.vector(self.dtype)
+        before = jax.tree.map(lambda variable: out.load(kind, variable), self.ledger)
+        after = Translator(single).call(close, self.dtype, before, single.splat(count, self.dtype))
+        jax.tree.map(
+            lambda name, variable: out.store(kind, name, variable), after.ledger, self.ledger
+        )
+        with out.when(out.let(f"icmp ne i64 {given.events}, 0"), rare=True), self.team.once():
+            event = out.let(
+                f"sext i32 {out.load('i32', out.address(given.event, 'i32', row))} to i64"
+            )
+            for index, term in enumerate(after.terms):
+                # The first event's terms are zero here, and only one walker ends an event.
+                place = out.multiply_add(out.multiply_add(chain, 3, index), given.events, event)
+                out.store(kind, term, out.address(given.per_event, real, place))
+        if self.moments:
+            is_first = single.lane(after.is_first, np.bool_, 0)
+            group = out.let(f"select i1 {is_first}, i64 {FIRST}, i64 {CLOSED}")
+            self._move_slopes(state, group, *(single.lane(x, self.dtype, 0) for x in after.factors))
+
+    def _move_slopes(self, state: str, group: str, a: str, b: str, c: str) -> None:
+        """Empty the open event's slopes into a group's. See ``Sums.slope_factors``."""
+        out, real = self.out, self.real
+        with self.team.entries(self.model.slope_count) as entry:
+            sources = [self._slope(state, OPEN, moment, entry) for moment in range(self.moments)]
+            values = [out.load(real, source) for source in sources]
+            for target, source, factor in [(0, 0, a), (1, 1, b), (1, 0, c)]:
+                if target < self.moments:
+                    term = out.let(f"fmul contract {real} {factor}, {values[source]}")
+                    out.update("fadd", real, self._slope(state, group, target, entry), term)
+            for source in sources:
+                out.store(real, "0.0", source)
