@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -103,15 +103,15 @@ class Structure:
         return Flat(jnp.concatenate(reals), jnp.concatenate(integers))
 
     def unflatten(self, flat: Flat) -> Any:
-        values, used = [], {True: 0, False: 0}
-        for leaf in self.leaves:
-            if leaf.dtype is None:
-                values.append(leaf.value)
-                continue
-            start = used[leaf.is_real]
-            used[leaf.is_real] += math.prod(leaf.shape)
-            part = (flat.reals if leaf.is_real else flat.integers)[start : used[leaf.is_real]]
-            values.append(part.reshape(leaf.shape).astype(leaf.dtype))
+        def parts(vector: jax.Array, real: bool) -> Iterator[jax.Array]:
+            # The gradient of one split compiles to much less than that of many slices.
+            own = [x for x in self.leaves if x.dtype is not None and x.is_real == real]
+            sizes = [math.prod(leaf.shape) for leaf in own]
+            pieces = jax.lax.split(vector, sizes) if own else []
+            return (x.reshape(leaf.shape).astype(leaf.dtype) for leaf, x in zip(own, pieces))
+
+        numbers = {True: parts(flat.reals, True), False: parts(flat.integers, False)}
+        values = [x.value if x.dtype is None else next(numbers[x.is_real]) for x in self.leaves]
         return jax.tree.unflatten(self.tree, values)
 
     def by_name(self, params: Any) -> dict[str, jax.Array]:

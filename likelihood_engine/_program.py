@@ -85,7 +85,8 @@ class Program:
         elsewhere = not theirs.empty and theirs != mesh.abstract_mesh
         if (elsewhere or not staged) and jax.sharding.get_abstract_mesh().empty:
             flat = _onto(mesh, flat)
-        return function(self, flat, rows)
+        # Under a caller's jit, one of ours would trace the value's path even for a gradient.
+        return (function if staged else _compiled(function))(self, flat, rows)
 
     def _terms(self, totals: jax.Array, params: Flat) -> Any:
         return self.formula(totals, self.structure.unflatten(params))
@@ -136,23 +137,21 @@ class Program:
         return self.reducer.log_weights(params, rows)
 
 
-# A shard_map outside jit runs one operation at a time, so every entry is a cached jit.
-_compiled = functools.partial(jax.jit, static_argnums=0)
-
-
-@_compiled
 def _log_likelihood(program: Program, params: Flat, rows: Rows) -> jax.Array:
     return scalar_function(program._values, program._values_and_gradients)(params, rows)
 
 
-@_compiled
 def _diagnostics(program: Program, params: Flat, rows: Rows) -> Diagnostics:
     return array_function(program._breakdown)(params, rows)
 
 
-@_compiled
 def _log_weights(program: Program, params: Flat, rows: Rows) -> jax.Array:
     return program._slot_weights(params, rows)
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function, static_argnums=0)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """How many chains and rows make one step of the scan."""
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 from .._messages import byte_size
@@ -10,8 +11,8 @@ _CPU_BLOCK_SAMPLES = 2**20
 _CPU_CHAINS_TOGETHER = 8
 _ACCELERATOR_BLOCK_SAMPLES = 2**24
 """Enough work for each kernel launch to fill the largest cards many times over."""
-_WARPS, _WALKERS = 2**14, 2**11
-"""Warps that fill the largest cards several times over, and the most that share one chain."""
+_MOST_WALKERS = 2**11
+"""Beyond so many for one chain, merging their states costs more than they save."""
 
 
 class Block(NamedTuple):
@@ -23,6 +24,15 @@ def _even_part(total: int, most: int) -> int:
     """The size of the fewest equal parts of at most ``most`` that cover ``total``."""
     parts = -(-total // max(most, 1))
     return -(-total // parts)
+
+
+def _filling(chains: int, at_once: int) -> int:
+    """The fewest walkers for each chain that keep nine tenths of a device busy to the end."""
+    for turns in itertools.count(1):
+        walkers = turns * at_once // chains
+        if 10 * walkers * chains >= 9 * turns * at_once:
+            break
+    return walkers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,18 +57,14 @@ class BlockPlanner:
     def scratch(self, block: Block) -> int:
         return block.chains * (self.chain_bytes + block.rows * self.row_bytes)
 
-    def plan_walks(self, chains: int, rows: int, state_bytes: int) -> Block:
-        """For the compiled loop: the chains of one launch, and the rows of one walker."""
-        walker_bytes = 4 * state_bytes + 512
+    def plan_walks(self, chains: int, rows: int, state_bytes: int, at_once: int) -> Block:
+        """For the compiled loop: the chains of one launch, and the most rows of one walker."""
+        walker_bytes = 3 * state_bytes + 512
         budget = min(self.budget, self._cpu_budget) if self.on_cpu else self.budget
-        together = _even_part(chains, min(budget // (self.chain_bytes + walker_bytes), _WARPS))
-        if self.on_cpu:
-            return Block(together, rows)
+        together = _even_part(chains, budget // (self.chain_bytes + walker_bytes))
         fitting = (budget // together - self.chain_bytes) // walker_bytes
-        # A walker's state is written and read whatever its samples, so they must outweigh it.
-        worthwhile = rows * self.width * 32 // state_bytes
-        walkers = max(1, min(fitting, worthwhile, _WALKERS, _WARPS // together))
-        return Block(together, -(-rows // walkers))
+        walkers = min(fitting, _MOST_WALKERS, _filling(together, at_once))
+        return Block(together, -(-rows // max(walkers, 1)))
 
     @property
     def _cpu_budget(self) -> int:

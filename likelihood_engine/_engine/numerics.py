@@ -32,7 +32,7 @@ def log(x: jax.Array) -> jax.Array:
         2**info.nmant, x.dtype
     )
     exponent = lax.bitcast_convert_type(biased, x.dtype) - float(2**info.nmant + info.maxexp - 1)
-    result = exponent * math.log(2) + _twice_atanh((mantissa - 1) / (mantissa + 1), 0.172)
+    result = exponent * math.log(2) + _twice_atanh(mantissa - 1, mantissa + 1, 0.172)
     special = jnp.where(x == 0, -jnp.inf, jnp.where(x < 0, jnp.nan, x))
     return jnp.where((x > 0) & (x < jnp.inf), result, special)
 
@@ -64,7 +64,8 @@ def _expm1_series(dtype: Any) -> list[float]:
     return _economised([1 / math.factorial(n + 1) for n in range(16)], -0.35, 0.35, dtype)
 
 
-def _twice_atanh(s: jax.Array, largest: float) -> jax.Array:
+def _twice_atanh(top: jax.Array, bottom: jax.Array, largest: float) -> jax.Array:
+    s = top * (1 / bottom)  # A GPU takes a slow path to divide zero.
     return s * _polynomial(s * s, _atanh_series(largest, s.dtype))
 
 
@@ -104,8 +105,20 @@ def log1p(x: jax.Array) -> jax.Array:
     return log(total) + jnp.where(jnp.abs(x) < 0.5, (x - (total - 1)) / total, 0)
 
 
-log.defjvps(lambda tangent, _, x: tangent / x)
+log.defjvps(lambda tangent, _, x: tangent * (1 / x))
 log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
+
+
+@jax.custom_jvp
+def divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    """``x / y``, with one more division for both derivatives, where JAX's rule takes two."""
+    return x / y
+
+
+@divide.defjvp
+def _divide_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    result = divide(*primals)
+    return result, (tangents[0] - result * tangents[1]) * (1 / primals[1])
 
 
 @jax.custom_jvp
@@ -118,7 +131,7 @@ def _logaddexp_with_ratio(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Ar
     # Equal infinities would give NaN as their difference.
     gap = jnp.where(jnp.isinf(a) & (a == b), 0, a - b)
     ratio = jnp.exp(jnp.where(a > b, -gap, gap))
-    return jnp.maximum(a, b) + _twice_atanh(ratio / (2 + ratio), 0.334), ratio
+    return jnp.maximum(a, b) + _twice_atanh(ratio, 2 + ratio, 0.334), ratio
 
 
 @logaddexp.defjvp

@@ -104,8 +104,7 @@ class Reducer:
         count = len(rows.ending) // self.mesh.shape[DATA]
         if plain or self.native.obstacle(moments):
             return functools.partial(stream, portable_kernel), self.planner.plan(chains, count)
-        state_bytes = self.native.state_size(moments) * rows.ending.dtype.itemsize
-        return self.native, self.planner.plan_walks(chains, count, state_bytes)
+        return self.native, self.native.plan(self.planner, chains, count, moments)
 
     def _scan(self, sweep: Sweep, plan: Pass, params: Flat, rows: Rows) -> State:
         """One chain's state, with its slopes carried back to the real parameters."""

@@ -25,6 +25,8 @@ def optimise(graph: Graph, output: Value, on_cpu: bool) -> Value:
 
     def substitute(op: Op, inputs: Sequence[Value]) -> Value | None:
         form = None if op in exact else _cheaper_form(op, on_cpu)
+        if op.name == "div" and op.inputs[1].differentiable:
+            form = form or numerics.divide
         return graph.trace(form, *inputs) if form else None
 
     return _regroup_sums(graph, _rebuild(graph, output, substitute), exact)

@@ -49,14 +49,49 @@ def tapered(
     ``features`` are the masses where the density has a step, a kink, or the side of a narrow
     peak. The integral is split there.
     """
+    return _before_taper(mass, log_density, low, width, high, features) + taper(mass, low, width)
+
+
+def tapered_pair(
+    mass_1: Number,
+    q: Number,
+    log_density: Callable[[Any], jax.Array],
+    slope: Number,
+    low: Number,
+    width: Number,
+    high: Number,
+    features: Sequence[Number],
+) -> jax.Array:
+    """``tapered`` and ``mass_ratio`` under one taper, whose ``S(m1)`` then cancels."""
+    primary = _before_taper(mass_1, log_density, low, width, high, features)
+    return primary + _ratio_times_taper(q, mass_1, slope, low, width)
+
+
+def _before_taper(
+    mass: Number,
+    log_density: Callable[[Any], jax.Array],
+    low: Number,
+    width: Number,
+    high: Number,
+    features: Sequence[Number],
+) -> jax.Array:
     inner = jnp.array([low + width / 4, low + width / 2, low + width, *features])
-    edges = jnp.log(jnp.array([low, *jnp.sort(jnp.clip(inner, low, high)), high]))
+    ordered = _in_order(jnp.clip(inner, low, high))
+    edges = jnp.log(jnp.concatenate([jnp.array([low], float), ordered, jnp.array([high], float)]))
 
     def per_log_mass(log_mass: jax.Array) -> jax.Array:
         return log_density(jnp.exp(log_mass)) + taper(jnp.exp(log_mass), low, width) + log_mass
 
-    shape = log_density(mass) + taper(mass, low, width) + only_where(mass <= high)
+    shape = log_density(mass) + only_where(mass <= high)
     return shape - log_integral(per_log_mass, edges, nodes=24)
+
+
+def _in_order(values: jax.Array) -> jax.Array:
+    """A sort of a few numbers whose gradient is no scatter."""
+    place = np.arange(len(values))
+    others, own = values[None, :], values[:, None]
+    rank = jnp.where(place[None, :] < place[:, None], others <= own, others < own).sum(axis=1)
+    return jnp.where(rank[None, :] == place[:, None], others, 0).sum(axis=1)
 
 
 def mass_ratio(q: Number, mass_1: Number, slope: Number, low: Number, width: Number) -> jax.Array:
@@ -65,6 +100,13 @@ def mass_ratio(q: Number, mass_1: Number, slope: Number, low: Number, width: Num
     The normaliser is ``S(m1) A(m1)``. In the taper ``A`` comes from a table, and above it from
     the table's last value and a closed form.
     """
+    log_taper = _log_rise(_fraction(mass_1, low, width)[0])
+    return _ratio_times_taper(q, mass_1, slope, low, width) - log_taper
+
+
+def _ratio_times_taper(
+    q: Number, mass_1: Number, slope: Number, low: Number, width: Number
+) -> jax.Array:
     t, has_room = _fraction(mass_1, low, width)
     piece = jnp.minimum(lax.stop_gradient(t * _TABLE_PIECES).astype(jnp.int32), _TABLE_PIECES - 1)
     line = _taper_table(slope, low, width)[piece]
@@ -74,7 +116,7 @@ def mass_ratio(q: Number, mass_1: Number, slope: Number, low: Number, width: Num
     decayed = jnp.exp(-(slope + 1) * span)
     area = in_taper * decayed + decay_integral(slope + 1, span, decayed)
     shape = slope * floored_log(q) + taper(q * mass_1, low, width) + only_where(q <= 1)
-    return shape - _log_rise(t) - jnp.log(area) + only_where(has_room)
+    return shape - jnp.log(area) + only_where(has_room)
 
 
 def _taper_table(slope: Number, low: Number, width: Number) -> jax.Array:

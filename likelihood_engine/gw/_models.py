@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from ._densities import Number, beta, broken_power_law, mixture, power_law, truncated_normal
-from ._mass import mass_ratio, tapered
+from ._mass import mass_ratio, tapered, tapered_pair
 from ._redshift import power_law_volume, redshift_power_law
 from ._spin import tilts
 
@@ -28,8 +28,8 @@ def power_law_peak(params: Named, sample: Named) -> jax.Array:
         return mixture([slope, peak], [1 - p["lam"], p["lam"]])
 
     features = [p["mmax"], *_sides(p["mpp"], p["sigpp"])]
-    primary = tapered(m1, untapered, p["mmin"], p["delta_m"], 100.0, features)
-    return primary + mass_ratio(sample["mass_ratio"], m1, p["beta"], p["mmin"], p["delta_m"])
+    q = sample["mass_ratio"]
+    return tapered_pair(m1, q, untapered, p["beta"], p["mmin"], p["delta_m"], 100.0, features)
 
 
 def broken_power_law_two_peaks(params: Named, sample: Named) -> jax.Array:

@@ -8,14 +8,14 @@ from typing import Any
 from . import ffi
 from .ir import Writer
 from .walk import Walk
-from .warp import LANES, Warp
+from .warp import LANES, WARPS_IN_A_BLOCK, Warp, number_in_launch
 
-_WARPS_IN_A_BLOCK = 4
 _OLDEST_CAPABILITY = 70
 """The first with an instruction that finds the lanes which hold the same value."""
 _NEWEST_TARGET = 80
 """The driver compiles code for an older card to suit a newer one."""
-_REGISTERS_ATTRIBUTE = 4
+_KERNEL_REGISTERS, _CARD_SIZES = 4, (16, 39, 82)
+"""The driver's codes. The last three: processors, and the threads and registers of each."""
 _LAUNCH_FAILED = ctypes.create_string_buffer(b"likelihood-engine could not launch its GPU kernel")
 
 
@@ -52,11 +52,7 @@ class Cuda:
 
     def write(self, walk: Walk) -> str:
         out, given = walk.out, walk.given
-        block, thread = (
-            out.let(f"zext i32 {out.call('i32', f'llvm.nvvm.read.ptx.sreg.{name}.x')} to i64")
-            for name in ("ctaid", "tid")
-        )
-        warp = out.multiply_add(block, _WARPS_IN_A_BLOCK, out.let(f"udiv i64 {thread}, {LANES}"))
+        warp = number_in_launch(out)
         # Neighbouring warps take the same rows for different chains, and share them in the cache.
         walker, chain = (out.let(f"{code} i64 {warp}, {given.chains}") for code in ("udiv", "urem"))
         with out.when(out.let(f"icmp ult i64 {walker}, {given.walkers}")):
@@ -75,23 +71,33 @@ class Cuda:
         )
         return machine.emit_assembly(ffi.optimised(text, machine))
 
-    def register(self, name: str, walk: Walk, text: str) -> None:
-        out = ffi.handler(ffi.REPLAYABLE)
-        _launch(out, self._load(self.assembly(text)), [x for _, x in walk.given.in_frame(out)])
+    def register(self, name: str, walk: Walk, text: str) -> int:
+        """Returns how many walkers run at once."""
+        kernel, out = _load(self.assembly(text)), ffi.handler(ffi.REPLAYABLE)
+        # Asking makes the driver compile now, while the portable kernel can still step in.
+        resident = min(_resident_warps(kernel, ordinal) for ordinal in self.ordinals)
+        _launch(out, kernel, [place for _, place in walk.given.in_frame(out)])
         ffi.register(name, "CUDA", out)
+        return resident
 
-    def _load(self, assembly: str) -> int:
-        library, kernel, number = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
-        no_options = (None, None, 0) * 2
-        _call("cuLibraryLoadData", ctypes.byref(library), assembly.encode(), *no_options)
-        _call("cuLibraryGetKernel", ctypes.byref(kernel), library, b"walk")
-        for ordinal in self.ordinals:
-            # A question makes the driver compile now, while the portable kernel can still step in.
-            _call("cuDeviceGet", ctypes.byref(number), ordinal)
-            _call(
-                "cuKernelGetAttribute", ctypes.byref(number), _REGISTERS_ATTRIBUTE, kernel, number
-            )
-        return kernel.value or 0
+
+def _load(assembly: str) -> int:
+    library, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+    _call("cuLibraryLoadData", ctypes.byref(library), assembly.encode(), *(None, None, 0) * 2)
+    _call("cuLibraryGetKernel", ctypes.byref(kernel), library, b"walk")
+    return kernel.value or 0
+
+
+def _resident_warps(kernel: int, ordinal: int) -> int:
+    def ask(function: str, *arguments: Any) -> int:
+        _call(function, ctypes.byref(answer := ctypes.c_int()), *arguments)
+        return answer.value
+
+    device = ask("cuDeviceGet", ordinal)
+    used = ask("cuKernelGetAttribute", _KERNEL_REGISTERS, ctypes.c_void_p(kernel), device)
+    processors, threads, registers = (ask("cuDeviceGetAttribute", x, device) for x in _CARD_SIZES)
+    threads = min(threads, registers // (-(-used // 8) * 8))  # They are handed out in eights.
+    return processors * (threads // (WARPS_IN_A_BLOCK * LANES)) * WARPS_IN_A_BLOCK
 
 
 def _launch(out: Writer, kernel: int, places: list[str]) -> None:
@@ -104,9 +110,9 @@ def _launch(out: Writer, kernel: int, places: list[str]) -> None:
     for index, place in enumerate(places):
         out.store("ptr", place, out.address(parameters, "ptr", index))
     chains, walkers = (out.load("i64", place) for place in places[:2])
-    warps = out.multiply_add(chains, walkers, _WARPS_IN_A_BLOCK - 1)
-    blocks = out.let(f"trunc i64 {out.let(f'udiv i64 {warps}, {_WARPS_IN_A_BLOCK}')} to i32")
-    sizes = ", ".join(f"i32 {x}" for x in (blocks, 1, 1, _WARPS_IN_A_BLOCK * LANES, 1, 1, 0))
+    warps = out.multiply_add(chains, walkers, WARPS_IN_A_BLOCK - 1)
+    blocks = out.let(f"trunc i64 {out.let(f'udiv i64 {warps}, {WARPS_IN_A_BLOCK}')} to i32")
+    sizes = ", ".join(f"i32 {x}" for x in (blocks, 1, 1, WARPS_IN_A_BLOCK * LANES, 1, 1, 0))
     launch = pointer(ctypes.cast(_driver().cuLaunchKernel, ctypes.c_void_p).value)
     status = out.let(
         f"call i32 {launch}(ptr {pointer(kernel)}, {sizes}, ptr {ffi.stream(out)}, "

@@ -143,10 +143,6 @@ def optimised(text: str, machine: Any) -> Any:
     return module
 
 
-def is_registered(name: str) -> bool:
-    return name in _ENGINES
-
-
 def register(name: str, platform: str, entry: Writer, callees: Iterable[str] = ()) -> None:
     """Compile a ``handler``, and the functions that it calls, for this processor."""
     import llvmlite.binding as llvm

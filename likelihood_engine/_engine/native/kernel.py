@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..blocks import Block, BlockPlanner
 from ..staging import Prepared, StagedModel
 from ..stream import GROUPS, Pass, Rows, State, merge
-from . import ffi
 from .cpu import Cpu
 from .cuda import Cuda, DriverError
 from .ir import Unsupported
@@ -28,6 +28,12 @@ _SLOPES_PER_SAMPLE = 32
 class Target(NamedTuple):
     name: str
     constants: list[Any]
+    at_once: int
+    """How many walkers a device runs side by side."""
+
+
+_TARGETS: dict[str, int] = {}
+"""``at_once`` for each name that XLA has been given."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +55,18 @@ class NativeKernel:
         target = _compile(self, moments)
         return target if isinstance(target, str) else None
 
-    def state_size(self, moments: int) -> int:
-        return state_size(self.model, moments)
+    def plan(self, planner: BlockPlanner, chains: int, rows: int, moments: int) -> Block:
+        state_bytes = state_size(self.model, moments) * jnp.result_type(float).itemsize
+        return planner.plan_walks(chains, rows, state_bytes, self._target(moments).at_once)
+
+    def _target(self, moments: int) -> Target:
+        target = _compile(self, moments)
+        assert isinstance(target, Target), target
+        return target
 
     def __call__(self, plan: Pass, prepared: Prepared, rows: Rows) -> State:
         """One chain's pass, shared among walkers that each take up to ``plan.block_rows``."""
-        target = _compile(self, plan.moments)
-        assert isinstance(target, Target)
+        target = self._target(plan.moments)
         walkers = -(-len(rows.ending) // plan.block_rows)
         # The spare word at the end keeps the vector from being empty.
         parts = (*prepared.smooth, *prepared.fixed, *target.constants, 0.0)
@@ -63,7 +74,7 @@ class NativeKernel:
 
         @jax.custom_batching.custom_vmap
         def call(vectors: jax.Array, rows: Rows) -> list[jax.Array]:
-            shape = (len(vectors), walkers, self.state_size(plan.moments))
+            shape = (len(vectors), walkers, state_size(self.model, plan.moments))
             per_event = jnp.zeros((len(vectors), 3, plan.events), vectors.dtype)
             arguments = vectors, rows.event, rows.ending, *rows.stored, per_event
             results = jax.ffi.ffi_call(
@@ -113,11 +124,11 @@ def _compile(kernel: NativeKernel, moments: int) -> Target | str:
     walk, text = written
     name = "likelihood_engine_" + hashlib.sha256(text.encode()).hexdigest()[:24]
     try:
-        if not ffi.is_registered(name):
-            kernel.machine.register(name, walk, text)
+        if name not in _TARGETS:
+            _TARGETS[name] = kernel.machine.register(name, walk, text)
     except DriverError as error:
         return str(error)
-    return Target(name, walk.program.constants)
+    return Target(name, walk.program.constants, _TARGETS[name])
 
 
 def _words(array: Any) -> jax.Array:

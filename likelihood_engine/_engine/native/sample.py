@@ -1,17 +1,18 @@
 """The model's work on one sample, as instructions on a team's lanes."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..graph import Depends, Graph, Value, schedule
+from ..graph import Depends, Graph, Op, Value, schedule
 from ..staging import Prepared, StagedModel
 from .elementwise import convert
 from .ir import Unsupported, Writer, scalar_type
-from .translate import LARGEST_UNROLLED, Table, Translator, elements
+from .team import Team, Tile
+from .translate import LARGEST_UNROLLED, Table, Translator, cost, elements
 
 
 def offsets(values: Sequence[Value]) -> dict[Value, int]:
@@ -29,30 +30,62 @@ class SampleProgram:
             return [jax.ShapeDtypeStruct(value.aval.shape, value.aval.dtype) for value in values]
 
         function = model.log_weight_and_slopes if with_slopes else model.log_weight
-        closed, self._shapes = jax.make_jaxpr(function, return_shape=True)(
+        closed, shape = jax.make_jaxpr(function, return_shape=True)(
             Prepared(shapes(model.smooth), shapes(model.fixed)), shapes(model.stored)
         )
-        inputs = [Value(variable.aval, Depends.DATA) for variable in closed.jaxpr.invars]
-        self._results = Graph(keep_derivative_rules=False).inline(closed, inputs)
+        variables, split = closed.jaxpr.invars, -len(model.stored)
+        prepared = [Value(variable.aval, Depends.PARAMS) for variable in variables[:split]]
+        self._stored = [Value(variable.aval, Depends.DATA) for variable in variables[split:]]
+        self._results = Graph(keep_derivative_rules=False).inline(closed, prepared + self._stored)
+        self.results = jax.tree.unflatten(jax.tree.structure(shape), self._results)
         used = dict.fromkeys(value for op in schedule(self._results) for value in op.inputs)
         tables = [value for value in used if value.constant is not None and value.aval.shape]
-        self._shared = inputs[: -len(model.stored)] + tables
-        self._stored = inputs[-len(model.stored) :]
-        for value in inputs + tables:
+        self._shared = prepared + tables
+        for value in self._shared + self._stored:
             scalar_type(value.aval.dtype)
         self.constants = [value.constant for value in tables]
         self.words = sum(value.size for value in self._shared) + 1
 
-    def write(self, out: Writer, word: np.dtype, vector: str, arrays: list[str], at: str) -> Any:
-        """The model's results, each array as a list of ``(name, dtype)``."""
-        inputs: dict[Value, Any] = {
-            value: Table(out.address(vector, scalar_type(word), offset), word)
+    def write(
+        self, team: Team, tile: Tile, vector: str, arrays: list[str], row_start: str
+    ) -> dict[Value, list[Any]]:
+        """For each of ``results``, what ``Tile.fetch`` needs for each element."""
+        out, columns = team.out, dict(zip(self._stored, arrays))
+        kept: dict[Value, list[Any]] = {}
+        tables = {
+            value: Table(out.address(vector, scalar_type(team.dtype), offset), team.dtype)
             for value, offset in offsets(self._shared).items()
         }
-        inputs |= {v: _samples(out, v, array, at) for v, array in zip(self._stored, arrays)}
-        names = Translator(out).run(self._results, inputs)
-        typed = [[(name, v.aval.dtype) for name in x.flat] for x, v in zip(names, self._results)]
-        return jax.tree.unflatten(jax.tree.structure(self._shapes), typed)
+        for wanted in self._stages(team.stage_cost):
+            ops = schedule(wanted, kept)
+            with tile.stage() as column:
+                known: dict[Value, Any] = dict(tables)
+                for value in dict.fromkeys([*(v for op in ops for v in op.inputs), *wanted]):
+                    if value in kept:
+                        known[value] = elements(
+                            list(map(tile.fetch, kept[value])), value.aval.shape
+                        )
+                    elif value in columns:
+                        first = out.multiply_add(row_start, 1, column)
+                        known[value] = _samples(out, value, columns[value], first)
+                for value, names in zip(wanted, Translator(out).run(wanted, known)):
+                    kept[value] = [tile.keep(name, value.aval.dtype) for name in names.flat]
+        return kept
+
+    def _stages(self, most: float) -> Iterator[list[Value]]:
+        """The values that each stage leaves. Work that all samples share is redone in each."""
+        stages: list[list[Op]] = [[]]
+        for op in schedule(self._results):
+            if Depends.DATA in op.outputs[0].depends:
+                if sum(map(cost, stages[-1])) >= most:
+                    stages.append([])
+                stages[-1].append(op)
+        made = {value for stage in stages for op in stage for value in op.outputs}
+        for index, stage in enumerate(stages):
+            later = {v for ops in stages[index + 1 :] for op in ops for v in op.inputs}
+            wanted = [v for op in stage for v in op.outputs if v in later or v in self._results]
+            is_last = index == len(stages) - 1
+            yield wanted + [v for v in dict.fromkeys(self._results) if is_last and v not in made]
 
 
 def _samples(out: Writer, value: Value, array: str, first: str) -> np.ndarray:

@@ -1,11 +1,28 @@
 """What a CPU's vector and a GPU's warp must both do, so that one loop serves the two."""
 
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from .ir import Writer
+
+
+class Tile(Protocol):
+    """Some consecutive samples of a row, which go through the work a stage at a time."""
+
+    @property
+    def in_row(self) -> str | None:
+        """Which lanes hold a sample, if some may be past the row's end."""
+
+    def stage(self) -> AbstractContextManager[str]:
+        """Loop over the tile. Gives the column of the first lane."""
+
+    def keep(self, values: str, dtype: Any) -> Any:
+        """Put a vector by for a later stage."""
+
+    def fetch(self, kept: Any) -> str:
+        """The vector that was put by for the samples in hand."""
 
 
 class Team(Protocol):
@@ -13,9 +30,11 @@ class Team(Protocol):
 
     out: Writer
     dtype: np.dtype
+    stage_cost: float
+    """How many instructions a stage should have."""
 
-    def columns(self, width: int) -> AbstractContextManager[tuple[str, str | None]]:
-        """Loop along a row. Gives the column, and a mask if some lanes can be past the end."""
+    def tiles(self, width: int) -> AbstractContextManager[Tile]:
+        """Loop along a row."""
 
     def entries(self, count: int) -> AbstractContextManager[str]:
         """Loop over a vector in memory, visiting each entry once."""
@@ -27,7 +46,7 @@ class Team(Protocol):
         """Whether a condition holds in some lane."""
 
     def largest(self, values: str) -> str:
-        """The lanes' largest value that is not NaN, as a scalar."""
+        """The largest of the lanes' values, none of which is NaN, as a scalar."""
 
     def total(self, values: str) -> str:
         """The lanes' sum, as a scalar."""

@@ -55,6 +55,8 @@ _REARRANGING: dict[str, Callable[..., Any]] = {
 }
 _REDUCING = {f"reduce_{name}": name for name in ("max", "min", "and", "or")}
 _REDUCING |= {"reduce_sum": "add", "reduce_prod": "mul"}
+_COSTS = dict.fromkeys(["exp", "expm1", "log", "log1p", "logistic", "tanh", "pow"], 25)
+_COSTS |= dict.fromkeys(["div", "sqrt", "rsqrt", "gather", "dynamic_slice"], 6)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,13 +84,20 @@ def _traced(
     return inputs, outputs, jax.tree.structure(results)
 
 
+def cost(op: Op) -> int:
+    """Roughly how many instructions an operation becomes."""
+    if op.name in _REARRANGING:
+        return 0
+    return max(value.size for value in op.outputs) * _COSTS.get(op.name, 1)
+
+
 class Translator:
     def __init__(self, out: Writer) -> None:
         self.out = out
 
     def run(self, outputs: Sequence[Value], inputs: dict[Value, Any]) -> list[np.ndarray]:
         known = dict(inputs)
-        for op in schedule(outputs):
+        for op in schedule(outputs, inputs):
             if max(v.size for v in op.outputs) > LARGEST_UNROLLED:
                 raise Unsupported("a large array for each sample")
             if len(self.out.lines) > _MOST_INSTRUCTIONS:

@@ -4,12 +4,14 @@ Each lane keeps its own sums of the open event in registers. They join the state
 ends or the walk pauses. The derivatives by a table's entries go to memory at once.
 """
 
+import collections
 import itertools
 from typing import Any
 
 import jax
 import numpy as np
 
+from ..graph import Value
 from ..staging import StagedModel
 from ..stream import CLOSED, FIRST, GROUPS, OPEN
 from .elementwise import convert
@@ -17,15 +19,28 @@ from .ir import INDEX, scalar_type
 from .ledger import LEDGER_SIZE, Ledger, close
 from .operands import Operands
 from .sample import SampleProgram, offsets
-from .team import Team
+from .team import Team, Tile
 from .translate import Translator
 
 _HEADROOM = 16.0
 """How far a log weight may exceed the shift before the sums so far are rescaled."""
+_SUMS_IN_A_STAGE = 8
 
 
 def state_size(model: StagedModel, moments: int) -> int:
     return LEDGER_SIZE + len(GROUPS) * moments * model.slope_count
+
+
+def _places_of_slopes(
+    model: StagedModel, slopes: list[Value]
+) -> dict[tuple[Value, int], list[int]]:
+    """Where the sum of each distinct derivative goes. Many are the same, and many are zero."""
+    places, starts = collections.defaultdict(list), offsets(model.smooth)
+    for value, slope in zip(model.direct, slopes):
+        if slope.constant is None or np.any(slope.constant):
+            for element in range(value.size):
+                places[slope, element].append(starts[value] + element)
+    return places
 
 
 class Walk:
@@ -35,8 +50,10 @@ class Walk:
         self.given = Operands.named(len(model.stored))
         self.out, self.dtype, self.real = team.out, team.dtype, scalar_type(team.dtype)
         self.vector, self.single = self.out.vector(self.dtype), self.out.single()
-        places = offsets(model.smooth)
-        self.direct = [places[value] + i for value in model.direct for i in range(value.size)]
+        self.log_weight, self.found = (
+            self.program.results if moments else (self.program.results, None)
+        )
+        self.direct = _places_of_slopes(model, self.found.direct) if moments else {}
 
         def registers(count: int) -> list[str]:
             return [self.out.variable(self.vector) for _ in range(count)]
@@ -71,8 +88,8 @@ class Walk:
             out.store(real, out.load(real, place), variable)
         self._clear_registers()
         with out.loop(end, start=begin) as row:
-            with self.team.columns(self.width) as (column, in_row):
-                self._weigh(vector, out.multiply_add(row, self.width, column), in_row, state)
+            with self.team.tiles(self.width) as tile:
+                self._weigh(tile, vector, out.multiply_add(row, self.width), state)
             count = out.load(real, out.address(given.ending, real, row))
             ends, pauses = out.let(f"fcmp ogt {real} {count}, 0.0"), self._is_last(row, end)
             with out.when(out.let(f"or i1 {ends}, {pauses}")):
@@ -105,19 +122,30 @@ class Walk:
         for register in itertools.chain(self.weights, *self.slopes):
             self.out.store(self.vector, "zeroinitializer", register)
 
-    def _weigh(self, vector: str, sample: str, in_row: str | None, state: str) -> None:
-        out, dtype = self.out, self.dtype
-        results = self.program.write(out, dtype, vector, self.given.stored, sample)
-        [(log_weight, _)], slopes = results if self.moments else (results, None)
-        if in_row:
-            log_weight = out.select(in_row, log_weight, out.constant(-np.inf, dtype), dtype)
-        self._raise_shift(log_weight, state)
-        weight = self._apply("exp", self._apply("sub", log_weight, self._shift()))
-        powers = [weight, self._apply("mul", weight, weight)]
-        for register, power in zip(self.weights, powers):
-            out.update("fadd", self.vector, register, power)
+    def _weigh(self, tile: Tile, vector: str, row_start: str, state: str) -> None:
+        out, dtype, nothing = self.out, self.dtype, self.out.constant(-np.inf, self.dtype)
+        kept = self.program.write(self.team, tile, vector, self.given.stored, row_start)
+
+        def log_weight() -> str:
+            value = tile.fetch(*kept[self.log_weight])
+            return out.select(tile.in_row, value, nothing, dtype) if tile.in_row else value
+
+        out.store(self.vector, nothing, top := out.variable(self.vector))
+        with tile.stage():
+            new, old = log_weight(), out.load(self.vector, top)
+            out.store(self.vector, out.select(self._apply("gt", new, old), new, old, dtype), top)
+        self._raise_shift(out.load(self.vector, top), state)
+        with tile.stage():
+            weight = self._apply("exp", self._apply("sub", log_weight(), self._shift()))
+            for register, power in zip(self.weights, self._powers(weight)):
+                out.update("fadd", self.vector, register, power)
+            weights = tile.keep(weight, dtype)
         if self.moments:
-            self._add_slopes(powers[: self.moments], slopes, state)
+            self._add_direct_slopes(tile, kept, weights)
+            self._add_table_slopes(tile, kept, weights, state)
+
+    def _powers(self, weight: str) -> list[str]:
+        return [weight, self._apply("mul", weight, weight)]
 
     def _shift(self) -> str:
         return self.out.splat(self.out.load(self.real, self.ledger.open.shift), self.dtype)
@@ -143,34 +171,43 @@ class Walk:
             with self.team.entries(self.model.slope_count) as entry:
                 out.update("fmul", real, self._slope(state, OPEN, power, entry), scalar)
 
-    def _add_slopes(self, powers: list[str], slopes: Any, state: str) -> None:
-        out, dtype, zero = self.out, self.dtype, self.out.constant(0, self.dtype)
-        live = self._apply("gt", powers[0], zero)
+    def _terms(self, weight: str, slope: str, dtype: Any) -> list[str]:
+        """A slope times each power of its weight, and zero without weight whatever the slope."""
+        out, zero = self.out, self.out.constant(0, self.dtype)
+        live, slope = self._apply("gt", weight, zero), convert(out, slope, dtype, self.dtype)
+        masked = out.select(live, slope, zero, self.dtype)
+        return [self._apply("mul", power, masked) for power in self._powers(weight)[: self.moments]]
 
-        def terms(slope: tuple[str, Any], counts: str) -> list[str]:
-            masked = out.select(counts, convert(out, *slope, dtype), zero, dtype)
-            return [self._apply("mul", power, masked) for power in powers]
+    def _add_direct_slopes(self, tile: Tile, kept: dict[Value, list[Any]], weights: Any) -> None:
+        sums, step = list(zip(self.direct, *self.slopes)), _SUMS_IN_A_STAGE // self.moments
+        for first in range(0, len(sums), step):
+            with tile.stage():
+                weight = tile.fetch(weights)
+                for (slope, element), *registers in sums[first : first + step]:
+                    terms = self._terms(weight, tile.fetch(kept[slope][element]), slope.aval.dtype)
+                    for register, term in zip(registers, terms):
+                        self.out.update("fadd", self.vector, register, term)
 
-        for slope, *registers in zip(itertools.chain(*slopes.direct), *self.slopes):
-            for register, term in zip(registers, terms(slope, live)):
-                out.update("fadd", self.vector, register, term)
-        for tap, at_tap, positions in zip(self.model.taps, slopes.at_taps, slopes.partners):
-            place, size = (
-                offsets(self.model.smooth)[tap.source],
-                out.constant(tap.source.size, INDEX),
-            )
-            remaining = iter(at_tap)
-            for position, counter in positions:
-                wide = convert(out, position, counter, INDEX)
-                # A lookup outside the table adds zero to its first entry.
-                inside = out.let(f"icmp ult {out.vector(INDEX)} {wide}, {size}")
-                counts = out.let(f"and {out.vector(np.bool_)} {inside}, {live}")
-                additions = [
-                    (self._slope(state, OPEN, moment, place + offset), term)
-                    for offset in tap.offsets
-                    for moment, term in enumerate(terms(next(remaining), counts))
-                ]
-                self.team.add_at(out.select(inside, wide, out.constant(0, INDEX), INDEX), additions)
+    def _add_table_slopes(
+        self, tile: Tile, kept: dict[Value, list[Any]], weights: Any, state: str
+    ) -> None:
+        out, starts = self.out, offsets(self.model.smooth)
+        for tap, slope, positions in zip(self.model.taps, self.found.at_taps, self.found.partners):
+            remaining, size = iter(kept[slope]), out.constant(tap.source.size, INDEX)
+            for position in kept[positions]:
+                with tile.stage():
+                    wide = convert(out, tile.fetch(position), positions.aval.dtype, INDEX)
+                    # A lookup outside the table adds zero to its first entry.
+                    inside = out.let(f"icmp ult {out.vector(INDEX)} {wide}, {size}")
+                    weight = out.select(inside, tile.fetch(weights), "zeroinitializer", self.dtype)
+                    additions = [
+                        (self._slope(state, OPEN, moment, starts[tap.source] + offset), term)
+                        for offset in tap.offsets
+                        for moment, term in enumerate(
+                            self._terms(weight, tile.fetch(next(remaining)), slope.aval.dtype)
+                        )
+                    ]
+                    self.team.add_at(out.select(inside, wide, "zeroinitializer", INDEX), additions)
 
     def _flush_registers(self, state: str) -> None:
         out, real = self.out, self.real
@@ -183,8 +220,9 @@ class Walk:
         for moment, registers in enumerate(self.slopes):
             totals = list(map(total, registers))
             with self.team.once():
-                for entry, value in zip(self.direct, totals):
-                    out.update("fadd", real, self._slope(state, OPEN, moment, entry), value)
+                for entries, value in zip(self.direct.values(), totals):
+                    for entry in entries:
+                        out.update("fadd", real, self._slope(state, OPEN, moment, entry), value)
         self._clear_registers()
 
     def _close(self, count: str, state: str, chain: str, row: str) -> None:

@@ -4,32 +4,65 @@ A warp writes to no memory but its own, so there is no atomic operation, and res
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .ir import INDEX, Writer, scalar_type
 
-LANES = 32
+LANES, WARPS_IN_A_BLOCK = 32, 4
 _ALL_LANES = "i32 -1"
 
 
+def _shuffle(out: Writer, mode: str, word: str, lane: str | int) -> str:
+    operands = _ALL_LANES, f"i32 {word}", f"i32 {lane}", f"i32 {LANES - 1}"
+    return out.call("i32", f"llvm.nvvm.shfl.sync.{mode}.i32", *operands)
+
+
+def number_in_launch(out: Writer) -> str:
+    block, thread = (out.call("i32", f"llvm.nvvm.read.ptx.sreg.{x}.x") for x in ("ctaid", "tid"))
+    # The shuffle shows the compiler that all lanes agree, and so will take the same branches.
+    in_block = _shuffle(out, "idx", out.let(f"udiv i32 {thread}, {LANES}"), 0)
+    block, in_block = (out.let(f"zext i32 {x} to i64") for x in (block, in_block))
+    return out.multiply_add(block, WARPS_IN_A_BLOCK, in_block)
+
+
+class _Tile(NamedTuple):
+    """One sample for each lane, so values stay in registers from stage to stage."""
+
+    column: str
+    in_row: str | None
+
+    def stage(self) -> contextlib.AbstractContextManager[str]:
+        return contextlib.nullcontext(self.column)
+
+    def keep(self, values: str, dtype: Any) -> str:
+        return values
+
+    def fetch(self, kept: str) -> str:
+        return kept
+
+
 class Warp:
+    stage_cost = math.inf
+
     def __init__(self, width: int, dtype: np.dtype) -> None:
         self.out, self.dtype, self._real = Writer(1), dtype, scalar_type(dtype)
         self._lane = self.out.call("i32", "llvm.nvvm.read.ptx.sreg.laneid")
         self._wide_lane = self.out.let(f"zext i32 {self._lane} to i64")
 
     @contextlib.contextmanager
-    def columns(self, width: int) -> Iterator[tuple[str, str | None]]:
+    def tiles(self, width: int) -> Iterator[_Tile]:
         out = self.out
         with out.loop(width, step=LANES) as first:
             column = out.multiply_add(first, 1, self._wide_lane)
             if width % LANES:
                 in_row = out.splat(out.let(f"icmp slt i64 {column}, {width}"), np.bool_)
-                yield out.least(column, width - 1), in_row
+                yield _Tile(out.least(column, width - 1), in_row)
             else:
-                yield column, None
+                yield _Tile(column, None)
 
     @contextlib.contextmanager
     def entries(self, count: int) -> Iterator[str]:
@@ -75,7 +108,7 @@ class Warp:
                     theirs = self._shuffle_real("idx", out.load(real, variable), source)
                     term = out.let(f"select i1 {exists}, {real} {theirs}, {real} 0.0")
                     out.update("fadd", real, variable, term)
-                onward = self._shuffle("idx", source, source)
+                onward = _shuffle(out, "idx", source, source)
                 out.store(
                     "i32", out.let(f"select i1 {exists}, i32 {onward}, i32 {LANES}"), successor
                 )
@@ -104,15 +137,11 @@ class Warp:
             value = combine(value, self._shuffle_real("bfly", value, distance))
         return value
 
-    def _shuffle(self, mode: str, word: str, lane: str | int) -> str:
-        operands = _ALL_LANES, f"i32 {word}", f"i32 {lane}", f"i32 {LANES - 1}"
-        return self.out.call("i32", f"llvm.nvvm.shfl.sync.{mode}.i32", *operands)
-
     def _shuffle_real(self, mode: str, value: str, lane: str | int) -> str:
         out, count = self.out, self.dtype.itemsize // 4
         kind = f"<{count} x i32>"
         words = out.let(f"bitcast {self._real} {value} to {kind}")
         for index in range(count):
-            word = self._shuffle(mode, out.let(f"extractelement {kind} {words}, i32 {index}"), lane)
+            word = _shuffle(out, mode, out.let(f"extractelement {kind} {words}, i32 {index}"), lane)
             words = out.let(f"insertelement {kind} {words}, i32 {word}, i32 {index}")
         return out.let(f"bitcast {kind} {words} to {self._real}")
