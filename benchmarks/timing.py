@@ -1,5 +1,6 @@
 """Compiling and timing, with the contenders taking turns."""
 
+import collections
 import os
 import pathlib
 import platform
@@ -12,7 +13,7 @@ import numpy as np
 
 from likelihood_engine._engine.mesh import usable_cores
 
-_WORTH_SETTLING = 0.002
+_TURN_SECONDS = 0.1
 
 
 def batch_of(params: dict[str, Any], chains: int) -> dict[str, np.ndarray]:
@@ -33,27 +34,26 @@ def compile_batched(
     return program, time.perf_counter() - began
 
 
-def _settle() -> None:
-    """Wait for XLA to free a call's scratch, which it does in the next contender's time."""
-    for _ in range(500):
-        used = time.process_time()
-        time.sleep(0.004)
-        if time.process_time() - used < 0.001:
-            return
+def _turn(call: Callable[[], Any]) -> list[float]:
+    """Calls back to back, as a sampler makes them."""
+    jax.block_until_ready(call())  # This one pays for what the previous contender left behind.
+    times: list[float] = []
+    while sum(times) < _TURN_SECONDS:
+        began = time.perf_counter()
+        jax.block_until_ready(call())
+        times.append(time.perf_counter() - began)
+    return times
 
 
 def interleaved(calls: dict[Any, Callable[[], Any]], seconds: float) -> dict[Any, float]:
-    """The median seconds of each call, over at least three rounds."""
+    """The median seconds of each call, over at least three rounds that each begin with another."""
     times: dict[Any, list[float]] = {name: [] for name in calls}
-    deadline, rounds = time.perf_counter() + seconds, 0
+    deadline, order, rounds = time.perf_counter() + seconds, collections.deque(calls), 0
     while rounds < 3 or time.perf_counter() < deadline:
+        for name in order:
+            times[name] += _turn(calls[name])
+        order.rotate()
         rounds += 1
-        for name, call in calls.items():
-            began = time.perf_counter()
-            jax.block_until_ready(call())
-            times[name].append(time.perf_counter() - began)
-            if times[name][-1] > _WORTH_SETTLING:
-                _settle()
     return {name: float(np.median(values)) for name, values in times.items()}
 
 

@@ -15,7 +15,7 @@ from ._engine import processes
 from ._engine.blocks import BlockPlanner
 from ._engine.catalogue import Catalogue
 from ._engine.jaxprs import digest
-from ._engine.mesh import CHAINS, DATA, adopt_mesh, default_mesh, free_memory
+from ._engine.mesh import CHAINS, DATA, adopt_mesh, all_devices, default_layout, free_memory
 from ._engine.native import NativeKernel
 from ._engine.packing import Packing
 from ._engine.placement import place, sample_bytes
@@ -68,26 +68,29 @@ class Likelihood(eqx.Module):
         if not isinstance(events, Events):
             raise TypeError("events must be Events(tables, log_ref_prior=...), not bare tables.")
         catalogue = Catalogue(events, selection if isinstance(selection, Injections) else None)
-        mesh = default_mesh(int(catalogue.counts.sum())) if mesh is None else adopt_mesh(mesh)
+        offered = all_devices() if mesh is None else adopt_mesh(mesh)
         with jax.set_mesh(None):
             with processes.failing_together():
                 formula = _formula(len(events), selection, poisson, max_variance, taper)
                 budget = None if memory_budget is None else positive(memory_budget, "memory_budget")
                 structure = Structure.of(params)
-                on_cpu = mesh.devices.flat[0].platform == "cpu"
+                on_cpu = offered.devices.flat[0].platform == "cpu"
                 staged = StagedModel(model, structure, catalogue.shapes(), on_cpu)
                 catalogue.require_in_injections(staged.columns)
                 formula_digest = digest(_trace_formula(formula, structure))
+            work = int(catalogue.counts.sum()) * staged.loop_elements
+            mesh, least_shared = default_layout(work) if mesh is None else (offered, 1)
             if jax.process_count() > 1:
-                settings = _settings(structure, formula) | {"the mesh": str(dict(mesh.shape))}
+                settings = _settings(structure, formula)
                 processes.require_agreement(settings | {"the model": staged.digest})
                 data = catalogue.facts(staged.columns, read_all=False)
-                processes.require_agreement(data | {"the selection": formula_digest})
+                rest = {"the selection": formula_digest, "the mesh": str(dict(mesh.shape))}
+                processes.require_agreement(data | rest)
             self._packing = Packing(catalogue.counts, len(events), mesh.shape[DATA], not on_cpu)
             self._rows = place(catalogue, staged, self._packing, mesh)
         planner = _planner(staged, self._packing, mesh, budget)
         native = NativeKernel.for_devices(staged, planner.width, mesh.local_devices)
-        reducer = Reducer(staged, mesh, planner, len(events), native)
+        reducer = Reducer(staged, mesh, least_shared, planner, len(events), native)
         self._program = Program(structure, reducer, formula, formula_digest, events.names)
         self._catalogue = catalogue
 

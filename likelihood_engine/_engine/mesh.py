@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,9 +10,15 @@ from jax.sharding import Mesh
 
 CHAINS, DATA = "chains", "data"
 
-_SHARD_WORTH_A_DEVICE = {"cpu": 2**10}
-_SHARD_WORTH_AN_ACCELERATOR = 2**16
-"""With fewer samples than this on a device, the exchange costs more than the split saves."""
+_WORTH_A_CORE, _WORTH_AN_ACCELERATOR = 2**20, 2**24
+"""With less work than this on a device, the exchange costs more than the split saves."""
+_LARGE_BATCH = 64
+
+
+class Layout(NamedTuple):
+    mesh: Mesh
+    least_shared: int
+    """The smallest batch to share out. With fewer chains every lane takes all, and none waits."""
 
 
 def usable_cores() -> int:
@@ -28,18 +35,26 @@ def offer_all_cores() -> None:
                 jax.config.update("jax_num_cpu_devices", usable_cores())
 
 
-def default_mesh(samples: int) -> Mesh:
-    """Split the samples as far as pays, and give the remaining devices to the chains."""
+def all_devices() -> Mesh:
     offer_all_cores()
-    devices = np.array(jax.devices())
-    worth = _SHARD_WORTH_A_DEVICE.get(devices[0].platform, _SHARD_WORTH_AN_ACCELERATOR)
-    if samples < min(_SHARD_WORTH_A_DEVICE.values()) and jax.process_count() == 1:
+    return Mesh(np.array(jax.devices())[None], (CHAINS, DATA))
+
+
+def default_layout(work: int) -> Layout:
+    """Split the samples as far as pays, and give the remaining devices to the chains.
+
+    ``work`` is how many numbers are computed for one chain.
+    """
+    devices, alone = all_devices().devices.ravel(), jax.process_count() == 1
+    worth = _WORTH_A_CORE if devices[0].platform == "cpu" else _WORTH_AN_ACCELERATOR
+    if alone and _LARGE_BATCH * work < 2 * worth:
         devices = devices[:1]
-    count = len(devices)
-    shards = max(
-        n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * worth <= samples)
-    )
-    return Mesh(devices.reshape(-1, shards), (CHAINS, DATA))
+    most = max(jax.process_count(), min(len(devices), work // worth))
+    shards = max(n for n in range(1, most + 1) if len(devices) % n == 0)
+    # Unlike machines round differently, and only an exchange keeps their samplers in step.
+    least_shared = max(2, 2 * worth * shards // work) if alone else 1
+    # Copies of a shard stay together, so that a process reads only its own share.
+    return Layout(Mesh(devices.reshape(shards, -1).T, (CHAINS, DATA)), least_shared)
 
 
 def adopt_mesh(mesh: Mesh) -> Mesh:

@@ -55,6 +55,7 @@ def _each(function: Callable[..., Any], *batches: Any) -> Any:
 class Reducer:
     model: StagedModel
     mesh: Mesh
+    least_shared: int
     planner: BlockPlanner
     events: int
     native: NativeKernel
@@ -69,7 +70,8 @@ class Reducer:
         differentiable: bool = False,
     ) -> Reduced:
         """Reduce for a batch of parameter sets, with at most two collectives."""
-        chains, lanes = len(params.reals), self.mesh.shape[CHAINS]
+        chains = len(params.reals)
+        lanes = self.lanes(chains)
         sweep, block = self._choose(-(-chains // lanes), rows, moments, differentiable)
         groups = -(-chains // (lanes * block.chains))
         events = self.events if per_event else 0
@@ -85,10 +87,14 @@ class Reducer:
             one_group = functools.partial(_each, lambda one: self._scan(sweep, plan, one, rows))
             state = lax.map(one_group, mine) if groups > 1 else _each(one_group, mine)
             state = jax.tree.map(lambda x: x.reshape(groups * block.chains, *x.shape[2:]), state)
-            return self._sum_devices(self._join(state, rows), lane)
+            return self._sum_devices(self._join(state, rows), lane, lanes)
 
         reduced = on_mesh(on_device, self.mesh, (EVERYWHERE, BY_ROW), EVERYWHERE)(padded, rows)
         return jax.tree.map(lambda x: x[:chains], reduced)
+
+    def lanes(self, chains: int) -> int:
+        """Into how many parts a batch is cut."""
+        return self.mesh.shape[CHAINS] if chains >= self.least_shared else 1
 
     def log_weights(self, params: Flat, rows: Rows) -> jax.Array:
         """Every slot's log weight for one parameter set, sharded as the samples are."""
@@ -163,12 +169,13 @@ class Reducer:
 
         return _each(join, state, Sums(*everyone[:3]))
 
-    def _sum_devices(self, share: Reduced, lane: Any) -> Reduced:
+    def _sum_devices(self, share: Reduced, lane: Any, lanes: int) -> Reduced:
         """Add the devices' shares, and line up the lanes' chains, in one exchange."""
-        if self.mesh.size == 1:
+        if lanes * self.mesh.shape[DATA] == 1:
             return share
         flat = jnp.concatenate([x.reshape(len(x), x[0].size) for x in share], axis=1)
-        in_lane = jnp.arange(self.mesh.shape[CHAINS], dtype=jnp.int32) == lane
+        in_lane = jnp.arange(lanes, dtype=jnp.int32) == lane
         flat = jnp.where(in_lane[:, None, None], flat[None], 0).reshape(-1, flat.shape[1])
-        parts = lax.split(lax.psum(flat, (CHAINS, DATA)), [x[0].size for x in share], axis=1)
+        flat = lax.psum(flat, (CHAINS, DATA) if lanes > 1 else DATA)
+        parts = lax.split(flat, [x[0].size for x in share], axis=1)
         return Reduced(*(part.reshape(len(flat), *x.shape[1:]) for part, x in zip(parts, share)))

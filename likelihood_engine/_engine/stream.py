@@ -146,7 +146,7 @@ def merge(plan: Pass, walks: State, rows: Rows) -> State:
     """One state from those of equal shares of the rows, stacked in order but for ``per_event``."""
     walkers = len(walks.totals)
     if walkers == 1:
-        return State(*jax.tree.map(lambda x: x[0], walks[:-1]), walks.per_event)
+        return jax.tree.map(lambda x: x[0], walks)._replace(per_event=walks.per_event)
 
     def paired(first: jax.Array, open: jax.Array) -> jax.Array:
         return jnp.stack([first, open], axis=1).ravel()

@@ -47,7 +47,7 @@ class Kernel:
         """One chain's new position, the shortfall of its acceptance rate, and its statistics."""
         raise NotImplementedError
 
-    def in_turn(self, rows: Rows) -> bool:
+    def in_turn(self, chains: int, rows: Rows) -> bool:
         """Whether the chains move one after another rather than as a batch."""
         return False
 
@@ -85,13 +85,12 @@ class Kernel:
             }
             return {"position": x, "averaging": averaging, "edge_steps": steps}, stats
 
-        inputs = (
-            {name: state[name] for name in _PER_CHAIN},
-            jax.random.split(key, len(state["position"])),
-        )
-        own, stats = (
-            lax.map(lambda x: chain(*x), inputs) if self.in_turn(rows) else jax.vmap(chain)(*inputs)
-        )
+        chains = len(state["position"])
+        inputs = {name: state[name] for name in _PER_CHAIN}, jax.random.split(key, chains)
+        if self.in_turn(chains, rows):
+            own, stats = lax.map(lambda x: chain(*x), inputs)
+        else:
+            own, stats = jax.vmap(chain)(*inputs)
         return state | own, stats
 
 

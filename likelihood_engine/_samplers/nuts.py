@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
-from .._engine.mesh import CHAINS
+from .._engine.mesh import DATA
 from .._engine.stream import Rows
 from . import tuning
 from .kernel import Arrays, Kernel
@@ -15,11 +15,12 @@ _SAMPLES_THAT_FILL_A_CORE = 2**12
 
 
 class NutsKernel(Kernel):
-    def in_turn(self, rows: Rows) -> bool:
+    def in_turn(self, chains: int, rows: Rows) -> bool:
         # In a batch every chain waits for the longest trajectory, and busy cores gain nothing.
-        mesh, planner = self.density.mesh, self.density.program.reducer.planner
-        busy = rows.ending.size * planner.width >= _SAMPLES_THAT_FILL_A_CORE * mesh.size
-        return planner.on_cpu and mesh.shape[CHAINS] == 1 and busy
+        reducer = self.density.program.reducer
+        samples = rows.ending.size * reducer.planner.width // reducer.mesh.shape[DATA]
+        busy = samples >= _SAMPLES_THAT_FILL_A_CORE
+        return reducer.planner.on_cpu and reducer.lanes(chains) == 1 and busy
 
     def move(
         self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows

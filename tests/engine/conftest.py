@@ -1,6 +1,9 @@
+import dataclasses
+
 import jax
 import pytest
 
+from likelihood_engine import _likelihood
 from likelihood_engine._engine.native import NativeKernel
 
 
@@ -16,3 +19,13 @@ def kernel(request, monkeypatch):
     if request.param == "portable":
         monkeypatch.setattr(NativeKernel, "obstacle", lambda *_: "switched off")
     return request.param
+
+
+@pytest.fixture
+def planned_as_for_a_gpu(monkeypatch):
+    """Large blocks, no scatter, and the compiled loop's rows shared among walkers."""
+    planner, target = _likelihood._planner, NativeKernel._target
+    monkeypatch.setattr(
+        _likelihood, "_planner", lambda *x: dataclasses.replace(planner(*x), on_cpu=False)
+    )
+    monkeypatch.setattr(NativeKernel, "_target", lambda *x: target(*x)._replace(at_once=33))

@@ -13,7 +13,7 @@ from oracle import PARAMS, assert_close, gaussian, gaussian_reference, likelihoo
 import likelihood_engine as le
 from likelihood_engine._engine import placement
 from likelihood_engine._engine.blocks import BlockPlanner
-from likelihood_engine._engine.mesh import default_mesh
+from likelihood_engine._engine.mesh import default_layout
 from likelihood_engine._engine.packing import Packing
 
 COLLECTIVE = r"= (\S+) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\S*\("
@@ -84,10 +84,37 @@ def test_accelerator_blocks_fill_the_budget_and_stay_within_it(chains):
     assert 0.45 * planner.budget < scratch <= planner.budget
 
 
+@pytest.mark.parametrize("chains", [1, 16, 256, 5000])
+def test_walkers_fill_a_card_and_stay_within_the_budget(chains):
+    rows, state_bytes, at_once = 1_000_000, 13_000, 1584
+
+    def launch(budget):
+        planner = BlockPlanner(False, budget, row_bytes=800_000, chain_bytes=70_000, width=256)
+        block = planner.plan_walks(chains, rows, state_bytes, at_once)
+        warps = block.chains * -(-rows // block.rows)
+        assert warps * state_bytes + block.chains * planner.chain_bytes <= budget
+        return warps
+
+    assert launch(2**35) >= 0.89 * at_once * -(-launch(2**35) // at_once)
+    assert launch(2**22) < at_once
+
+
 @pytest.mark.cpu_only
 def test_default_meshes():
-    shapes = [tuple(default_mesh(samples).devices.shape) for samples in (100, 2500, 10**6)]
-    assert shapes == [(1, 1), (4, 2), (1, 8)]
+    shapes = [default_layout(work).mesh.devices.shape for work in (10**4, 10**5, 2**21, 10**8)]
+    assert shapes == [(1, 1), (8, 1), (4, 2), (1, 8)]
+
+
+@pytest.mark.cpu_only
+def test_a_small_call_makes_no_exchange():
+    tables = ragged([500] * 20)
+    built, exchanges = likelihood(tables), []
+    for chains in (2, 64):
+        program = lowered(built, chains).compile()
+        exchanges.append(len(re.findall(COLLECTIVE, program.as_text())))
+        values, _ = program(built, le.stack([PARAMS] * chains))
+        assert_close(values, np.full(chains, gaussian_reference(tables, PARAMS)))
+    assert exchanges == [0, 1]
 
 
 @pytest.mark.cpu_only

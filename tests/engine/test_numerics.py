@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from likelihood_engine._engine import numerics
+from likelihood_engine._engine.segments import over_run
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -25,3 +26,21 @@ def test_logaddexp_at_infinities():
     values, slopes = jax.vmap(jax.value_and_grad(numerics.logaddexp, (0, 1)))(a, b)
     np.testing.assert_allclose(values, np.logaddexp(a, b))
     np.testing.assert_allclose(slopes, [[0.5, 0, 0.5], [0.5, 1, 0.5]])
+
+
+def test_derivatives_of_a_division():
+    x, y = np.random.default_rng(0).normal(size=(2, 50))
+    slopes = jax.vmap(jax.grad(numerics.divide, (0, 1)))(x, y)
+    np.testing.assert_allclose(slopes, [1 / y, -x / y**2], rtol=1e-14)
+    np.testing.assert_allclose(jax.vmap(jax.hessian(numerics.divide, 1))(x, y), 2 * x / y**3)
+
+
+@pytest.mark.parametrize(("count", "scatter"), [(10, True), (500, True), (5000, False)])
+def test_sums_and_maxima_over_runs(count, scatter):
+    random = np.random.default_rng(count)
+    values, labels = random.normal(size=count), np.cumsum(random.uniform(size=count) < 0.2)
+    labels -= labels[0]
+    starts = np.flatnonzero(np.diff(labels, prepend=-1))
+    for kind, combine in [("sum", np.add), ("max", np.maximum)]:
+        result = jax.jit(over_run, static_argnums=(0, 3))(kind, values, labels, scatter)
+        np.testing.assert_allclose(result, combine.reduceat(values, starts)[labels], atol=1e-13)

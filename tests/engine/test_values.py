@@ -25,7 +25,9 @@ def power(a, x):
 @pytest.mark.parametrize(
     ("seed", "data", "chains", "time", "budget"), [(0, 3, 1, None, 12_000), (1, 4, 2, 2.5, None)]
 )
-def test_random_catalogues_match_numpy(kernel, seed, data, chains, time, budget):
+def test_random_catalogues_match_numpy(request, kernel, seed, data, chains, time, budget):
+    if budget is None:
+        request.getfixturevalue("planned_as_for_a_gpu")
     random = np.random.default_rng(seed)
     counts = [*random.integers(1, 40, 60), 900, *random.integers(1, 9, 30)]
     tables, found = ragged(counts, seed), random.normal(0, 2, 700)
@@ -61,6 +63,15 @@ def test_random_catalogues_match_numpy(kernel, seed, data, chains, time, budget)
         log_xi, _, n_eff = terms(gaussian_numpy(p, found) - drawn, 2000)
         assert_close([parts.log_selection, parts.selection_n_eff], [log_xi, n_eff])
         assert parts.names == tuple(names)
+
+
+def test_walkers_that_begin_and_end_anywhere_in_an_event(planned_as_for_a_gpu):
+    counts = [*np.random.default_rng(2).integers(1, 30, 40), 2000, 3, 700]
+    # Rising weights make each walker raise its shift again and again.
+    tables = [np.sort(x) for x in ragged(counts)]
+    point, built = {"mu": 3.0, "sigma": 0.1}, likelihood(tables, lambda p, x: gaussian(p, x))
+    expected = lambda p: reference([gaussian_numpy(p, x) for x in tables])[0]  # noqa: E731
+    assert_close(jax.value_and_grad(built)(point), (expected(point), slopes(expected, point, 1e-5)))
 
 
 def test_padded_rows():
@@ -120,3 +131,9 @@ def test_float32_with_weights_far_outside_its_range(kernel):
     assert_close((value, gradient), (expected(PARAMS), slopes(expected, PARAMS)), 1e-5)
     with pytest.raises(TypeError, match="jax_enable_x64 has changed"):
         built(PARAMS)
+
+
+def test_float32_does_not_drift_over_many_events():
+    with jax.enable_x64(False):
+        value = likelihood(np.ones((50_000, 1)), lambda a, x: a * x, 1.0, mesh=mesh(1))(0.1)
+    assert_close(value, 5000, 1e-6)

@@ -57,6 +57,12 @@ def test_gwtc3_reference_values_and_gradient(catalogue):
         assert_close(slope, (above - below) / 2e-6, 1e-5)
 
 
+def test_gwtc3_compiles_to_one_loop_and_its_gradient_has_no_scatter():
+    built = workloads.simulated("gwtc3", 2, 64).likelihood(mesh=mesh(1))
+    assert "compiled loop" in repr(built)
+    assert "scatter" not in jax.jit(jax.grad(built)).lower(A).as_text()
+
+
 def test_gwtc4_reference_value(catalogue):
     work = workloads.Workload(
         gw.gwtc4, GWTC4_POINT, catalogue.events, catalogue.found, catalogue.generated

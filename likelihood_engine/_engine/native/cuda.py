@@ -14,6 +14,8 @@ _OLDEST_CAPABILITY = 70
 """The first with an instruction that finds the lanes which hold the same value."""
 _NEWEST_TARGET = 80
 """The driver compiles code for an older card to suit a newer one."""
+_MOST_REGISTERS = {4: 96, 8: 168}
+"""By a float's bytes. A long model then spills a little, but more warps run at once."""
 _KERNEL_REGISTERS, _CARD_SIZES = 4, (16, 39, 82)
 """The driver's codes. The last three: processors, and the threads and registers of each."""
 _LAUNCH_FAILED = ctypes.create_string_buffer(b"likelihood-engine could not launch its GPU kernel")
@@ -58,7 +60,8 @@ class Cuda:
         with out.when(out.let(f"icmp ult i64 {walker}, {given.walkers}")):
             walk.start(chain, walker)
             walk.advance(chain, walker, *walk.rows_of(walker))
-        return out.function(f"ptx_kernel void @walk({given.signature}) convergent")
+        limit = f'"nvvm.maxnreg"="{_MOST_REGISTERS[walk.dtype.itemsize]}"'
+        return out.function(f"ptx_kernel void @walk({given.signature}) convergent {limit}")
 
     def assembly(self, text: str) -> str:
         import llvmlite.binding as llvm

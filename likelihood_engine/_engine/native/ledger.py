@@ -16,9 +16,10 @@ class Ledger(NamedTuple):
     excess: Any
     """What rounding has added to ``log_z``, which float32 would feel over many events."""
     variance: Any
-    first: Sums
+    first: Any
     first_count: Any
-    open: Sums
+    open: Any
+    """Like ``first``, a ``Sums``: of numbers, or of the names that the loop's text gives them."""
 
     @classmethod
     def blank(cls, dtype: Any) -> "Ledger":
@@ -30,8 +31,8 @@ class Ledger(NamedTuple):
         return jax.tree.unflatten(_TREE, numbers)
 
 
-_TREE = jax.tree.structure(Ledger.blank(np.float32))
-LEDGER_SIZE = _TREE.num_leaves
+_LEAVES, _TREE = jax.tree.flatten(Ledger.blank(np.float32))
+LEDGER_SIZE = len(_LEAVES)
 
 
 class Closing(NamedTuple):

@@ -50,9 +50,8 @@ class Walk:
         self.given = Operands.named(len(model.stored))
         self.out, self.dtype, self.real = team.out, team.dtype, scalar_type(team.dtype)
         self.vector, self.single = self.out.vector(self.dtype), self.out.single()
-        self.log_weight, self.found = (
-            self.program.results if moments else (self.program.results, None)
-        )
+        results: Any = self.program.results if moments else (self.program.results, None)
+        self.log_weight, self.found = results
         self.direct = _places_of_slopes(model, self.found.direct) if moments else {}
 
         def registers(count: int) -> list[str]:
@@ -256,5 +255,5 @@ class Walk:
                 if target < self.moments:
                     term = out.let(f"fmul contract {real} {factor}, {values[source]}")
                     out.update("fadd", real, self._slope(state, group, target, entry), term)
-            for source in sources:
-                out.store(real, "0.0", source)
+            for place in sources:
+                out.store(real, "0.0", place)

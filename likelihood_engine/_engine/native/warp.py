@@ -115,11 +115,10 @@ class Warp:
         leads = out.let(f"icmp eq i32 {self._lowest(peers)}, {self._lane}")
         for variable, (table, _) in zip(sums, terms):
             with out.when(leads):
-                self._add(out.address(table, real, position), out.load(real, variable))
+                out.update(
+                    "fadd", real, out.address(table, real, position), out.load(real, variable)
+                )
             self._meet()  # The tables may overlap.
-
-    def _add(self, place: str, value: str) -> None:
-        self.out.update("fadd", self._real, place, value)
 
     def _lowest(self, lanes: str) -> str:
         """The first lane of a set, or 32 if it is empty."""
