@@ -15,9 +15,16 @@ import numpy as np
 from likelihood_engine._engine.mesh import offer_all_cores
 
 from . import timing, workloads
-from .rivals import DESIGNS
+from .rivals import DESIGNS, Design
 
 Row = dict[str, Any]
+_COLUMNS = {key: key for key in ("workload", "precision", "quantity", "chains", "design")} | {
+    "ms": "ms a call",
+    "ns": "ns per sample and chain",
+    "ratio": "time over ours",
+    "compile_s": "compile (s)",
+    "scratch_mb": "scratch (MB)",
+}
 
 
 def _tolerance(design: str, precision: str, work: workloads.Workload, value: float) -> float:
@@ -26,55 +33,64 @@ def _tolerance(design: str, precision: str, work: workloads.Workload, value: flo
     return rounding + (2e-3 * len(work.events) if design == "gwpopulation" else 0)
 
 
-def measure(name: str, work: workloads.Workload, case: Row, seconds: float) -> Iterator[Row]:
+def _prepare(design: Design, batch: Any, gradient: bool, copies: int) -> tuple[Row, Any]:
+    """What is known before timing, and the call to time if it fits in memory."""
+    function, data = design
+    row: Row = {}
+    try:
+        program, row["compile_s"] = timing.compile_batched(function, batch, data, gradient)
+        scratch = program.memory_analysis().temp_size_in_bytes
+        row["scratch_mb"] = scratch / 1e6
+        if scratch * copies > timing.free_bytes():
+            return row, None
+        call = functools.partial(
+            program, jax.device_put(batch, program.input_shardings[0][0]), data
+        )
+        return row | {"value": float(jax.tree.leaves(call())[0][0])}, call
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return row, None
+
+
+def measure(work: workloads.Workload, case: Row, seconds: float) -> Iterator[Row]:
     designs = {}
-    for design in ["engine", *case["rivals"]]:
+    for name in ["engine", *case["rivals"]]:
         try:
-            designs[design] = DESIGNS[design](work)
+            if design := DESIGNS[name](work):
+                designs[name] = design
         except ImportError:
-            print(f"{design} is not installed, and is left out.")
+            print(f"{name} is not installed, and is left out.")
     for chains, quantity in itertools.product(case["chains"], case["quantities"]):
         batch, rows, calls = timing.batch_of(work.params, chains), {}, {}
-        for design, (function, data) in ((d, x) for d, x in designs.items() if x):
-            program, compiling = timing.compile_batched(
-                function, batch, data, quantity == "gradient"
-            )
-            scratch = program.memory_analysis().temp_size_in_bytes
-            rows[design] = {
-                "workload": name,
-                "precision": case["precision"],
-                "chains": chains,
-                "quantity": quantity,
-            }
-            rows[design] |= {"design": design, "compile_s": compiling, "scratch_mb": scratch / 1e6}
-            sharing = (
-                jax.device_count() if design == "naive" and jax.default_backend() == "cpu" else 1
-            )
-            if scratch * sharing > timing.free_bytes():
-                continue
-            calls[design] = functools.partial(
-                program, jax.device_put(batch, program.input_shardings[0][0]), data
-            )
-            rows[design]["value"] = value = float(jax.tree.leaves(calls[design]())[0][0])
-            ours = rows["engine"]["value"]
-            if not abs(value - ours) <= _tolerance(design, case["precision"], work, ours):
-                raise SystemExit(f"On {name}, {design} gives {value} and the engine {ours}.")
+        for name, design in designs.items():
+            # CPU devices share one memory, and only this rival has much scratch on each.
+            copies = jax.device_count() if (name, jax.default_backend()) == ("naive", "cpu") else 1
+            rows[name], call = _prepare(design, batch, quantity == "gradient", copies)
+            if call:
+                calls[name], value, ours = call, rows[name]["value"], rows["engine"]["value"]
+                if not abs(value - ours) <= _tolerance(name, case["precision"], work, ours):
+                    raise SystemExit(f"In {case}, {name} gives {value} and the engine {ours}.")
         times = timing.interleaved(calls, seconds)
-        for design, row in rows.items():
-            if design in times:
-                row |= {
-                    "ns": 1e9 * times[design] / chains / work.samples,
-                    "ratio": times[design] / times["engine"],
-                }
-            yield row
+        for name, taken in times.items():
+            rows[name] |= {
+                "ms": 1e3 * taken,
+                "ns": 1e9 * taken / chains / work.samples,
+                "ratio": taken / times["engine"],
+            }
+        shared = {key: case[key] for key in ("workload", "precision")}
+        shared |= {"quantity": quantity, "chains": chains}
+        yield from (shared | {"design": name} | row for name, row in rows.items())
 
 
 def line(row: Row) -> str:
-    speed = f"{row['ns']:.4g} | {row['ratio']:.2f}" if "ns" in row else "does not fit | "
-    case = " | ".join(
-        str(row[key]) for key in ("workload", "precision", "quantity", "chains", "design")
-    )
-    return f"| {case} | {speed} | {row['compile_s']:.1f} | {row['scratch_mb']:.3g} |"
+    def cell(key: str) -> str:
+        value = row.get(key, "does not fit" if key == "ms" else "")
+        if isinstance(value, str):
+            return value
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+    return f"| {' | '.join(map(cell, _COLUMNS))} |"
 
 
 def plot(rows: list[Row], path: pathlib.Path) -> None:
@@ -117,17 +133,13 @@ def main() -> None:
     arguments = parser.parse_args()
     config = tomllib.loads(arguments.config.read_text())
     offer_all_cores()
-    cases = config["cases"]
+    cases = config["cases"]["cpu" if jax.default_backend() == "cpu" else "gpu"]
     if arguments.full:
         grid = itertools.product(config["workloads"], ["float64", "float32"])
         cases = [
             config["full"] | {"workload": name, "precision": precision} for name, precision in grid
         ]
-    lines = [
-        "| workload | precision | quantity | chains | design | ns per sample and chain | time "
-        "over ours | compile (s) | scratch (MB) |",
-        "|---" * 9 + "|",
-    ]
+    lines = [line(_COLUMNS), "|---" * len(_COLUMNS) + "|"]
     print(timing.machine(), *lines, sep="\n")
     arguments.output.mkdir(parents=True, exist_ok=True)
     rows = []
@@ -140,7 +152,7 @@ def main() -> None:
             continue
         jax.config.update("jax_enable_x64", case["precision"] == "float64")
         work = workloads.simulated(**sizes) if sizes else workloads.real(arguments.data)
-        for row in measure(name, work, case, config["seconds"]):
+        for row in measure(work, case, config["seconds"]):
             rows.append(row)
             print(line(row), flush=True)
         record = {"format_version": 1, "machine": timing.machine(), "rows": rows}

@@ -6,6 +6,7 @@ import pathlib
 import platform
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -80,4 +81,5 @@ def machine() -> dict[str, Any]:
         "cores": usable_cores(),
         "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         "jax": jax.__version__,
+        "kernel": "compiled loop" if find_spec("llvmlite") else "portable: install llvmlite",
     }
