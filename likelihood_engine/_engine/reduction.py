@@ -127,35 +127,36 @@ class Reducer:
         state = sweep(plan, prepared, rows)
         return state._replace(slopes=jax.vmap(jax.vmap(pull_back))(state.slopes)[0])
 
+    def _whole(self, state: State, label: jax.Array) -> Sums:
+        """The sums over all devices of this one's first event, its open one, and the injections."""
+        if self.mesh.shape[DATA] == 1:
+            return Sums(*(jnp.stack([x, y, y], axis=1) for x, y in zip(state.first, state.open)))
+        # Two entries a device. Labels travel as floats, split so that float32 holds them exactly.
+        dtype, chains = state.totals.dtype, len(state.totals)
+        halves = [jnp.tile(half.astype(dtype), (chains, 1)) for half in divmod(label, 4096)]
+        mine = jnp.stack([*(jnp.stack(x, axis=1) for x in zip(state.first, state.open)), *halves])
+        everyone = lax.all_gather(mine, DATA, axis=2, tiled=True)
+        labels = everyone[3, 0].astype(jnp.int32) * 4096 + everyone[4, 0].astype(jnp.int32)
+        wanted = jnp.append(label, jnp.int32(self.events))
+        matches, parts = wanted[None, :, None] == labels[None, None], Sums(*everyone[:3, :, None])
+        shift = jnp.where(matches, parts.shift, jnp.finfo(dtype).min).max(axis=2)
+        scale = jnp.exp(parts.shift - shift[..., None])
+        first = jnp.where(matches, scale * parts.first, 0).sum(axis=2)
+        return Sums(shift, first, jnp.where(matches, scale**2 * parts.second, 0).sum(axis=2))
+
     def _join(self, state: State, rows: Rows) -> Reduced:
         """This device's share of the results, once events that span devices are made whole."""
-        chains = len(state.totals)
-        # Two entries a device. Labels travel as floats, split so that float32 holds them exactly.
         label = jnp.stack([rows.event[0], rows.event[-1]])
-        halves = [
-            jnp.tile(half.astype(rows.ending.dtype), (chains, 1)) for half in divmod(label, 4096)
-        ]
-        mine = jnp.stack([*(jnp.stack(x, axis=1) for x in zip(state.first, state.open)), *halves])
-        alone = self.mesh.shape[DATA] == 1
-        everyone = mine if alone else lax.all_gather(mine, DATA, axis=2, tiled=True)
-        labels = everyone[3, 0].astype(jnp.int32) * 4096 + everyone[4, 0].astype(jnp.int32)
-        leads = True if alone else lax.axis_index(DATA) == 0
-        wanted = jnp.append(label, jnp.int32(self.events))
-        matches = wanted[:, None] == labels[None, :]
+        leads = self.mesh.shape[DATA] == 1 or lax.axis_index(DATA) == 0
 
-        def join(state: State, parts: Sums) -> Reduced:
-            # Entries: the first event, the open one, and the injections.
-            lowest = jnp.finfo(parts.shift.dtype).min
-            shift = jnp.where(matches, parts.shift[None], lowest).max(axis=1)
-            scale = jnp.exp(parts.shift[None] - shift[:, None])
-            first = jnp.where(matches, scale * parts.first[None], 0).sum(axis=1)
-            second = jnp.where(matches, scale**2 * parts.second[None], 0).sum(axis=1)
-            whole = Sums(shift, first, second)
+        def join(state: State, whole: Sums) -> Reduced:
             ended = Sums(*(x[0] for x in whole)).terms(state.first_count)
             injections = jnp.where(leads, jnp.stack([whole.log_sum[2], whole.concentration[2]]), 0)
             factors = whole.slope_factors()
             of_first, of_open = (
-                combine(scaled(factors[:, i], jnp.exp(sums.shift - shift[i])), state.slopes[group])
+                combine(
+                    scaled(factors[:, i], jnp.exp(sums.shift - whole.shift[i])), state.slopes[group]
+                )
                 for i, (group, sums) in enumerate([(FIRST, state.first), (OPEN, state.open)])
             )
             is_event = label[1] < self.events
@@ -167,7 +168,7 @@ class Reducer:
                 state.per_event + jnp.where(is_first[None], ended[:, None], 0),
             )
 
-        return _each(join, state, Sums(*everyone[:3]))
+        return _each(join, state, self._whole(state, label))
 
     def _sum_devices(self, share: Reduced, lane: Any, lanes: int) -> Reduced:
         """Add the devices' shares, and line up the lanes' chains, in one exchange."""
