@@ -56,8 +56,20 @@ class Op:
         return list(result) if primitive.multiple_results else [result]
 
 
+def function_name(equation: JaxprEqn) -> str:
+    """The primitive's name, or for a call that of JAX's own function. A user's has none."""
+    body = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}.get(equation.primitive.name)
+    if body is None:
+        return equation.primitive.name
+    info = equation.params[body].jaxpr.debug_info
+    return info.func_name if (info.func_filename or "").startswith(jax.__path__[0]) else ""
+
+
 class Graph:
-    """Builds values, inlining nested ``jit`` calls and sharing repeated work."""
+    """Builds values, inlining nested ``jit`` calls and sharing repeated work.
+
+    A search stays whole for ``rewrites`` to find, as do functions with derivatives of their own.
+    """
 
     def __init__(self, keep_derivative_rules: bool = True) -> None:
         self._calls = {"jit": "jaxpr"}
@@ -83,7 +95,8 @@ class Graph:
 
         for equation in jaxpr.eqns:
             operands = [read(atom) for atom in equation.invars]
-            if body := self._calls.get(equation.primitive.name):
+            body = self._calls.get(equation.primitive.name)
+            if body and function_name(equation) != "searchsorted":
                 results = self.inline(equation.params[body], operands)
             else:
                 results = self.apply(equation, operands)

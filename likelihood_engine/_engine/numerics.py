@@ -37,7 +37,7 @@ def log(x: jax.Array) -> jax.Array:
     return jnp.where((x > 0) & (x < jnp.inf), result, special)
 
 
-def _polynomial(x: jax.Array, coefficients: Sequence[float]) -> jax.Array:
+def polynomial(x: jax.Array, coefficients: Sequence[float]) -> jax.Array:
     """Estrin's scheme, whose chain of dependent operations is much shorter than Horner's."""
     terms: list[Any] = list(coefficients)
     while len(terms) > 1:
@@ -46,7 +46,7 @@ def _polynomial(x: jax.Array, coefficients: Sequence[float]) -> jax.Array:
     return terms[0]
 
 
-def _economised(series: Sequence[float], low: float, high: float, dtype: Any) -> list[float]:
+def economised(series: Sequence[float], low: float, high: float, dtype: Any) -> list[float]:
     """The shortest polynomial that equals a power series on a range, to rounding."""
     power = np.polynomial.Polynomial(series)
     short = power.convert(domain=[low, high], kind=np.polynomial.Chebyshev)
@@ -56,17 +56,17 @@ def _economised(series: Sequence[float], low: float, high: float, dtype: Any) ->
 
 @functools.cache
 def _atanh_series(largest: float, dtype: Any) -> list[float]:
-    return _economised([2 / (2 * n + 1) for n in range(20)], 0, largest**2, dtype)
+    return economised([2 / (2 * n + 1) for n in range(20)], 0, largest**2, dtype)
 
 
 @functools.cache
 def _expm1_series(dtype: Any) -> list[float]:
-    return _economised([1 / math.factorial(n + 1) for n in range(16)], -0.35, 0.35, dtype)
+    return economised([1 / math.factorial(n + 1) for n in range(16)], -0.35, 0.35, dtype)
 
 
 def _twice_atanh(top: jax.Array, bottom: jax.Array, largest: float) -> jax.Array:
     s = top * (1 / bottom)  # A GPU takes a slow path to divide zero.
-    return s * _polynomial(s * s, _atanh_series(largest, s.dtype))
+    return s * polynomial(s * s, _atanh_series(largest, s.dtype))
 
 
 def _split_exp(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -78,7 +78,7 @@ def _split_exp(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     whole = shifted - magic
     rest = x - whole * _LN2_HIGH - whole * _LN2_LOW
     bits = lax.bitcast_convert_type(shifted, _bits(0, x.dtype).dtype) << info.nmant
-    return lax.bitcast_convert_type(bits, x.dtype), rest * _polynomial(rest, _expm1_series(x.dtype))
+    return lax.bitcast_convert_type(bits, x.dtype), rest * polynomial(rest, _expm1_series(x.dtype))
 
 
 def _saturated(x: jax.Array, result: jax.Array, least: float) -> jax.Array:

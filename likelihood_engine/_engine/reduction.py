@@ -35,8 +35,23 @@ class Reduced(NamedTuple):
 
 
 def on_mesh(function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> Any:
-    # The check of varying axes would refuse loops in a model, and move sums into the scan.
-    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+    """``shard_map``. JAX 0.11 crashes on an empty argument, so one gets in with a stand-in."""
+
+    def stand_in(x: jax.Array) -> jax.Array:
+        return x if x.size else jnp.zeros([max(length, 1) for length in x.shape], x.dtype)
+
+    def emptied(x: jax.Array, given: jax.Array) -> jax.Array:
+        return x if given.size else x[tuple(slice(length) for length in given.shape)]
+
+    def call(*given: Any) -> Any:
+        def body(*arguments: Any) -> Any:
+            return function(*jax.tree.map(emptied, arguments, given))
+
+        # The check of varying axes would refuse loops in a model, and move sums into the scan.
+        mapped = jax.shard_map(body, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+        return mapped(*jax.tree.map(stand_in, given))
+
+    return call
 
 
 def map_rows(function: Callable[..., Any], arrays: list[jax.Array], block_rows: int) -> Any:

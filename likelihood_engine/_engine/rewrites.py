@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from . import numerics
-from .graph import Depends, Graph, Op, Value, schedule
+from .graph import Depends, Graph, Op, Value, function_name, schedule
 
 # One unit of rounding in an input of these can change the result by a whole step.
 _STEPS = {"eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "round", "sign", "rem"}
@@ -20,10 +20,13 @@ _CPU_FORMS = _FORMS | {"log": numerics.log, "log1p": numerics.log1p}
 
 def optimise(graph: Graph, output: Value, on_cpu: bool) -> Value:
     """An equivalent of ``output`` with less work that depends on both parameters and data."""
+    output = _rebuild(graph, output, functools.partial(_unrolled_search, graph))
     ops = schedule([output])
     exact = set(schedule(value for op in ops if _is_step(op) for value in op.inputs))
 
     def substitute(op: Op, inputs: Sequence[Value]) -> Value | None:
+        if not all(value.is_real for value in op.outputs):
+            return None
         form = None if op in exact else _cheaper_form(op, on_cpu)
         if op.name == "div" and op.inputs[1].differentiable:
             form = form or numerics.divide
@@ -42,23 +45,46 @@ def _rebuild(
     new: dict[Value, Value] = {}
     for op in schedule([output]):
         inputs = [new.get(value, value) for value in op.inputs]
-        in_loop = all(value.depends == Depends.BOTH and value.is_real for value in op.outputs)
+        in_loop = all(value.depends == Depends.BOTH for value in op.outputs)
         replacement = replace(op, inputs) if in_loop else None
         results = [replacement] if replacement else graph.apply(op.equation, inputs)
         new.update(zip(op.outputs, results))
     return new.get(output, output)
 
 
-def _function_name(op: Op) -> str:
-    """The primitive's name, or that of one of JAX's own functions with a custom derivative."""
-    if op.name != "custom_jvp_call":
-        return op.name
-    info = op.equation.params["call_jaxpr"].jaxpr.debug_info
-    return info.func_name if (info.func_filename or "").startswith(jax.__path__[0]) else ""
+def _unrolled_search(graph: Graph, op: Op, inputs: Sequence[Value]) -> Value | None:
+    """``searchsorted``, on which ``interp`` and ``digitize`` rest, as lookups with no loop."""
+    if function_name(op.equation) != "searchsorted" or len(inputs) != 2:
+        return None
+    table, key = (value.aval for value in inputs)
+    comparable = table.dtype == key.dtype or (inputs[1].is_real and not inputs[0].is_real)
+    if key.shape or not table.shape[0] or not comparable:
+        return None
+    with jax.ensure_compile_time_eval():  # The call does not show its side, but a tie does.
+        (tie,) = op(jnp.zeros(table.shape, table.dtype), jnp.zeros((), key.dtype))
+        from_the_right = bool(tie)
+
+    def bisect(table: jax.Array, key: jax.Array) -> jax.Array:
+        table = lax.stop_gradient(table).astype(key.dtype)
+        low, high = jnp.int32(0), jnp.int32(len(table))
+        for _ in range(len(table).bit_length()):
+            middle = lax.shift_right_logical(low + high, jnp.int32(1))
+            entry = lax.dynamic_index_in_dim(
+                table, middle, keepdims=False, allow_negative_indices=False
+            )
+            # NaN sorts last.
+            if from_the_right:
+                before = (key < entry) | ((entry != entry) & (key == key))
+            else:
+                before = (key <= entry) | (entry != entry)
+            low, high = jnp.where(before, low, middle), jnp.where(before, middle, high)
+        return high.astype(tie.dtype)
+
+    return graph.trace(bisect, *inputs)
 
 
 def _cheaper_form(op: Op, on_cpu: bool) -> Callable[..., Any] | None:
-    name, depends = _function_name(op), [value.depends for value in op.inputs]
+    name, depends = function_name(op.equation), [value.depends for value in op.inputs]
     if not all(value.is_real for value in op.inputs):
         return None
     if name == "div" and depends[1] != Depends.BOTH:
@@ -97,7 +123,9 @@ def _regroup_sums(graph: Graph, output: Value, exact: set[Op]) -> Value:
     terms_of: dict[Value, list[tuple[bool, Value]]] = {}
 
     def regroup(op: Op, inputs: Sequence[Value]) -> Value | None:
-        is_sum = op.name in ("add", "sub") and op.outputs[0].aval.shape == ()
+        is_sum = (
+            op.name in ("add", "sub") and op.outputs[0].aval.shape == () and op.outputs[0].is_real
+        )
         if not is_sum or op in exact or all(v.depends != Depends.BOTH for v in inputs):
             return None
         terms = []

@@ -50,6 +50,13 @@ def test_scratch_under_a_nested_vmap():
 
 
 @pytest.mark.cpu_only
+def test_no_empty_array_enters_the_shard_map():
+    text = lowered(likelihood(np.zeros((4, 64)), mesh=mesh(2)), 2).as_text()
+    (entry,) = (line for line in text.splitlines() if "sdy.manual_computation" in line)
+    assert "x0x" not in entry  # JAX 0.11 would crash.
+
+
+@pytest.mark.cpu_only
 def test_chains_are_shared_out_over_their_axis():
     built = likelihood(np.zeros((4, 64)), mesh=mesh(1, chains=8))
     assert re.search(r"f64\[3,\d+,\d+\]\S* custom-call", lowered(built, 21).compile().as_text())

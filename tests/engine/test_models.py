@@ -48,8 +48,9 @@ def arithmetic(p, s):
     a, b, x = p["a"], p["b"], s["x"]
     terms = [
         x**-a + (x - 1) ** lax.stop_gradient(jnp.round(a)) + (a * x) ** (b * x) + (a + x) ** -2,
-        stats.beta.logpdf(x, a, b) + jnp.logaddexp(a * x, b / x) + jnp.log1p(a * x),
+        stats.beta.logpdf(x, a, b) + jnp.logaddexp(a * x, b / x) + jnp.log1p(jnp.log2(1 + a * x)),
         jnp.tanh(a - 2 * x) + jax.nn.sigmoid(b * x) + jnp.expm1(-a * x) + lax.rsqrt(a + x),
+        special.log_ndtr(a - 4 * x) + special.erf(b * x) + jnp.sin(9 * a * x) * jnp.cos(b - x),
         jnp.clip(a * x, 0.3, b) + jnp.abs(b - x) * jnp.sign(a - 2 * x) + jnp.floor(9 * x / a),
         jnp.where(s["flag"], a * s["kind"], b)
         + jnp.max(a * s["v"])
@@ -61,6 +62,8 @@ def arithmetic(p, s):
 def lookups(p, s):
     return (
         jnp.interp(s["x"], np.linspace(0, 1, 70), p["table"])
+        + jnp.interp(s["x"] * p["a"], p["b"] * np.linspace(0, 1.5, 70), p["table"])
+        + p["table"][jnp.digitize(s["x"] * 9 * p["a"], np.arange(12))]
         + p["table"][(s["x"] * 40 * p["a"]).astype(int)] * p["b"]
         + jnp.sum(p["grid"][s["kind"]] * s["x"])
         + jnp.take(p["table"], 40 * s["kind"], fill_value=0.5)
@@ -86,6 +89,19 @@ def test_lookups_compile_in_float32():
             assert "compiled loop" in repr(built)
             value = built(PARAMS)
     assert_close(value, expected, 1e-5)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_search_with_ties_and_nan(side):
+    table = np.array([-np.inf, -1.0, 0.0, 0.0, 0.0, 2.0, 2.0, np.inf, np.nan])
+    x = np.array([-np.inf, -3.0, -1.0, -0.0, 0.0, 1.0, 2.0, 3.0, np.inf, np.nan])
+
+    def model(a, index):
+        return jnp.searchsorted(table, a * jnp.asarray(x)[index], side=side).astype(float)
+
+    built = likelihood(np.arange(len(x))[:, None], model, 1.0)
+    assert "compiled loop" in repr(built)
+    assert_close(built.diagnostics(1.0).event_log_likelihood, np.searchsorted(table, x, side))
 
 
 def test_products_and_large_work_on_data_alone():

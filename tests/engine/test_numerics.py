@@ -1,8 +1,11 @@
+import math
+
 import jax
 import numpy as np
 import pytest
 
 from likelihood_engine._engine import numerics
+from likelihood_engine._engine.native import special
 from likelihood_engine._engine.segments import over_run
 
 
@@ -44,3 +47,21 @@ def test_sums_and_maxima_over_runs(count, scatter):
     for kind, combine in [("sum", np.add), ("max", np.maximum)]:
         result = jax.jit(over_run, static_argnums=(0, 3))(kind, values, labels, scatter)
         np.testing.assert_allclose(result, combine.reduceat(values, starts)[labels], atol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["erf", "erfc", "sin", "cos"])
+def test_special_functions_are_as_accurate_as_their_argument(name, dtype):
+    random, info = np.random.default_rng(0), np.finfo(dtype)
+    sizes = np.concatenate([10 ** random.uniform(-20, 3, 4000), random.uniform(0, 6, 4000)])
+    x = np.concatenate([sizes, -sizes, [0, np.pi, np.inf, -np.inf, np.nan]]).astype(dtype)
+    exact = np.vectorize(getattr(math, name)) if "erf" in name else getattr(np, name)
+    with np.errstate(all="ignore"):
+        expected = exact(x.astype(np.float64))
+    actual = np.asarray(jax.jit(getattr(special, name))(x))
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
+    # Half a rounding of x moves erfc by x^2 roundings.
+    roundings = 6 + (np.clip(x, 0, 30) ** 2 if name == "erfc" else 0)
+    assert not (
+        np.abs(actual - expected) > roundings * info.eps * np.abs(expected) + 3 * info.tiny
+    ).any()

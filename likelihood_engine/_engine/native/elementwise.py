@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from .. import numerics
+from . import special
 from .ir import Unsupported, Writer
 
 # Instructions for floats, signed integers and unsigned integers or booleans.
@@ -65,11 +66,18 @@ COMPOSITE: dict[str, Callable[..., Any]] = {
     "exp": lambda x, **_: numerics.exp(x),
     "expm1": lambda x, **_: numerics.expm1(x),
     "log": _log,
+    "log2": lambda x, **_: _log(x) / math.log(2),
+    "fmuladd": lambda x, y, z: x * y + z,
     "log1p": lambda x, **_: numerics.log1p(x),
     "logistic": lambda x, **_: 1 / (1 + numerics.exp(-x)),
     "tanh": _tanh,
+    "erf": special.erf,
+    "erfc": special.erfc,
+    "sin": lambda x, **_: special.sin(x),
+    "cos": lambda x, **_: special.cos(x),
     "pow": _pow,
     "integer_pow": _integer_pow,
+    "polynomial": lambda x, *terms, **_: functools.reduce(lambda y, c: y * x + c, terms[::-1]),
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "rsqrt": lambda x, **_: 1 / lax.sqrt(x),
@@ -97,6 +105,8 @@ def instruction(out: Writer, name: str, dtypes: list[Any], result: Any, *operand
         return out.select(in_range, shifted, out.constant(0, dtype), dtype)
     if name in _INTRINSICS and is_real:
         return out.intrinsic(_INTRINSICS[name], kind, dtype, f"{kind} {x}")
+    if name == "fma":
+        return out.intrinsic(name, kind, dtype, *(f"{kind} {x}" for x in operands))
     if name == "neg":
         return out.let(f"fneg {kind} {x}" if is_real else f"sub {kind} zeroinitializer, {x}")
     if name == "select_n" and dtype == np.bool_ and len(operands) == 3:

@@ -56,6 +56,7 @@ _REARRANGING: dict[str, Callable[..., Any]] = {
 _REDUCING = {f"reduce_{name}": name for name in ("max", "min", "and", "or")}
 _REDUCING |= {"reduce_sum": "add", "reduce_prod": "mul"}
 _COSTS = dict.fromkeys(["exp", "expm1", "log", "log1p", "logistic", "tanh", "pow"], 25)
+_COSTS |= {"sin": 25, "cos": 25, "erf": 80, "erfc": 70}
 _COSTS |= dict.fromkeys(["div", "sqrt", "rsqrt", "gather", "dynamic_slice"], 6)
 
 
@@ -146,6 +147,8 @@ class Translator:
         dtypes = [value.aval.dtype for value in op.inputs]
         if op.name in ("gather", "dynamic_slice"):
             return self._lookup(op, known)
+        if op.name == "jit":
+            raise Unsupported(f"this kind of {params['name']}")
         operands = [self._read(value, known) for value in op.inputs]
         if op.name in _REARRANGING:
             return _REARRANGING[op.name](*operands, **params)
