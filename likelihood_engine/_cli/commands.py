@@ -84,6 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
             attrs={"config": config.text, "paths": json.dumps(paths)},
             **options,
         )
+    if arguments.overwrite and processes.is_leader():
+        (arguments.output / _REPORT).unlink(missing_ok=True)  # It shows the replaced run.
     rows, stats = convergence.summarise(result), result["sample_stats"]
     _say(convergence.table(rows, truth))
     seconds, fewest = result.attrs["sampling_time"], min(row.effective for row in rows)

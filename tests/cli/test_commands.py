@@ -71,6 +71,8 @@ def test_run_killed_resumed_and_reported(config, tmp_path, capsys):
     assert "R-hat       true" in capsys.readouterr().out
     assert main(["report", str(whole)]) == 0
     assert "Predictive check</h2>" in (whole / "report.html").read_text()
+    assert main(["run", str(config), "--output", str(whole), "--no-report", "--overwrite"]) == 0
+    assert not (whole / "report.html").exists()
 
 
 def test_check_with_a_model_in_the_users_file(config, capsys):
