@@ -16,6 +16,8 @@ _NEWEST_TARGET = 80
 """The driver compiles code for an older card to suit a newer one."""
 _MOST_REGISTERS = {4: 96, 8: 168}
 """By a float's bytes. A long model then spills a little, but more warps run at once."""
+_LONG_MODEL = 200
+"""A shorter one gets no limit, which the driver would take as leave to use that many."""
 _KERNEL_REGISTERS, _CARD_SIZES = 4, (16, 39, 82)
 """The driver's codes. The last three: processors, and the threads and registers of each."""
 _LAUNCH_FAILED = ctypes.create_string_buffer(b"likelihood-engine could not launch its GPU kernel")
@@ -61,6 +63,7 @@ class Cuda:
             walk.start(chain, walker)
             walk.advance(chain, walker, *walk.rows_of(walker))
         limit = f'"nvvm.maxnreg"="{_MOST_REGISTERS[walk.dtype.itemsize]}"'
+        limit = limit if walk.model.loop_elements > _LONG_MODEL else ""
         return out.function(f"ptx_kernel void @walk({given.signature}) convergent {limit}")
 
     def assembly(self, text: str) -> str:
