@@ -54,7 +54,7 @@ def default_layout(work: int) -> Layout:
     # Unlike machines round differently, and only an exchange keeps their samplers in step.
     least_shared = max(2, 2 * worth * shards // work) if alone else 1
     # Copies of a shard stay together, so that a process reads only its own share.
-    return Layout(Mesh(devices.reshape(shards, -1).T, (CHAINS, DATA)), least_shared)
+    return Layout(Mesh(devices.reshape(shards, -1), (DATA, CHAINS)), least_shared)
 
 
 def adopt_mesh(mesh: Mesh) -> Mesh:
@@ -65,6 +65,9 @@ def adopt_mesh(mesh: Mesh) -> Mesh:
         )
     if CHAINS not in mesh.axis_names:
         return Mesh(mesh.devices.reshape(1, -1), (CHAINS, DATA))
+    # JAX lets two meshes meet only if their devices are in the same order.
+    if mesh.axis_names[-1] == CHAINS:
+        return Mesh(mesh.devices.reshape(-1, mesh.shape[CHAINS]), (DATA, CHAINS))
     devices = np.moveaxis(mesh.devices, mesh.axis_names.index(CHAINS), 0)
     return Mesh(devices.reshape(len(devices), -1), (CHAINS, DATA))
 

@@ -75,7 +75,7 @@ def _require_room(per_device: int, mesh: Mesh) -> None:
 def _distribute(build: Callable[[int], list[np.ndarray]], mesh: Mesh) -> list[jax.Array]:
     """Sharded arrays from this process's shards, only one of which is on the host at a time."""
     buffers: dict[int, list[jax.Array]] = {}
-    for shard, replicas in enumerate(mesh.devices.T):
+    for shard, replicas in enumerate(np.moveaxis(mesh.devices, mesh.axis_names.index(DATA), 0)):
         local = [device for device in replicas if device.process_index == jax.process_index()]
         arrays = build(shard) if local else []
         while arrays:

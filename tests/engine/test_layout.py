@@ -109,7 +109,19 @@ def test_walkers_fill_a_card_and_stay_within_the_budget(chains):
 @pytest.mark.cpu_only
 def test_default_meshes():
     shapes = [default_layout(work).mesh.devices.shape for work in (10**4, 10**5, 2**21, 10**8)]
-    assert shapes == [(1, 1), (8, 1), (4, 2), (1, 8)]
+    assert shapes == [(1, 1), (1, 8), (2, 4), (8, 1)]  # Shards by lanes.
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("given", [False, True])
+def test_both_axes_work_inside_the_users_own_mesh(given):
+    own = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("samples", "chains"))
+    tables = ragged([150_000, 70_001])
+    built = likelihood(tables, mesh=own if given else None)
+    assert "4 for chains x 2 for data" in repr(built)
+    with jax.set_mesh(own):
+        values = jax.jit(lambda whole, x: jax.vmap(whole)(x))(built, le.stack([PARAMS] * 5))
+    assert_close(values, np.full(5, gaussian_reference(tables, PARAMS)))
 
 
 @pytest.mark.cpu_only
