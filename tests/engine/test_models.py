@@ -112,6 +112,9 @@ def test_products_and_large_work_on_data_alone():
 def test_the_accelerator_path_has_no_scatter(kernel, planned_as_for_a_gpu):
     built = check(lookups, PARAMS)
     assert "scatter" not in jax.jit(jax.grad(built)).lower(PARAMS).as_text()
+    small = [{name: x[row : row + 2] for name, x in TABLES[2].items()} for row in range(60)]
+    many = likelihood(small, lambda p, s: p * s["x"], 1.0)
+    assert_close(many(1.0), sum(np.log(np.exp(table["x"]).mean()) for table in small))
 
 
 def test_switch_loop_and_numpyro():

@@ -23,10 +23,11 @@ def power(a, x):
 
 
 @pytest.mark.parametrize(
-    ("seed", "data", "chains", "time", "budget"), [(0, 3, 1, None, 12_000), (1, 4, 2, 2.5, None)]
+    ("seed", "data", "chains", "time", "budget", "as_gpu"),
+    [(0, 3, 1, None, 12_000, False), (1, 4, 2, 2.5, None, False), (1, 4, 2, 2.5, None, True)],
 )
-def test_random_catalogues_match_numpy(request, kernel, seed, data, chains, time, budget):
-    if budget is None:
+def test_random_catalogues_match_numpy(request, kernel, seed, data, chains, time, budget, as_gpu):
+    if as_gpu:
         request.getfixturevalue("planned_as_for_a_gpu")
     random = np.random.default_rng(seed)
     counts = [*random.integers(1, 40, 60), 900, *random.integers(1, 9, 30)]
