@@ -6,13 +6,13 @@ import pathlib
 import platform
 import time
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
 import jax
 import numpy as np
 
 from likelihood_engine._engine.mesh import usable_cores
+from likelihood_engine._engine.native import ffi
 
 _TURN_SECONDS = 0.1
 
@@ -81,5 +81,5 @@ def machine() -> dict[str, Any]:
         "cores": usable_cores(),
         "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         "jax": jax.__version__,
-        "kernel": "compiled loop" if find_spec("llvmlite") else "portable: install llvmlite",
+        "kernel": f"portable ({ffi.obstacle()})" if ffi.obstacle() else "compiled loop",
     }

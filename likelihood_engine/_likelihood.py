@@ -68,18 +68,18 @@ class Likelihood(eqx.Module):
         if not isinstance(events, Events):
             raise TypeError("events must be Events(tables, log_ref_prior=...), not bare tables.")
         catalogue = Catalogue(events, selection if isinstance(selection, Injections) else None)
-        offered = all_devices() if mesh is None else adopt_mesh(mesh)
+        mesh = None if mesh is None else adopt_mesh(mesh)
+        on_cpu = (all_devices() if mesh is None else mesh.devices).flat[0].platform == "cpu"
         with jax.set_mesh(None):
             with processes.failing_together():
                 formula = _formula(len(events), selection, poisson, max_variance, taper)
                 budget = None if memory_budget is None else positive(memory_budget, "memory_budget")
                 structure = Structure.of(params)
-                on_cpu = offered.devices.flat[0].platform == "cpu"
                 staged = StagedModel(model, structure, catalogue.shapes(), on_cpu)
                 catalogue.require_in_injections(staged.columns)
                 formula_digest = digest(_trace_formula(formula, structure))
             work = int(catalogue.counts.sum()) * staged.loop_elements
-            mesh, least_shared = default_layout(work) if mesh is None else (offered, 1)
+            mesh, least_shared = default_layout(work) if mesh is None else (mesh, 1)
             if jax.process_count() > 1:
                 settings = _settings(structure, formula)
                 processes.require_agreement(settings | {"the model": staged.digest})

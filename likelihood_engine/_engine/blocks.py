@@ -60,22 +60,22 @@ class BlockPlanner:
     def plan_walks(self, chains: int, rows: int, state_bytes: int, at_once: int) -> Block:
         """For the compiled loop: the chains of one launch, and the most rows of one walker."""
         walker_bytes = 3 * state_bytes + 512
-        budget = min(self.budget, self._cpu_budget) if self.on_cpu else self.budget
+        budget = self._block_budget
         together = _even_part(chains, budget // (self.chain_bytes + walker_bytes))
         fitting = (budget // together - self.chain_bytes) // walker_bytes
         walkers = min(fitting, _MOST_WALKERS, _filling(together, at_once))
         return Block(together, -(-rows // max(walkers, 1)))
 
     @property
-    def _cpu_budget(self) -> int:
+    def _block_budget(self) -> int:
+        if not self.on_cpu:
+            return self.budget
         # A large table's gradient is handled once a block, so the block must outweigh it.
-        return max(_CPU_BLOCK_BYTES, 64 * self.chain_bytes)
+        return min(self.budget, max(_CPU_BLOCK_BYTES, 64 * self.chain_bytes))
 
     def plan(self, chains: int, rows: int) -> Block:
-        if self.on_cpu:
-            budget, samples = min(self.budget, self._cpu_budget), _CPU_BLOCK_SAMPLES
-        else:
-            budget, samples = self.budget, _ACCELERATOR_BLOCK_SAMPLES
+        budget = self._block_budget
+        samples = _CPU_BLOCK_SAMPLES if self.on_cpu else _ACCELERATOR_BLOCK_SAMPLES
         rows_fitting = min(budget // self.scratch(Block(1, 1)), samples // self.width)
         together = max(_CPU_CHAINS_TOGETHER, rows_fitting // rows) if self.on_cpu else chains
         together = _even_part(chains, min(together, rows_fitting))

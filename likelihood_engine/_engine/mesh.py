@@ -35,9 +35,9 @@ def offer_all_cores() -> None:
                 jax.config.update("jax_num_cpu_devices", usable_cores())
 
 
-def all_devices() -> Mesh:
+def all_devices() -> np.ndarray:
     offer_all_cores()
-    return Mesh(np.array(jax.devices())[None], (CHAINS, DATA))
+    return np.array(jax.devices())
 
 
 def default_layout(work: int) -> Layout:
@@ -45,7 +45,7 @@ def default_layout(work: int) -> Layout:
 
     ``work`` is how many numbers are computed for one chain.
     """
-    devices, alone = all_devices().devices.ravel(), jax.process_count() == 1
+    devices, alone = all_devices(), jax.process_count() == 1
     worth = _WORTH_A_CORE if devices[0].platform == "cpu" else _WORTH_AN_ACCELERATOR
     if alone and _LARGE_BATCH * work < 2 * worth:
         devices = devices[:1]

@@ -25,8 +25,6 @@ def optimise(graph: Graph, output: Value, on_cpu: bool) -> Value:
     exact = set(schedule(value for op in ops if _is_step(op) for value in op.inputs))
 
     def substitute(op: Op, inputs: Sequence[Value]) -> Value | None:
-        if not all(value.is_real for value in op.outputs):
-            return None
         form = None if op in exact else _cheaper_form(op, on_cpu)
         if op.name == "div" and op.inputs[1].differentiable:
             form = form or numerics.divide

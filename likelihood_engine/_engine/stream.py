@@ -119,9 +119,10 @@ def scaled(factors: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def combine(factors: jax.Array, slopes: jax.Array) -> jax.Array:
-    """Apply ``Sums.slope_factors`` to ``G1, G2``, or to ``G1`` alone."""
+    """Apply ``Sums.slope_factors`` to ``(..., moments, n)``: to ``G1, G2``, or to ``G1`` alone."""
     a, b, c = factors
-    return jnp.concatenate([a * slopes[:1], b * slopes[1:] + c * slopes[: len(slopes) - 1]])
+    of_variance = b * slopes[..., 1:, :] + c * slopes[..., :-1, :]
+    return jnp.concatenate([a * slopes[..., :1, :], of_variance], axis=-2)
 
 
 def stream(kernel: Kernel, plan: Pass, prepared: Prepared, rows: Rows) -> State:
@@ -152,10 +153,8 @@ def merge(plan: Pass, walks: State, rows: Rows) -> State:
         return jnp.stack([first, open], axis=1).ravel()
 
     def pull_back(factors: jax.Array, in_group: jax.Array) -> jax.Array:
-        a, b, c = jnp.where(in_group[None], factors[:, None], 0).reshape(3, -1, walkers, 2, 1, 1)
-        slopes = walks.slopes[None, :, FIRST:]
-        of_variance = b * slopes[..., 1:, :] + c * slopes[..., : plan.moments - 1, :]
-        return jnp.concatenate([a * slopes[..., :1, :], of_variance], axis=3).sum(axis=(1, 2))
+        own = jnp.where(in_group[None], factors[:, None], 0).reshape(3, -1, walkers, 2, 1, 1)
+        return combine(own, walks.slopes[None, :, FIRST:]).sum(axis=(1, 2))
 
     # Each share's two unfinished events are absorbed as if they were rows.
     bounds = np.arange(walkers + 1) * len(rows.ending) // walkers

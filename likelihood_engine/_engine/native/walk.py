@@ -157,7 +157,7 @@ class Walk:
             begun = self._apply("gt", old, out.constant(np.finfo(dtype).min, dtype))
             with out.when(out.lane(begun, np.bool_, 0), rare=True):
                 scale = self._apply("exp", self._apply("sub", old, self._shift()))
-                for power, factor in enumerate([scale, self._apply("mul", scale, scale)]):
+                for power, factor in enumerate(self._powers(scale)):
                     self._rescale(power, factor, state)
 
     def _rescale(self, power: int, factor: str, state: str) -> None:
