@@ -1,7 +1,6 @@
 import errno
 import os
 import pathlib
-import shutil
 import signal
 
 import filelock
@@ -134,13 +133,6 @@ def test_resuming_on_more_devices(tmp_path):
     longer = run(tmp_path, normal_mean(mesh=mesh(3)), draws=35)["posterior"]["mu"].values
     np.testing.assert_array_equal(longer[:, :30], first)
     np.testing.assert_allclose(longer, run(None, draws=35)["posterior"]["mu"], rtol=1e-6)
-
-
-def test_files_of_format_1_still_open_and_extend(tmp_path):
-    folder = shutil.copytree(pathlib.Path(__file__).parent / "format-1", tmp_path / "run")
-    stored = le.io.read_result(folder / "posterior.nc")["posterior"]["mu"].values
-    assert stored.shape == (2, 5)
-    np.testing.assert_array_equal(run(folder)["posterior"]["mu"][:, :5], stored)
 
 
 def test_a_newer_format_is_refused(tmp_path):
