@@ -15,11 +15,13 @@ import numpy as np
 from likelihood_engine._engine.mesh import offer_all_cores
 
 from . import timing, workloads
-from .rivals import DESIGNS, Design
+from .rivals import DESIGNS, Design, closing_over, forms_of
 
 Row = dict[str, Any]
 _COLUMNS = {key: key for key in ("workload", "precision", "quantity", "chains", "design")} | {
+    "form": "samples as",
     "ms": "ms a call",
+    "other_form_ms": "ms in the other form",
     "ns": "ns per sample and chain",
     "ratio": "time over ours",
     "compile_s": "compile (s)",
@@ -33,10 +35,10 @@ def _tolerance(design: str, precision: str, work: workloads.Workload, value: flo
     return rounding + (2e-3 * len(work.events) if design == "gwpopulation" else 0)
 
 
-def _prepare(design: Design, batch: Any, gradient: bool, copies: int) -> tuple[Row, Any]:
+def _prepare(design: Design, form: str, batch: Any, gradient: bool, copies: int) -> tuple[Row, Any]:
     """What is known before timing, and the call to time if it fits in memory."""
-    function, data = design
-    row: Row = {}
+    function, data = design if form == "argument" else closing_over(design)
+    row: Row = {"form": form}
     try:
         program, row["compile_s"] = timing.compile_batched(function, batch, data, gradient)
         scratch = program.memory_analysis().temp_size_in_bytes
@@ -54,6 +56,7 @@ def _prepare(design: Design, batch: Any, gradient: bool, copies: int) -> tuple[R
 
 
 def measure(work: workloads.Workload, case: Row, seconds: float) -> Iterator[Row]:
+    """A row for each design. A rival is timed in both forms, and its faster one is reported."""
     designs = {}
     for name in ["engine", *case["rivals"]]:
         try:
@@ -61,26 +64,33 @@ def measure(work: workloads.Workload, case: Row, seconds: float) -> Iterator[Row
                 designs[name] = design
         except ImportError:
             print(f"{name} is not installed, and is left out.")
+    ours = ("engine", "argument")
     for chains, quantity in itertools.product(case["chains"], case["quantities"]):
         batch, rows, calls = timing.batch_of(work.params, chains), {}, {}
-        for name, design in designs.items():
+        for key in [(name, form) for name in designs for form in forms_of(name)]:
+            name, form = key
             # CPU devices share one memory, and only this rival has much scratch on each.
             copies = jax.device_count() if (name, jax.default_backend()) == ("naive", "cpu") else 1
-            rows[name], call = _prepare(design, batch, quantity == "gradient", copies)
+            rows[key], call = _prepare(designs[name], form, batch, quantity == "gradient", copies)
             if call:
-                calls[name], value, ours = call, rows[name]["value"], rows["engine"]["value"]
-                if not abs(value - ours) <= _tolerance(name, case["precision"], work, ours):
-                    raise SystemExit(f"In {case}, {name} gives {value} and the engine {ours}.")
+                calls[key], value, expected = call, rows[key]["value"], rows[ours]["value"]
+                if not abs(value - expected) <= _tolerance(name, case["precision"], work, expected):
+                    raise SystemExit(f"In {case}, {key} gives {value} and the engine {expected}.")
         times = timing.interleaved(calls, seconds)
-        for name, taken in times.items():
-            rows[name] |= {
+        for key, taken in times.items():
+            rows[key] |= {
                 "ms": 1e3 * taken,
                 "ns": 1e9 * taken / chains / work.samples,
-                "ratio": taken / times["engine"],
+                "ratio": taken / times[ours],
             }
         shared = {key: case[key] for key in ("workload", "precision")}
         shared |= {"quantity": quantity, "chains": chains}
-        yield from (shared | {"design": name} | row for name, row in rows.items())
+        for name in designs:
+            forms = [rows[name, form] for form in forms_of(name)]
+            best, *others = sorted(forms, key=lambda row: row.get("ms", np.inf))
+            if others and "ms" in others[0]:
+                best["other_form_ms"] = others[0]["ms"]
+            yield shared | {"design": name} | best
 
 
 def line(row: Row) -> str:

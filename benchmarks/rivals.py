@@ -1,6 +1,6 @@
 """Each design as ``(function, data)``, where ``function(params, data)`` is the log likelihood.
 
-All take their data as an argument, and none but ours computes the variance.
+None but ours computes the variance.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,21 @@ from likelihood_engine import gw
 from .workloads import Table, Workload
 
 Design = tuple[Callable[[Any, Any], jax.Array], Any]
+
+
+def closing_over(design: Design) -> Design:
+    """The same design with its samples as constants of the compiled program.
+
+    XLA can then do the work on data alone once, while it compiles. This is the form that
+    gwpopulation's ``JittedLikelihood`` gives its users.
+    """
+    function, data = design
+    return lambda params, _: function(params, data), None
+
+
+def forms_of(name: str) -> tuple[str, ...]:
+    """How a design is given its samples. The engine's manual asks for an argument."""
+    return ("argument",) if name in ("engine", "taper") else ("argument", "closure")
 
 
 def engine(work: Workload) -> Design:
