@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from likelihood_engine._engine.mesh import offer_all_cores
+from likelihood_engine._engine import offer_all_cores
 
 from . import timing, workloads
 from .rivals import DESIGNS, Design, closing_over, forms_of

@@ -7,7 +7,7 @@ import time
 
 import jax
 
-from likelihood_engine._engine.mesh import offer_all_cores
+from likelihood_engine._engine import offer_all_cores
 
 from . import timing, workloads
 from .rivals import engine

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 import likelihood_engine as le
-from likelihood_engine._engine import processes
+from likelihood_engine import _distributed
 
 from . import timing, workloads
 from .growth import peak_bytes
@@ -47,13 +47,13 @@ def point(arguments: argparse.Namespace) -> None:
         timing.batch_of(work.params, arguments.chains),
     )
     jax.block_until_ready(likelihood)
-    placed = max(processes.gather(peak_bytes()))
+    placed = max(_distributed.gather(peak_bytes()))
     program, _ = timing.compile_batched(lambda p, whole: whole(p), batch, likelihood, gradient=True)
     # A fixed number of rounds, because every process must make the same calls.
     seconds = np.median(
         [timing.interleaved({0: lambda: program(batch, likelihood)}, 0)[0] for _ in range(3)]
     )
-    if processes.is_leader():
+    if _distributed.is_leader():
         row = {
             "format_version": 1,
             "kind": arguments.kind,

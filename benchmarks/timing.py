@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from likelihood_engine._engine.mesh import usable_cores
-from likelihood_engine._engine.native import ffi
+from likelihood_engine._engine import usable_cores
+from likelihood_engine._engine.llvm import ffi
 
 _TURN_SECONDS = 0.1
 
@@ -81,5 +81,7 @@ def machine() -> dict[str, Any]:
         "cores": usable_cores(),
         "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         "jax": jax.__version__,
-        "kernel": f"portable ({ffi.obstacle()})" if ffi.obstacle() else "compiled loop",
+        "kernel": f"portable ({ffi.fallback_reason()})"
+        if ffi.fallback_reason()
+        else "compiled loop",
     }

@@ -4,13 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._data import Events, Injections
-from ._diagnostics import Diagnostics
-from ._likelihood import Likelihood
-from ._params import stack, unstack
+from ._data.params import stack, unstack
+from ._likelihood import Diagnostics, Likelihood
 
 if TYPE_CHECKING:
     from . import analysis, gw, io
-    from ._samplers.posterior import Posterior
+    from ._posterior.posterior import Posterior
     from ._samplers.run import sample
     from ._samplers.settings import NUTS, FlowMC
 

@@ -57,7 +57,7 @@ def gaussian_reference(tables, params):
     return reference([gaussian_numpy(params, x) for x in tables])[0]
 
 
-def slopes(function, params, step=1e-4):
+def finite_gradient(function, params, step=1e-4):
     """Five-point finite differences of a function of a dict."""
     weights = {-2: 1 / 12, -1: -8 / 12, 1: 8 / 12, 2: -1 / 12}
     return {

@@ -9,14 +9,13 @@ from typing import Any
 
 import jax
 
-from .. import analysis
+from .. import _distributed, analysis
 from .._arguments import whole_number
-from .._engine import processes
 from .._messages import listing
+from .._posterior import Posterior
 from .._result_file import open_result
 from .._samplers import convergence
 from .._samplers.folder import RESULT
-from .._samplers.posterior import Posterior
 from .._samplers.run import SAMPLERS, ConvergenceWarning, sample
 from . import simulate as simulation
 from .config import NUMBER, Section, parse_config, read_config
@@ -26,7 +25,7 @@ _REPORT, _REPORT_NEEDS = "report.html", ("arviz", "corner", "jinja2", "matplotli
 
 
 def _say(text: object) -> None:
-    if processes.is_leader():
+    if _distributed.is_leader():
         print(text, flush=True)
 
 
@@ -84,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
             attrs={"config": config.text, "paths": json.dumps(paths)},
             **options,
         )
-    if arguments.overwrite and processes.is_leader():
+    if arguments.overwrite and _distributed.is_leader():
         (arguments.output / _REPORT).unlink(missing_ok=True)  # It shows the replaced run.
     rows, stats = convergence.summarise(result), result["sample_stats"]
     _say(convergence.table(rows, truth))

@@ -7,6 +7,7 @@ import tomllib
 from collections.abc import Mapping
 from typing import Any
 
+from .._engine import KERNELS
 from .._messages import choices
 from .._samplers.run import SAMPLERS
 from ..io._text import decode
@@ -67,6 +68,7 @@ _KEYS: dict[str, Any] = {
         "devices": int,
         "chain_devices": int,
         "memory_budget": NUMBER,
+        "kernel": list(KERNELS),
     },
     "format_version": [1],
 }

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from .. import gw
-from .._data import Events, Injections, LazySource
+from .._data.events import Events, Injections, read_lazily
+from .._data.tables import Columns
 from .._messages import choices
-from .._tables import Columns
 from ..io._events import Reading, events_from
 from ..io._formats import choose, open_tables
 from ..io._table import Table, read_rows
 from .config import Section
+from .names import ColumnsInUse
 from .simulate import POPULATIONS, simulate
 
 _TABLE_ONLY = ["rename", "ref_prior", "log_ref_prior", "event_column"]
@@ -22,9 +23,9 @@ _LVK_ONLY = ["distance_prior", "mass_frame", "spins", "ifar_threshold", "snr_thr
 
 
 def load_inputs(
-    config: Section, folder: pathlib.Path, columns: list[str] | None
+    config: Section, folder: pathlib.Path, columns: ColumnsInUse
 ) -> tuple[Events, Injections | None]:
-    """``columns`` are those that the model uses, and ``folder`` is where the paths start."""
+    """``folder`` is where the paths start."""
     if "simulation" in config:
         config.refuse(["events", "injections"], "beside a simulation")
         sizes = config.section("simulation")
@@ -66,21 +67,22 @@ def _reference(section: Section) -> tuple[list[str], Any]:
 
 
 def _planner(
-    section: Section, columns: list[str] | None, extra: list[str]
+    section: Section, columns: ColumnsInUse, extra: list[str]
 ) -> Callable[[str, Table], Reading]:
     rename = section.get("rename", {})
     in_file = {new: old for old, new in rename.items()}
 
     def plan(_: str, table: Table) -> Reading:
         every = [rename.get(n, n) for n in table.columns if n != section.get("event_column")]
-        names = [*(columns or every), *extra]
+        in_use = columns(lambda name: table.find(in_file.get(name, name)) is not None)
+        names = [*(in_use or every), *extra]
         chosen = table.select([in_file.get(name, name) for name in names])
         return Reading({name: chosen[in_file.get(name, name)] for name in names})
 
     return plan
 
 
-def _events(section: Section, folder: pathlib.Path, columns: list[str] | None) -> Events:
+def _events(section: Section, folder: pathlib.Path, columns: ColumnsInUse) -> Events:
     files = section["files"]
     if isinstance(files, list):
         files = [folder / name for name in files]
@@ -101,7 +103,7 @@ def _events(section: Section, folder: pathlib.Path, columns: list[str] | None) -
     )
 
 
-def _injections(section: Section, folder: pathlib.Path, columns: list[str] | None) -> Injections:
+def _injections(section: Section, folder: pathlib.Path, columns: ColumnsInUse) -> Injections:
     path = folder / section["file"]
     if _is_lvk(section):
         section.refuse(["label"], 'with reader = "lvk"')
@@ -123,5 +125,5 @@ def _injections(section: Section, folder: pathlib.Path, columns: list[str] | Non
         return {name: read_rows(column, slice(start, stop)) for name, column in chosen.items()}
 
     count = next(iter(chosen.values())).shape[0]
-    source = LazySource([f"The injection set of {table.place}"], [count], read, prior)
-    return Injections.__new__(Injections)._hold(source, number("total"), number("time"))
+    source = [f"The injection set of {table.place}"], [count], read, prior
+    return read_lazily(Injections, *source, total=number("total"), time=number("time"))

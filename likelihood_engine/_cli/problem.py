@@ -6,22 +6,20 @@ import os
 import pathlib
 import runpy
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from .. import gw
-from .._engine import processes
-from .._engine.mesh import CHAINS, DATA, offer_all_cores
+from .. import _distributed, gw
+from .._engine import CHAINS, DATA, offer_all_cores
 from .._likelihood import Likelihood
 from .._messages import choices
-from .._samplers.posterior import Posterior
+from .._posterior import Posterior
 from .config import Section
 from .inputs import load_inputs
+from .names import columns_in_use
 from .priors import build_prior, example_params
 from .simulate import POPULATIONS
 
@@ -51,7 +49,7 @@ def start_jax(config: Section, distributed: dict[str, Any]) -> None:
 
 
 def build_posterior(config: Section, data_folder: pathlib.Path) -> Posterior:
-    with processes.failing_together():
+    with _distributed.failing_together():
         section = config.section("model")
         model = _function(section, "function", _MODELS)
         base = _function(section, "prior", _PRIORS)() if "prior" in section else {}
@@ -62,14 +60,13 @@ def build_posterior(config: Section, data_folder: pathlib.Path) -> Posterior:
             )
         example = example_params(prior)
         selection = _function(section, "selection", {}) if "selection" in section else None
-        columns = _names_in_use(config, model, selection, example)
+        columns = columns_in_use(config, model, selection, example)
         events, injections = load_inputs(config, data_folder, columns)
         if injections is not None:
             section.refuse(["selection"], "beside injections")
         mesh = _mesh(config.section("compute"))
-    options = section.given("poisson", "max_variance", "taper") | config.section("compute").given(
-        "memory_budget"
-    )
+    options = section.given("poisson", "max_variance", "taper")
+    options |= config.section("compute").given("memory_budget", "kernel")
     likelihood = Likelihood(
         model, events, example, selection=injections or selection, mesh=mesh, **options
     )
@@ -100,54 +97,16 @@ def _load(path: pathlib.Path) -> dict[str, Any]:
     return runpy.run_path(str(path))
 
 
-class _Recording(dict[str, Any]):
-    """Notes the names that are asked for, and makes up any that it lacks."""
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        super().__init__(values)
-        self.asked: dict[str, None] = {}
-
-    def __getitem__(self, name: str) -> Any:
-        self.asked[name] = None
-        return self.get(name, jnp.ones(()))
-
-
-def _names_in_use(
-    config: Section, model: Callable[..., Any], selection: Any, example: dict[str, Any]
-) -> list[str] | None:
-    """The columns that the model uses, or None if that cannot be told without the data.
-
-    A parameter that it does not use is refused, since that is usually a misspelling.
-    """
-    params, sample = _Recording(example), _Recording({})
-    try:
-        jax.eval_shape(lambda: (model(params, sample), selection and selection(params)))
-    except Exception:  # Building the likelihood on the real columns explains any true fault.
-        return None
-    missing = [name for name in params.asked if name not in example]
-    for place in ("fixed", "priors"):
-        section = config.section(place)
-        mentioned = str(config.get("priors"))
-        for name in section.values:
-            if params.asked and name not in params.asked and f": {name!r}" not in mentioned:
-                raise section.error(
-                    name, f"is not a parameter of the model. {choices(name, params.asked)}"
-                )
-    if missing:
-        raise config.section("priors").error(
-            missing[0], "is missing. Give it a prior or a fixed value."
-        )
-    return list(sample.asked) or None
-
-
 def _mesh(compute: Section) -> Mesh | None:
     if not compute.given("devices", "chain_devices"):
         return None
-    count, lanes = compute.get("devices", jax.device_count()), compute.get("chain_devices", 1)
+    count, for_chains = compute.get("devices", jax.device_count()), compute.get("chain_devices", 1)
     if count > jax.device_count() or (jax.process_count() > 1 and count != jax.device_count()):
         raise compute.error(
             "devices", f"is {count}, but there are {jax.device_count()}. Change or remove it."
         )
-    if count % lanes:
-        raise compute.error("chain_devices", f"is {lanes}. Give a divisor of the {count} devices.")
-    return Mesh(np.array(jax.devices()[:count]).reshape(lanes, -1), (CHAINS, DATA))
+    if count % for_chains:
+        raise compute.error(
+            "chain_devices", f"is {for_chains}. Give a divisor of the {count} devices."
+        )
+    return Mesh(np.array(jax.devices()[:count]).reshape(for_chains, -1), (CHAINS, DATA))

@@ -8,20 +8,18 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from .._engine import processes
-from .._engine.stream import Rows
+from .. import _distributed
+from .._posterior import key_numbers
 from .checkpoint import Checkpoint
 from .folder import Folder
-from .initial import key_numbers
 from .interrupts import deferred_signals, stop_for
-from .kernel import LONGEST_ADVANCE, Kernel, advance
+from .sampler import LONGEST_ADVANCE, Sampler, advance
 
 _SECONDS_PER_ADVANCE = 1.0
 
 
 def run_chains(
-    kernel: Kernel,
-    rows: Rows,
+    sampler: Sampler,
     run: Checkpoint,
     key: jax.Array,
     iterations: int,
@@ -30,7 +28,8 @@ def run_chains(
     progress: bool,
 ) -> None:
     """Bring ``run`` up to that many iterations."""
-    warmup, windows, done = kernel.settings.warmup, kernel.windows(), run.iterations
+    warmup, windows, done = sampler.settings.warmup, sampler.windows(), run.iterations
+    dtype = sampler.density.likelihood.dtype
     for_steps, for_tuning = jax.random.split(key)
     stretches, count, saved = [run.record] if done else [], 1, time.monotonic()
     bar = tqdm(total=iterations, initial=done, desc="compiling", disable=not progress)
@@ -44,30 +43,32 @@ def run_chains(
         while done < iterations:
             began = time.monotonic()
             count = min(count, min(end for end in [*windows, iterations] if end > done) - done)
-            run.state = {name: np.asarray(x, rows.ending.dtype) for name, x in run.state.items()}
+            run.state = {name: np.asarray(x, dtype) for name, x in run.state.items()}
             inputs = (
                 run.state,
                 np.array(key_numbers(for_steps), np.uint32),
                 np.int32(done),
                 np.int32(count),
             )
-            outputs = advance(kernel, *processes.replicate(inputs, kernel.density.mesh), rows)
-            run.state, record = jax.tree.map(processes.to_host, outputs)
+            outputs = advance(sampler, *sampler.density.everywhere(inputs))
+            run.state, record = jax.tree.map(_distributed.to_host, outputs)
             stretches.append({name: x[:count].copy() for name, x in record.items()})
             pace = (time.monotonic() - began) / count
             done += count
             if done in windows:
                 collect()
                 own_key = jax.random.fold_in(for_tuning, done)
-                tuned = kernel.retune(run.state, run.record["position"], own_key)
-                run.state = processes.from_leader(tuned)
+                tuned = sampler.adapt(run.state, run.record["position"], own_key)
+                run.state = _distributed.from_leader(tuned)
             run.seconds += time.monotonic() - began
             bar.set_description("warm-up" if done < warmup else "sampling", refresh=False)
             bar.update(count)
 
             # Clocks and signals differ between processes, and their decisions must not.
             count = int(np.clip(_SECONDS_PER_ADVANCE / pace, 1, LONGEST_ADVANCE))
-            votes = processes.gather([count, time.monotonic() - saved >= save_every, [*received]])
+            votes = _distributed.gather(
+                [count, time.monotonic() - saved >= save_every, [*received]]
+            )
             (count, due, _), stops = votes[0], [number for vote in votes for number in vote[2]]
             if folder and (due or stops or done == iterations):
                 collect()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._files import require_known_format
-from .kernel import Arrays
+from .sampler import Arrays
 
 FORMAT_VERSION = 1
 _GROUPS = ("state", "record", "probes")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._messages import choices
-from .prior import Prior
+from .._posterior import Prior
 
 _SWEEPS = 3
 _TARGET_ACCEPT = 0.4

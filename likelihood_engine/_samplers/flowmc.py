@@ -14,9 +14,9 @@ from flowMC.resource.model.nf_model.rqSpline import MaskedCouplingRQSpline
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from .._engine.stream import Rows
 from . import tuning
-from .kernel import Arrays, Kernel
+from .gradient_sampler import GradientSampler
+from .sampler import Arrays
 
 _TARGET_ACCEPT = 0.6
 _TRAINING_POINTS, _TRAINING_BATCH = 4096, 256
@@ -73,16 +73,16 @@ def _train(
     return lax.scan(step, start, jax.random.split(key, settings.training_steps))[0][2]
 
 
-class FlowKernel(Kernel):
-    def start(self, points: np.ndarray, key: jax.Array) -> Arrays:
+class FlowSampler(GradientSampler):
+    def init(self, points: np.ndarray, key: jax.Array) -> Arrays:
         size = points.shape[1]
-        return super().start(points, key) | {
+        return super().init(points, key) | {
             "flow": np.asarray(_first_weights(size, self.settings.flow_layers, key)),
             "flow_center": points.mean(axis=0),
             "flow_factor": tuning.unit_factor(size),
         }
 
-    def retune(self, state: Arrays, history: np.ndarray, key: jax.Array) -> Arrays:
+    def adapt(self, state: Arrays, history: np.ndarray, key: jax.Array) -> Arrays:
         # The flow must span all chains, in whichever modes they are.
         recent = history[len(history) // 2 :].swapaxes(0, 1).reshape(-1, history.shape[2])
         center = recent.mean(axis=0)
@@ -92,13 +92,11 @@ class FlowKernel(Kernel):
         fresh = _first_weights(len(center), self.settings.flow_layers, key)
         flow = np.asarray(_train(self.settings, fresh, points, center, factor, key))
         learnt = {"flow": flow, "flow_center": center, "flow_factor": factor}
-        return super().retune(state, history, key) | learnt
+        return super().adapt(state, history, key) | learnt
 
-    def move(
-        self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows
-    ) -> tuple[Any, Any, Arrays]:
+    def move(self, state: Arrays, key: jax.Array, warm: jax.Array) -> tuple[Any, Any, Arrays]:
         for_local, for_global = jax.random.split(key)
-        x, value, accepted = self._local_step(state, for_local, warm, rows)
+        x, value, accepted = self._local_step(state, for_local, warm)
         center, factor, steps = (
             state["flow_center"],
             state["flow_factor"],
@@ -113,8 +111,8 @@ class FlowKernel(Kernel):
             for_global,
             tuning.whiten(factor, x - center),
             value,
-            lambda z, data: self.density(position(z), data["rows"]),
-            {"rows": rows, "n_steps": steps},
+            lambda z, data: data["density"](position(z)),
+            {"density": self.density, "n_steps": steps},
         )
         stats = {
             "lp": values[-1],
@@ -125,9 +123,9 @@ class FlowKernel(Kernel):
         return jnp.where(jumped.any(), position(zs[-1]), x), shortfall, stats
 
     def _local_step(
-        self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows
+        self, state: Arrays, key: jax.Array, warm: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        size, value = len(self.moved), self.density(state["position"], rows)
+        size, value = len(self.moved), self.density(state["position"])
         if size == 0:
             return state["position"], value, jnp.array(False)
         for_length, for_step = jax.random.split(key)
@@ -138,7 +136,7 @@ class FlowKernel(Kernel):
             for_step,
             jnp.zeros(size),
             value,
-            lambda z, data: self.density(self.shifted(state, z), data["rows"]),
-            {"rows": rows},
+            lambda z, data: data["density"](self.shifted(state, z)),
+            {"density": self.density},
         )
         return self.shifted(state, z), value, accepted

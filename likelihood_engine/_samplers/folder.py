@@ -10,7 +10,7 @@ import filelock
 import numpy as np
 import xarray as xr
 
-from .._engine import processes
+from .. import _distributed
 from .._files import replacing
 from .._result_file import open_result
 from .checkpoint import Checkpoint
@@ -19,8 +19,8 @@ CHECKPOINT, RESULT, _LOCK = "checkpoint.npz", "posterior.nc", "run.lock"
 
 
 def _as_leader(action: Callable[[], Any]) -> Any:
-    with processes.failing_together():
-        return action() if processes.is_leader() else None
+    with _distributed.failing_together():
+        return action() if _distributed.is_leader() else None
 
 
 class Folder:
@@ -60,10 +60,12 @@ class Folder:
             return None
 
         content = None if self._discard else _as_leader(read)
-        size = processes.gather(None if content is None else len(content))[0]
+        size = _distributed.gather(None if content is None else len(content))[0]
         if size is None:
             return None
-        content = processes.from_leader(np.frombuffer(content or bytes(size), np.uint8)).tobytes()
+        content = _distributed.from_leader(
+            np.frombuffer(content or bytes(size), np.uint8)
+        ).tobytes()
         return Checkpoint.from_bytes(content, self.path / CHECKPOINT)
 
     def finished_draws(self) -> int:
@@ -71,7 +73,7 @@ class Folder:
             exists = (self.path / RESULT).exists() and not self._discard
             return open_result(self.path / RESULT)["posterior"].sizes["draw"] if exists else 0
 
-        return processes.gather(_as_leader(count))[0]
+        return _distributed.gather(_as_leader(count))[0]
 
     def save(self, checkpoint: Checkpoint) -> None:
         def write() -> None:

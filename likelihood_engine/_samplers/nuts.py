@@ -6,31 +6,23 @@ import jax
 import jax.numpy as jnp
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
-from .._engine.mesh import DATA
-from .._engine.stream import Rows
 from . import tuning
-from .kernel import Arrays, Kernel
+from .gradient_sampler import GradientSampler
+from .sampler import Arrays
 
-_SAMPLES_THAT_FILL_A_CORE = 2**12
 
+class NutsSampler(GradientSampler):
+    def in_turn(self, chains: int) -> bool:
+        # In a batch every chain waits for the longest trajectory.
+        return not self.density.likelihood.gains_from_a_batch(chains)
 
-class NutsKernel(Kernel):
-    def in_turn(self, chains: int, rows: Rows) -> bool:
-        # In a batch every chain waits for the longest trajectory, and busy cores gain nothing.
-        reducer = self.density.program.reducer
-        samples = rows.ending.size * reducer.planner.width // reducer.mesh.shape[DATA]
-        busy = samples >= _SAMPLES_THAT_FILL_A_CORE
-        return reducer.planner.on_cpu and reducer.lanes(chains) == 1 and busy
-
-    def move(
-        self, state: Arrays, key: jax.Array, warm: jax.Array, rows: Rows
-    ) -> tuple[Any, Any, Arrays]:
+    def move(self, state: Arrays, key: jax.Array, warm: jax.Array) -> tuple[Any, Any, Arrays]:
         x, size = state["position"], len(self.moved)
         if size == 0:
-            return x, jnp.zeros(()), {"lp": self.density(x, rows)}
+            return x, jnp.zeros(()), {"lp": self.density(x)}
 
         begin, leapfrog = velocity_verlet(
-            lambda z: -self.density(self.shifted(state, z), rows), euclidean_kinetic_energy
+            lambda z: -self.density(self.shifted(state, z)), euclidean_kinetic_energy
         )
         for_momentum, for_tree = jax.random.split(key)
         tree = build_tree(

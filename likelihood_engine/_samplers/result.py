@@ -9,10 +9,9 @@ import numpy as np
 import xarray as xr
 
 from .. import __version__
-from .._engine.stream import Rows
+from .._posterior import Density
 from .._result_file import FORMAT_VERSION
-from .density import Density
-from .kernel import Arrays
+from .sampler import Arrays
 
 _MOST_POINTWISE = 10**8
 _DRAWS = ("chain", "draw")
@@ -30,14 +29,14 @@ def rate_name(density: Density) -> str:
 
 
 def build_result(
-    density: Density, rows: Rows, record: Arrays, seed: list[int], attrs: dict[str, Any]
+    density: Density, record: Arrays, seed: list[int], attrs: dict[str, Any]
 ) -> xr.DataTree:
     """``record`` holds the kept iterations, as ``(draws, chains, ...)`` arrays."""
     draws, chains, size = record["position"].shape
-    names, formula = density.program.names, density.program.formula
+    names, formula = density.likelihood.names, density.likelihood.formula
     by_event = draws * chains * len(names) <= _MOST_POINTWISE
     parts = []
-    for d, _, values in density.surveys(record["position"].reshape(-1, size), rows):
+    for d, _, values in density.surveys(record["position"].reshape(-1, size)):
         stats = {"total_log_likelihood": d.log_likelihood, "likelihood_variance": d.variance}
         pointwise = d.event_log_likelihood - d.log_selection[:, None] if by_event else None
         parts.append((values, stats | {"log_selection": d.log_selection}, pointwise))
@@ -50,7 +49,8 @@ def build_result(
     fixed = {name: value[0] for name, value in values.items() if name not in sampled}
     if formula.has_selection and not formula.poisson:
         counts = np.random.default_rng(seed).gamma(len(names), size=draws * chains)
-        exposure = np.exp(stats["log_selection"].astype(np.float64)) * formula.time
+        found = density.likelihood.catalogue.injections
+        exposure = np.exp(stats["log_selection"].astype(np.float64)) * (found.time if found else 1)
         sampled[rate_name(density)] = counts / (exposure * _rate_volume(density, values))
 
     def by_chain(flat: np.ndarray) -> np.ndarray:
@@ -73,11 +73,11 @@ def build_result(
 
 def _rate_volume(density: Density, values: Arrays) -> Any:
     """What a model's optional ``rate_volume(params)`` divides the rate by."""
-    volume = getattr(density.program.reducer.model.model, "rate_volume", None)
+    volume, structure = density.likelihood.host.rate_volume, density.prior.structure
     if volume is None:
         return 1.0
-    from_names = density.prior.structure.from_names
-    return np.asarray(jax.jit(jax.vmap(lambda one: volume(from_names(one))))(values))
+    flat = jax.vmap(lambda one: volume(*structure.flatten(structure.from_names(one))))
+    return np.asarray(jax.jit(flat)(values))
 
 
 def _dataset(arrays: Arrays, leading: tuple[str, ...], coords: Arrays) -> xr.Dataset:

@@ -12,19 +12,19 @@ import jax
 import numpy as np
 import xarray as xr
 
+from .. import _distributed
 from .._arguments import whole_number
-from .._engine import processes
 from .._messages import choices
+from .._posterior import Density, Posterior, density_of, find_starts, key_numbers
 from .chains import run_chains
 from .checkpoint import Checkpoint
 from .convergence import concerns, summarise
 from .edges import edge_coordinates
 from .folder import Folder
-from .initial import find_starts, key_numbers
-from .kernel import Arrays, Kernel
-from .nuts import NutsKernel
-from .posterior import Posterior
+from .gradient_sampler import GradientSampler
+from .nuts import NutsSampler
 from .result import build_result, require_storable_names
+from .sampler import Arrays
 from .settings import NUTS, FlowMC
 
 SAMPLERS = {"nuts": NUTS, "flowmc": FlowMC}
@@ -64,64 +64,60 @@ def sample(
         progress: Whether to show a progress bar.
         attrs: Text to store with the result.
     """
-    with processes.failing_together():
-        kernel = _kernel(posterior, sampler, hard_edges)
+    with _distributed.failing_together():
+        density = density_of(posterior)
+        chosen = _sampler(density, sampler, hard_edges)
         chains, draws = whole_number(chains, "chains", 1), whole_number(draws, "draws", 1)
         if not checkpoint_seconds >= 0:
             raise ValueError(f"checkpoint_seconds is {checkpoint_seconds}. Give zero or more.")
         settings = {
-            "sampler": type(kernel.settings).__name__,
-            **dataclasses.asdict(kernel.settings),
+            "sampler": type(chosen.settings).__name__,
+            **dataclasses.asdict(chosen.settings),
         }
         settings |= {"the seed": key_numbers(key), "chains": chains}
-        places = kernel.density.prior.places
-        settings["hard_edges"] = [name for name in places if places[name].start in kernel.edges]
+        places = density.prior.places
+        settings["hard_edges"] = [name for name in places if places[name].start in chosen.edges]
         settings["the sampled parameters"] = list(places)
-    density, rows = kernel.density, posterior.likelihood._rows
-    asked = {"draws": draws, "the prior": density.prior.digest, "overwrite": overwrite}
-    processes.require_agreement(settings | asked | {"whether there is an output": bool(output)})
+    asked = {"draws": draws, "the prior": density.prior.fingerprint, "overwrite": overwrite}
+    _distributed.require_agreement(settings | asked | {"whether there is an output": bool(output)})
     for_start, for_flow, for_chains, for_rate = jax.random.split(key, 4)
 
     folder = Folder(output, overwrite) if output else None
     with folder.locked() if folder else contextlib.nullcontext():
-        facts = settings | posterior.likelihood._facts() if folder else {}
-        run, finished = _resume(folder, facts, posterior, draws) if folder else (None, 0)
+        facts = settings | density.likelihood.facts() if folder else {}
+        run, finished = _resume(folder, facts, density, draws) if folder else (None, 0)
         if run is None:
-            points = find_starts(density, rows, for_start, chains)
-            run = Checkpoint(facts, _probes(posterior, points), kernel.start(points, for_flow), {})
-        warmup, show = kernel.settings.warmup, progress and processes.is_leader()
-        run_chains(kernel, rows, run, for_chains, warmup + draws, folder, checkpoint_seconds, show)
+            points = find_starts(density, for_start, chains)
+            run = Checkpoint(facts, _probes(density, points), chosen.init(points, for_flow), {})
+        warmup, show = chosen.settings.warmup, progress and _distributed.is_leader()
+        run_chains(chosen, run, for_chains, warmup + draws, folder, checkpoint_seconds, show)
 
-        formula = density.program.formula
-        settings |= {name: getattr(formula, name) for name in ("max_variance", "taper", "poisson")}
+        settings |= density.likelihood.formula.settings
         notes = {**(attrs or {}), "settings": json.dumps(settings), "sampling_time": run.seconds}
         kept = {name: x[warmup : warmup + draws] for name, x in run.record.items()}
-        result = build_result(density, rows, kept, key_numbers(for_rate), notes)
+        result = build_result(density, kept, key_numbers(for_rate), notes)
         if folder and draws > finished:
             folder.finish(result)
-    for concern in concerns(result, summarise(result)) if processes.is_leader() else ():
+    for concern in concerns(result, summarise(result)) if _distributed.is_leader() else ():
         warnings.warn(concern, ConvergenceWarning, stacklevel=2)
     return result
 
 
-def _kernel(posterior: Posterior, sampler: Any, hard_edges: Sequence[str]) -> Kernel:
-    if not isinstance(posterior, Posterior):
-        raise TypeError("sample needs a Posterior. Build one with Posterior(likelihood, prior).")
+def _sampler(density: Density, sampler: Any, hard_edges: Sequence[str]) -> GradientSampler:
     settings = SAMPLERS[sampler]() if isinstance(sampler, str) and sampler in SAMPLERS else sampler
-    density = posterior._density
     require_storable_names(density)
     edges = edge_coordinates(density.prior, hard_edges)
     if isinstance(settings, NUTS):
-        return NutsKernel(density, settings, edges)
+        return NutsSampler(density, settings, edges)
     if isinstance(settings, FlowMC):
-        from .flowmc import FlowKernel  # NUTS runs where flowMC is not installed.
+        from .flowmc import FlowSampler  # NUTS runs where flowMC is not installed.
 
-        return FlowKernel(density, settings, edges)
+        return FlowSampler(density, settings, edges)
     raise ValueError(f"There is no sampler {sampler!r}. {choices(sampler, SAMPLERS)}")
 
 
-def _probes(posterior: Posterior, points: np.ndarray) -> Arrays:
-    survey = posterior._density.survey(points, posterior.likelihood._rows)
+def _probes(density: Density, points: np.ndarray) -> Arrays:
+    survey = density.survey(points)
     return {
         "points": points,
         **{f"the prior of {name!r}": value for name, value in survey.values.items()},
@@ -132,13 +128,13 @@ def _probes(posterior: Posterior, points: np.ndarray) -> Arrays:
 
 
 def _resume(
-    folder: Folder, facts: dict[str, Any], posterior: Posterior, draws: int
+    folder: Folder, facts: dict[str, Any], density: Density, draws: int
 ) -> tuple[Checkpoint | None, int]:
     """The saved run if there is one, and the number of draws in its finished result."""
     run = folder.load()
     if run is None:
         return None, 0
-    change = run.difference(facts) or run.drift(_probes(posterior, run.probes["points"]))
+    change = run.difference(facts) or run.drift(_probes(density, run.probes["points"]))
     if change:
         raise ValueError(
             f"{folder.path} holds another run: {change}. Undo that, choose another folder, or "

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._engine import processes
 from .._messages import byte_size, listing
-from .._samplers.density import Survey, gradients
+from .._posterior import Density, Posterior, Survey, density_of, find_starts
 from .._samplers.edges import edge_coordinates
-from .._samplers.initial import find_starts
-from .._samplers.posterior import Posterior
+from ._agreement import disagreement
 
 _PRIOR_BATCHES, _POINTS = 4, 4
 _STEP = 0.2
@@ -50,32 +48,47 @@ class Check:
 
 def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = ()) -> Check:
     """Try the model on draws from the prior. ``hard_edges`` are those already known."""
-    density, rows = posterior._density, posterior.likelihood._rows
+    density = density_of(posterior)
     known = edge_coordinates(density.prior, hard_edges)
     draws = np.concatenate([density.prior_draws(k) for k in jax.random.split(key, _PRIOR_BATCHES)])
-    survey = density.survey(draws, rows)
+    survey = density.survey(draws)
     findings = [Finding("ok", repr(posterior.likelihood))]
     findings += [
-        *_faults(posterior, draws, survey),
+        *_faults(density, draws, survey),
         *_support(survey),
-        *_variance(posterior, survey),
+        *_variance(density, survey),
     ]
     try:
-        starts = find_starts(density, rows, key, _POINTS)
+        starts = find_starts(density, key, _POINTS)
     except ValueError as error:
         message, _, remedy = str(error).rpartition(". ")
-        return Check((*findings, Finding("stop", message + ".", remedy)))
+        stop = Finding("stop", message + ".", remedy)
+        return Check((*findings, _agreement(density, draws[:_POINTS]), stop))
+    findings.append(_agreement(density, np.concatenate([starts[:2], draws[:2]])))
     steps = _STEP * np.minimum(np.subtract(*np.nanquantile(draws, [0.84, 0.16], axis=0)) / 2, 2)
-    return Check((*findings, _edges(posterior, starts, steps, known), _speed(posterior, starts)))
+    return Check((*findings, _edges(density, starts, steps, known), _speed(density, starts)))
 
 
-def _faults(posterior: Posterior, draws: np.ndarray, survey: Survey) -> Iterator[Finding]:
+def _agreement(density: Density, points: np.ndarray) -> Finding:
+    core = density.likelihood
+    sets = [jax.device_get(density.prior.constrain(x)[0]) for x in points]
+    if (found := disagreement(core, sets)) is None:
+        message = "The engine agrees with the plain model on real samples, in value and gradient."
+        return Finding("ok", message)
+    remedy = "If the model, or an array that it uses, has changed, build the likelihood again."
+    if core.host.kernel != "portable":
+        remedy += ' Otherwise set kernel="portable" (in a config, under [compute]), and report it.'
+    at = _values(core.structure.by_name(found.params))
+    return Finding("stop", f"{found.message}, for {at}.", remedy)
+
+
+def _faults(density: Density, draws: np.ndarray, survey: Survey) -> Iterator[Finding]:
     faulty = np.isnan(survey.diagnostics.log_likelihood) & np.isfinite(survey.log_prior)
     if not faulty.any():
         yield Finding("ok", f"The model is never NaN or +inf in {len(draws)} draws from the prior.")
         return
-    first, catalogue = np.argmax(faulty), posterior.likelihood._catalogue
-    logs = posterior.likelihood._log_weights(posterior.to_params(draws[first]))
+    first, catalogue = np.argmax(faulty), density.likelihood.catalogue
+    logs = density.likelihood.log_weights(density.prior.constrain(draws[first])[0])
     where = "The selection function is NaN or +inf"
     if (bad := np.flatnonzero(~(logs < np.inf))).size:
         ends = np.cumsum(catalogue.counts)
@@ -117,8 +130,8 @@ def _support(survey: Survey) -> Iterator[Finding]:
         yield Finding("ok", f"Every event has support at once in {alive:.0%} of the prior.")
 
 
-def _variance(posterior: Posterior, survey: Survey) -> Iterator[Finding]:
-    d, limit = survey.diagnostics, posterior.likelihood._program.formula.max_variance
+def _variance(density: Density, survey: Survey) -> Iterator[Finding]:
+    d, limit = survey.diagnostics, density.likelihood.formula.max_variance
     finite = np.flatnonzero(np.isfinite(d.variance) & (d.variance > 0))
     passing = np.mean(d.variance <= (limit or 1))
     bound = f"the limit of {limit:g}" if limit else "1 (there is no limit)"
@@ -144,24 +157,23 @@ def _variance(posterior: Posterior, survey: Survey) -> Iterator[Finding]:
 
 
 def _edges(
-    posterior: Posterior, starts: np.ndarray, steps: np.ndarray, known: tuple[int, ...]
+    density: Density, starts: np.ndarray, steps: np.ndarray, known: tuple[int, ...]
 ) -> Finding:
     """Compare the change over a step with the integral of the gradient, so curvature cancels."""
-    density, rows = posterior._density, posterior.likelihood._rows
-    places, limit = density.prior.places, density.program.formula.max_variance or np.inf
+    places, limit = density.prior.places, density.likelihood.formula.max_variance or np.inf
     suspects = []
     for name, place in places.items():
-        for coordinate in range(posterior.dim)[place][:_ELEMENTS_PER_PARAMETER]:
+        for coordinate in range(density.prior.size)[place][:_ELEMENTS_PER_PARAMETER]:
             step = steps[coordinate] * np.resize([1, -1], len(starts))
             line = np.repeat(starts[None], 5, axis=0)
             line[..., coordinate] += np.linspace(0, 1, 5)[:, None] * step
-            survey = density.survey(line.reshape(-1, posterior.dim), rows)
+            survey = density.survey(line.reshape(-1, density.prior.size))
             values = (survey.log_prior + survey.diagnostics.log_likelihood).reshape(5, -1)
             variance = survey.diagnostics.variance.reshape(5, -1)
-            slopes = (
-                np.array([density.gradients(points, rows)[:, coordinate] for points in line]) * step
+            gradients = (
+                np.array([density.gradients(points)[:, coordinate] for points in line]) * step
             )
-            fine, coarse = np.array([[1, 4, 2, 4, 1], [2, 0, 8, 0, 2]]) @ slopes / 12
+            fine, coarse = np.array([[1, 4, 2, 4, 1], [2, 0, 8, 0, 2]]) @ gradients / 12
             miss = np.abs(values[-1] - values[0] - fine)
             allowed = 0.02 + 0.02 * np.abs(fine) + 3 * np.abs(fine - coarse)
             at_the_limit = ((variance > limit) & (variance < np.inf)).any(axis=0)
@@ -180,13 +192,12 @@ def _edges(
     )
 
 
-def _speed(posterior: Posterior, starts: np.ndarray) -> Finding:
-    density, rows = posterior._density, posterior.likelihood._rows
-    points, seconds = processes.replicate(starts, density.mesh), []
-    program = gradients.lower(density, points, rows).compile()
+def _speed(density: Density, starts: np.ndarray) -> Finding:
+    points, seconds = density.everywhere(starts), []
+    program = density.compiled_gradients(points)
     for _ in range(3):
         began = time.perf_counter()
-        program(points, rows).block_until_ready()
+        program(density, points).block_until_ready()
         seconds.append(time.perf_counter() - began)
     memory = program.memory_analysis()
     scratch = (

@@ -13,9 +13,9 @@ from scipy.integrate import cumulative_trapezoid
 from scipy.stats import qmc
 
 from .._data import Events
-from .._likelihood import Likelihood
+from .._data.tables import BARE, Columns, describe
+from .._likelihood import Likelihood, core_of
 from .._messages import choices
-from .._tables import BARE, Columns, describe
 from ._draws import diagnostics_of, parameter_draws, used_columns
 
 _GRID, _QUADRATURE_POINTS, _BINS, _ROUGH_DRAWS = 100, 1024, 16, 16
@@ -79,7 +79,7 @@ def _integrate(
     unit = qmc.Sobol(len(grids), seed=0).random(count).T
     points = {name: _spread(u, edges[name]) for name, u in zip(grids, unit)}
     # The model may name columns that do not affect it.
-    example = likelihood._catalogue.read(0, 0, 1)
+    example = core_of(likelihood).catalogue.read(0, 0, 1)
     table = {name: np.repeat(x, count, axis=0) for name, x in example.items() if name is not None}
     table |= {name: values for name, (values, _) in points.items()}
     tables, priors = [], []
@@ -87,8 +87,7 @@ def _integrate(
         tables += [table | {name: np.full(count, x)} for x in grid]
         priors += [sum(logs for other, (_, logs) in points.items() if other != name)] * _GRID
     events = Events([table.get(BARE, table) for table in tables], log_ref_prior=priors)
-    reducer = likelihood._program.reducer
-    on_grid = Likelihood(reducer.model.model, events, sets[0], mesh=reducer.mesh)
+    on_grid = core_of(likelihood).on(events)
     densities = np.exp(diagnostics_of(on_grid, sets).event_log_likelihood)
     parts = np.split(densities, len(grids), axis=1)
     return {name: Curve(grid, part) for (name, grid), part in zip(grids.items(), parts)}

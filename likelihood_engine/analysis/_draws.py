@@ -2,22 +2,19 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 import xarray as xr
 
 from .._arguments import whole_number
-from .._diagnostics import Diagnostics
-from .._likelihood import Likelihood
-from .._program import Program
+from .._likelihood import Core, Diagnostics, Likelihood, core_of
 
 _BATCH = 16
 
 
 def parameter_draws(likelihood: Likelihood, result: xr.DataTree, draws: int) -> list[Any]:
     """At most that many parameter sets, spread evenly over all chains."""
-    structure, sampled = likelihood._program.structure, result["posterior"]
+    structure, sampled = core_of(likelihood).structure, result["posterior"]
     fixed = result["constant_data"].data_vars if "constant_data" in result else {}
     total = sampled.sizes["chain"] * sampled.sizes["draw"]
     picks = np.linspace(0, total - 1, min(whole_number(draws, "draws", 1), total)).astype(int)
@@ -34,26 +31,24 @@ def parameter_draws(likelihood: Likelihood, result: xr.DataTree, draws: int) -> 
     return [structure.from_names({n: x[i] for n, x in values.items()}) for i in range(len(picks))]
 
 
-@eqx.filter_jit
-def _batch_diagnostics(program: Program, flat: Any, rows: Any) -> Diagnostics:
-    return jax.vmap(lambda one: program.diagnostics(program.structure.unflatten(one), rows))(flat)
+@jax.jit
+def _batch_diagnostics(core: Core, flat: Any) -> Diagnostics:
+    return jax.vmap(lambda one: core.unnamed_diagnostics(core.structure.unflatten(one)))(flat)
 
 
-def diagnostics_of(likelihood: Likelihood, points: list[Any]) -> Diagnostics:
+def diagnostics_of(core: Core, points: list[Any]) -> Diagnostics:
     """Diagnostics on the host, with a leading axis over the parameter sets."""
-    program, parts = likelihood._program, []
-    flat = [jax.device_get(program.structure.flatten(point)) for point in points]
+    flat, parts = [jax.device_get(core.structure.flatten(point)) for point in points], []
     for start in range(0, len(flat), _BATCH):
         batch = (flat[start : start + _BATCH] * _BATCH)[:_BATCH]
         stacked = jax.tree.map(lambda *x: np.stack(x), *batch)
-        parts.append(jax.device_get(_batch_diagnostics(program, stacked, likelihood._rows)))
-    return jax.tree.map(lambda *x: np.concatenate(x)[: len(flat)], *parts)
+        parts.append(jax.device_get(_batch_diagnostics(core, stacked)))
+    return core.named(jax.tree.map(lambda *x: np.concatenate(x)[: len(flat)], *parts))
 
 
 def used_columns(likelihood: Likelihood) -> dict[str, np.ndarray]:
     """The columns that the model uses: all events in order, then the injections."""
-    catalogue = likelihood._catalogue
-    names = [name for name in likelihood._program.reducer.model.columns if name is not None]
+    catalogue, names = core_of(likelihood).catalogue, core_of(likelihood).columns
     tables = (catalogue.read(index, 0, count) for index, count in enumerate(catalogue.counts))
     parts = [[table[name] for name in names] for table in tables]
     return {name: np.concatenate(column) for name, column in zip(names, zip(*parts))}
@@ -61,7 +56,10 @@ def used_columns(likelihood: Likelihood) -> dict[str, np.ndarray]:
 
 def normalised_weights(likelihood: Likelihood, params: Any) -> np.ndarray:
     """Every sample's share of its event's weight, and likewise for the injections."""
-    logs, counts = likelihood._log_weights(params).astype(np.float64), likelihood._catalogue.counts
+    logs, counts = (
+        core_of(likelihood).log_weights(params).astype(np.float64),
+        core_of(likelihood).catalogue.counts,
+    )
     starts = np.cumsum(counts) - counts
     weights = np.exp(logs - np.repeat(np.maximum.reduceat(logs, starts), counts))
     return weights / np.repeat(np.add.reduceat(weights, starts), counts)

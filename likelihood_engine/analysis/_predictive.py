@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 from scipy.integrate import cumulative_trapezoid
 
-from .._likelihood import Likelihood
-from .._samplers.initial import key_numbers
+from .._likelihood import Likelihood, core_of
+from .._posterior import key_numbers
 from ._curves import NoCurves, population_curves
 from ._draws import normalised_weights, parameter_draws, used_columns
 
@@ -26,11 +26,11 @@ def predictive_check(
     likelihood: Likelihood, result: xr.DataTree, *, key: jax.Array, draws: int = 100
 ) -> dict[str, Prediction]:
     """Catalogues in each column. A model that fits gives both kinds the same distribution."""
-    if likelihood._program.formula.selection_function is not None:
+    if core_of(likelihood).formula.selection_function is not None:
         raise NoCurves(
             "A selection function does not say which sources are detectable. Give Injections."
         )
-    random, catalogue = np.random.default_rng(key_numbers(key)), likelihood._catalogue
+    random, catalogue = np.random.default_rng(key_numbers(key)), core_of(likelihood).catalogue
     events, ends = len(catalogue.events), np.cumsum(catalogue.counts)
     # Each table's weights sum to 1, so table i owns the range [i, i + 1) of their running sum.
     tables = np.concatenate(

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 import xarray as xr
 
-from .._engine import processes
+from .. import _distributed
 from .._files import replacing
-from .._likelihood import Likelihood
+from .._likelihood import Likelihood, core_of
 from .._samplers import convergence
 from ._curves import NoCurves, population_curves
 from ._draws import diagnostics_of, parameter_draws
@@ -41,8 +41,8 @@ def write_report(
     """
     page = _from_samples(likelihood, result)
     # The other processes wait here, or they would leave while the leader is still drawing.
-    with processes.failing_together():
-        if processes.is_leader():
+    with _distributed.failing_together():
+        if _distributed.is_leader():
             with replacing(pathlib.Path(path)) as draft:
                 draft.write_text(_render(result, page, truth or {}), encoding="utf-8")
 
@@ -85,7 +85,7 @@ def _render(result: xr.DataTree, page: dict[str, Any], truth: Mapping[str, float
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")
     return template.render(
         page,
-        concerns=convergence.concerns(result, rows),
+        concerns=convergence.concerns(result),
         rows=rows,
         truth=truth,
         corner=_image(_figures.corner_plot(joint, truth)) if has_corner else None,
@@ -106,7 +106,9 @@ def _render(result: xr.DataTree, page: dict[str, Any], truth: Mapping[str, float
 def _gave(likelihood: Likelihood, result: xr.DataTree) -> bool:
     """Whether the likelihood still has the value that was stored for the first draw."""
     stored = np.asarray(result["sample_stats"]["total_log_likelihood"])[0, 0]
-    now = diagnostics_of(likelihood, parameter_draws(likelihood, result, 1)).log_likelihood[0]
+    now = diagnostics_of(
+        core_of(likelihood), parameter_draws(likelihood, result, 1)
+    ).log_likelihood[0]
     tolerance = 1e-8 if stored.dtype == np.float64 else 1e-3
     return bool(np.isclose(now, stored, tolerance, tolerance))
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from .._engine.staging import LOG_REF_PRIOR
-from .._likelihood import Likelihood
-from .._tables import BARE
+from .._data.catalogue import LOG_REF_PRIOR
+from .._data.tables import BARE
+from .._likelihood import Likelihood, core_of
 from ._draws import diagnostics_of, normalised_weights, parameter_draws
 
 INJECTIONS = "(injections)"
@@ -24,7 +24,7 @@ def reweighted_samples(
     likelihood: Likelihood, result: xr.DataTree, *, draws: int = 200
 ) -> dict[str, Reweighted]:
     """Each event's samples, with weights averaged over that many draws of the population."""
-    points, catalogue = parameter_draws(likelihood, result, draws), likelihood._catalogue
+    points, catalogue = parameter_draws(likelihood, result, draws), core_of(likelihood).catalogue
     mean = sum(normalised_weights(likelihood, params) for params in points) / np.float64(
         len(points)
     )
@@ -45,8 +45,8 @@ def variance_advice(likelihood: Likelihood, result: xr.DataTree, *, draws: int =
     variance that twice the ``samples`` would remove, and ``cut_per_sample`` is what one more
     would remove, which ranks the sources when every sample costs the same.
     """
-    d = diagnostics_of(likelihood, parameter_draws(likelihood, result, draws))
-    counts = likelihood._catalogue.counts
+    d = diagnostics_of(core_of(likelihood), parameter_draws(likelihood, result, draws))
+    counts = core_of(likelihood).catalogue.counts
     names = [*d.names, INJECTIONS][: len(counts)]
     variance = np.append(d.event_variance.mean(axis=0), d.selection_variance.mean())[: len(counts)]
     variance = np.maximum(variance, 0)

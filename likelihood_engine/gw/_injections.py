@@ -4,7 +4,7 @@ import numpy as np
 
 from .._arguments import positive
 from .._data import Injections
-from .._tables import Columns
+from .._data.tables import Columns
 from ..io._formats import Path, choose, open_tables
 from ..io._table import Table
 from ._samples import magnitude_and_cos_tilt

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .._data import Events
+from .._data.tables import Columns
 from .._messages import choices
-from .._tables import Columns
 from ..io._events import Files, Reading, events_from
 from ..io._formats import Label
 from ..io._table import Table

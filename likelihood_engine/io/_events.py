@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arguments import whole_number
-from .._data import Events, LazySource, event_names
-from .._tables import Columns, RefPrior
+from .._data.events import Events, event_names, read_lazily
+from .._data.tables import Columns, RefPrior
 from ._formats import Label, Path, choose, open_tables
 from ._table import Column, Table, read_rows
 
@@ -94,8 +94,8 @@ def events_from(
 
     names = event_names([event.name for event in events], len(events))
     owners = [f"Event {event.name!r} of {event.place}" for event in events]
-    source = LazySource(owners, [len(event.rows) for event in events], read, log_ref_prior)
-    return Events.__new__(Events)._hold(names, source)
+    counts = [len(event.rows) for event in events]
+    return read_lazily(Events, owners, counts, read, log_ref_prior, names=names)
 
 
 def _tables(files: Files, label: Label, by_group: bool) -> Iterable[tuple[str, Table]]:

@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from oracle import PARAMS, assert_close, gaussian_reference, slopes
+from oracle import PARAMS, assert_close, finite_gradient, gaussian_reference
 from worker import COUNTS, TABLES
 
 HERE = pathlib.Path(__file__).parent
@@ -56,7 +56,9 @@ def test_same_answer_anywhere_from_each_process_its_own_share(count, devices, pa
     found = results(pair if count == 2 else workers("value", count, ".", devices), "value")
     assert len({json.dumps([one["value"], one["gradient"]]) for one in found}) == 1
     assert_close(found[0]["value"], gaussian_reference(TABLES, PARAMS), 1e-13)
-    assert_close(found[0]["gradient"], slopes(lambda p: gaussian_reference(TABLES, p), PARAMS))
+    assert_close(
+        found[0]["gradient"], finite_gradient(lambda p: gaussian_reference(TABLES, p), PARAMS)
+    )
     assert max(one["read"] for one in found) < 1.25 * sum(COUNTS) / count
 
 

@@ -3,8 +3,7 @@ import dataclasses
 import jax
 import pytest
 
-from likelihood_engine import _likelihood
-from likelihood_engine._engine.native import NativeKernel
+from likelihood_engine._engine import engine, kernels
 
 
 @pytest.fixture(autouse=True)
@@ -13,19 +12,18 @@ def no_implicit_promotion():
         yield
 
 
-@pytest.fixture(params=["native", "portable"])
-def kernel(request, monkeypatch):
-    """Both kernels. A model must be a new function each time, or its compiled code is reused."""
-    if request.param == "portable":
-        monkeypatch.setattr(NativeKernel, "obstacle", lambda *_: "switched off")
+@pytest.fixture(params=["compiled", "portable"])
+def kernel(request):
     return request.param
 
 
 @pytest.fixture
 def planned_as_for_a_gpu(monkeypatch):
-    """Large blocks, no scatter, and the compiled loop's rows shared among walkers."""
-    planner, target = _likelihood._planner, NativeKernel._target
+    """Large blocks, no scatter, and the compiled loop's rows shared among workers."""
+    planner, compile_loop = engine._planner, kernels.compile_loop
     monkeypatch.setattr(
-        _likelihood, "_planner", lambda *x: dataclasses.replace(planner(*x), on_cpu=False)
+        engine, "_planner", lambda *x: dataclasses.replace(planner(*x), on_cpu=False)
     )
-    monkeypatch.setattr(NativeKernel, "_target", lambda *x: target(*x)._replace(at_once=33))
+    monkeypatch.setattr(
+        kernels, "compile_loop", lambda *x: dataclasses.replace(compile_loop(*x), at_once=33)
+    )

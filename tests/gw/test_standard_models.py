@@ -6,8 +6,8 @@ from oracle import assert_close, mesh
 import likelihood_engine as le
 from benchmarks import workloads
 from likelihood_engine import gw
-from likelihood_engine._params import Structure
-from likelihood_engine._samplers.prior import Prior
+from likelihood_engine._data.params import Structure
+from likelihood_engine._posterior.prior import Prior
 
 A = workloads.GWTC3_POINT
 B = dict(zip(A, [2.5, 0.0, 4.0, 95.0, 0.1, 30.0, 6.0, 2.0, 0.35, 0.04, 0.2, 3.0, 1.0]))

@@ -6,7 +6,7 @@ from problems import assert_normal_mean, normal_mean, with_hard_edge
 from scipy import stats
 
 import likelihood_engine as le
-from likelihood_engine._samplers import kernel
+from likelihood_engine._samplers.sampler import advance
 
 KEY = jax.random.key(0)
 
@@ -17,7 +17,7 @@ KEY = jax.random.key(0)
 def test_known_posterior_with_a_hard_edge(sampler, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     posterior, settings = with_hard_edge(mesh=mesh(2)), dict(jax.config.values)
-    compiled = kernel.advance._cache_size()
+    compiled = advance._cache_size()
     result = le.sample(posterior, sampler=sampler, key=KEY, chains=4, draws=500, hard_edges=["top"])
 
     assert result["posterior"]["mu"].shape == (4, 500)
@@ -36,7 +36,7 @@ def test_known_posterior_with_a_hard_edge(sampler, tmp_path, monkeypatch, capsys
     expected = posterior.likelihood({"top": top, "mu": mu})
     np.testing.assert_allclose(result["log_likelihood"]["events"][2, 7].sum(), expected)
 
-    assert kernel.advance._cache_size() == compiled + 1
+    assert advance._cache_size() == compiled + 1
     assert dict(jax.config.values) == settings
     assert not list(tmp_path.iterdir())
     assert "700/700" in capsys.readouterr().err

@@ -1,0 +1,7 @@
+"""Events, injections, their tables and the parameters: checked, and still on the host."""
+
+# Pickles of released versions name these classes here.
+from .events import Events, Injections
+from .sources import HeldSource, LazySource, Piece
+
+__all__ = ["Events", "HeldSource", "Injections", "LazySource", "Piece"]

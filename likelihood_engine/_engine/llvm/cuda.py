@@ -1,0 +1,122 @@
+"""The loop on an NVIDIA GPU: LLVM writes PTX, and the card's driver compiles and launches it."""
+
+import ctypes
+import dataclasses
+import functools
+from typing import Any
+
+from . import ffi
+from .ir import ADDRESS, I32, Function, Pointer, Type
+from .row_loop import RowLoop
+from .warp import LANES, WARPS_IN_A_BLOCK, Warp, number_in_launch
+
+_OLDEST_CAPABILITY = 70
+"""The first with an instruction that finds the lanes which hold the same value."""
+_NEWEST_TARGET = 80
+"""The driver compiles code for an older card to suit a newer one."""
+_MOST_REGISTERS = {4: 96, 8: 168}
+"""By a float's bytes. A long model then spills a little, but more warps run at once."""
+_LONG_MODEL = 200
+"""A shorter one gets no limit, which the driver would take as leave to use that many."""
+_KERNEL_REGISTERS, _CARD_SIZES = 4, (16, 39, 82)
+"""The driver's codes. The last three: processors, and the threads and registers of each."""
+_LAUNCH_FAILED = ctypes.create_string_buffer(b"likelihood-engine could not launch its GPU kernel")
+
+
+@functools.cache
+def _driver() -> Any:
+    """The driver, if it can load a kernel for all cards at once, as it can from CUDA 12 on."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return driver if hasattr(driver, "cuLibraryLoadData") else None
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        raise RuntimeError(f"the CUDA driver's {function} failed with error {status}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Cuda:
+    capability: int
+    """The lowest among the cards, such as 90 for 9.0, or zero if they are not NVIDIA's."""
+    ordinals: tuple[int, ...]
+    simd = Warp
+    needs_probe = True
+    """The driver compiles the loop once more, with a compiler that no test of ours has seen."""
+
+    @property
+    def is_supported(self) -> bool:
+        return self.capability >= _OLDEST_CAPABILITY
+
+    def fallback_reason(self) -> str | None:
+        return ffi.fallback_reason() if _driver() else "no driver for CUDA 12 or later was found"
+
+    def write(self, loop: RowLoop) -> str:
+        out, given = loop.out, loop.given
+        warp = number_in_launch(out)
+        # Neighbouring warps take the same rows for different chains, and share them in the cache.
+        worker, chain = warp // given.chains, warp % given.chains
+        with out.when(worker < given.workers):
+            loop.start(chain, worker)
+            loop.advance(chain, worker, *loop.rows_of(worker))
+        limit = f'"nvvm.maxnreg"="{_MOST_REGISTERS[loop.dtype.itemsize]}"'
+        limit = limit if loop.model.loop_elements > _LONG_MODEL else ""
+        return out.text(f"ptx_kernel void @row_loop({given.signature}) convergent {limit}")
+
+    def assembly(self, text: str) -> str:
+        import llvmlite.binding as llvm
+
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        target = _NEWEST_TARGET if self.capability >= _NEWEST_TARGET else _OLDEST_CAPABILITY
+        machine = llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(
+            cpu=f"sm_{target}", features="+ptx70", opt=3, codemodel="default"
+        )
+        return machine.emit_assembly(ffi.optimised(text, machine))
+
+    def register(self, name: str, loop: RowLoop, text: str) -> int:
+        """Returns how many workers run at once."""
+        kernel, out = _load(self.assembly(text)), ffi.handler(ffi.REPLAYABLE)
+        # Asking makes the driver compile now, while the portable kernel can still step in.
+        resident = min(_resident_warps(kernel, ordinal) for ordinal in self.ordinals)
+        _launch(out, kernel, loop.given.in_frame(out))
+        ffi.register(name, "CUDA", out)
+        return resident
+
+
+def _load(assembly: str) -> int:
+    library, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+    _call("cuLibraryLoadData", ctypes.byref(library), assembly.encode(), *(None, None, 0) * 2)
+    _call("cuLibraryGetKernel", ctypes.byref(kernel), library, b"row_loop")
+    return kernel.value or 0
+
+
+def _resident_warps(kernel: int, ordinal: int) -> int:
+    def ask(function: str, *arguments: Any) -> int:
+        _call(function, ctypes.byref(answer := ctypes.c_int()), *arguments)
+        return answer.value
+
+    device = ask("cuDeviceGet", ordinal)
+    used = ask("cuKernelGetAttribute", _KERNEL_REGISTERS, ctypes.c_void_p(kernel), device)
+    processors, threads, registers = (ask("cuDeviceGetAttribute", x, device) for x in _CARD_SIZES)
+    threads = min(threads, registers // (-(-used // 8) * 8))  # They are handed out in eights.
+    return processors * (threads // (WARPS_IN_A_BLOCK * LANES)) * WARPS_IN_A_BLOCK
+
+
+def _launch(out: Function, kernel: int, places: list[Pointer]) -> None:
+    """Start a warp for each chain and worker, on XLA's stream."""
+    parameters = out.variable(Type(ADDRESS), len(places))
+    for index, place in enumerate(places):
+        (parameters + index).store(place.address)
+    warps = places[0].load() * places[1].load()
+    blocks = ((warps + (WARPS_IN_A_BLOCK - 1)) // WARPS_IN_A_BLOCK).astype(I32)
+    # The grid's other two sides, the block's three, and the bytes of shared memory.
+    sizes = [out.constant(size, I32) for size in (1, 1, WARPS_IN_A_BLOCK * LANES, 1, 1, 0)]
+    address = ctypes.cast(_driver().cuLaunchKernel, ctypes.c_void_p).value
+    launch, function, no_extras = (out.constant(x, ADDRESS) for x in (address, kernel, 0))
+    operands = function, blocks, *sizes, ffi.stream(out), parameters.address, no_extras
+    with out.when(out.call(Type(I32), launch, *operands).ne(0)):
+        ffi.fail(out, out.constant(ctypes.addressof(_LAUNCH_FAILED), ADDRESS))

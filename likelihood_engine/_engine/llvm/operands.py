@@ -1,0 +1,42 @@
+"""What the compiled loop is given, and where a foreign call finds each thing."""
+
+from typing import NamedTuple
+
+from . import ffi
+from .ir import ADDRESS, I64, Function, Pointer, Type, Value
+
+
+class Operands(NamedTuple):
+    """The loop's parameters: lengths, then addresses."""
+
+    chains: Value
+    workers: Value
+    rows: Value
+    events: Value
+    states: Value
+    """``(chains, workers, state)``: the first result."""
+    per_event: Value
+    """``(chains, 3, events)``: the second result, and the last argument, which is zero."""
+    words: Value
+    """``(chains, words)``: the first argument. The arrays of ``PlacedRows`` follow it."""
+    event: Value
+    ending: Value
+    stored: list[Value]
+
+    @classmethod
+    def of(cls, out: Function, stored: int) -> "Operands":
+        lengths = [Value(out, Type(I64), f"%{name}") for name in cls._fields[:4]]
+        names = [*cls._fields[4:-1], *(f"stored{index}" for index in range(stored))]
+        addresses = [Value(out, Type(ADDRESS), f"%{name}") for name in names]
+        return cls._make([*lengths, *addresses[:5], addresses[5:]])
+
+    @property
+    def signature(self) -> str:
+        addresses = [f"ptr noalias {x.name}" for x in (*self[4:-1], *self.stored)]
+        return ", ".join([*(length.typed for length in self[:4]), *addresses])
+
+    def in_frame(self, out: Function) -> list[Pointer]:
+        """Where XLA keeps the value of each parameter."""
+        axes = [("rets", 0, 0), ("rets", 0, 1), ("args", 1, 0), ("rets", 1, 2)]
+        buffers = [("rets", 0), ("rets", 1), *(("args", i) for i in range(3 + len(self.stored)))]
+        return [ffi.length(out, *axis) for axis in axes] + [ffi.data(out, *x) for x in buffers]

@@ -1,0 +1,89 @@
+"""The lanes of a CPU's vector register.
+
+One sample's operations mostly wait for one another, and the processor looks only a little way
+ahead. Short loops over a tile let it overlap the work on several vectors.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from .ir import BOOL, Function, Pointer, Type, Value, minimum
+
+_TILE_VECTORS = 8
+_STEP_COST = 80
+
+
+@functools.cache
+def _register_bytes() -> int:
+    import llvmlite.binding as llvm
+
+    return 64 if llvm.get_host_cpu_features().get("avx512f") else 32
+
+
+class _Tile:
+    in_row = None
+
+    def __init__(self, simd: "Vector", first: Value, length: Value | int) -> None:
+        self._out, self._lanes, self._first, self._length = simd.out, simd.lanes, first, length
+        self._mask = np.dtype(f"i{simd.dtype.itemsize}")
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[Value]:
+        with self._out.loop(self._length, step=self._lanes) as self._offset:
+            yield self._first + self._offset
+
+    def keep(self, values: Value) -> tuple[Pointer, bool]:
+        # A condition is kept as wide as the values that it will select.
+        is_condition = values.dtype == BOOL
+        values = -values.astype(self._mask) if is_condition else values
+        array = self._out.variable(Type(values.dtype, self._lanes), _TILE_VECTORS)
+        (array + self._offset).store(values)
+        return array, is_condition
+
+    def fetch(self, kept: tuple[Pointer, bool]) -> Value:
+        array, is_condition = kept
+        values = (array + self._offset).load()
+        return values < 0 if is_condition else values
+
+
+class Vector:
+    def __init__(self, width: int, dtype: np.dtype) -> None:
+        self.out, self.dtype = Function(), dtype
+        self.lanes = math.gcd(width, _register_bytes() // dtype.itemsize)
+        self.step_cost: float = _STEP_COST
+
+    @contextlib.contextmanager
+    def tiles(self, width: int) -> Iterator[_Tile]:
+        step = _TILE_VECTORS * self.lanes
+        with self.out.loop(width, step=step) as first:
+            yield _Tile(self, first, minimum(width - first, step) if width % step else step)
+
+    def entries(self, count: int) -> contextlib.AbstractContextManager[Value]:
+        return self.out.loop(count)
+
+    def once(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def any(self, condition: Value) -> Value:
+        return condition.any()
+
+    def largest(self, values: Value) -> Value:
+        return self._reduce("fmax", "nnan", values)
+
+    def total(self, values: Value) -> Value:
+        return self._reduce("fadd", "reassoc", self.out.constant(-0.0, self.dtype), values)
+
+    def _reduce(self, name: str, flags: str, *operands: Value) -> Value:
+        callee = f"llvm.vector.reduce.{name}.{operands[-1].type.suffix}"
+        if self.lanes == 1:
+            return operands[-1]
+        return self.out.call(Type(self.dtype), callee, *operands, flags=flags)
+
+    def add_at(self, positions: Value, terms: list[tuple[Pointer, Value]]) -> None:
+        for lane in range(self.lanes):
+            for table, values in terms:
+                (table + positions.lane(lane)).add(values.lane(lane))

@@ -1,0 +1,60 @@
+"""A few rows through a GPU's compiled loop and the portable kernel, before the loop is trusted."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from .._data.params import Flat
+from .layout.mesh import CHAINS, DATA, EVERYWHERE
+from .layout.placement import PlacedRows
+from .llvm.kernel import CompiledKernel
+from .reduce.reduction import Reducer
+from .xla.kernel import PortableKernel
+
+_ROWS_OF_EVENTS = (2, 1, 6, 1, 2)
+"""Shared among three workers, these end inside a share, at its edge, and span a whole one."""
+_WORKERS = 3
+_TOLERANCES = {4: 1e-2, 8: 1e-7}
+
+_PASSED: set[str] = set()
+
+
+def disagreement(
+    reducer: Reducer, rows: PlacedRows, example: Flat, kernel: CompiledKernel, moments: int
+) -> str | None:
+    """What differs between the two kernels, on real samples and near the example parameters."""
+    if kernel.target in _PASSED:
+        return None
+    mesh = Mesh(np.array(reducer.mesh.local_devices[:1]).reshape(1, 1), (CHAINS, DATA))
+    small = dataclasses.replace(reducer, mesh=mesh, groups=(len(_ROWS_OF_EVENTS),))
+    event = np.repeat(np.arange(len(_ROWS_OF_EVENTS), dtype=np.int32), _ROWS_OF_EVENTS)
+    ending = np.zeros(len(event), rows.ending.dtype)
+    ending[np.cumsum(_ROWS_OF_EVENTS) - 1] = np.multiply(_ROWS_OF_EVENTS, reducer.planner.width)
+    local = [array.addressable_data(0) for array in rows.stored]
+    stored = [np.asarray(x[: len(event)])[np.arange(len(event)) % len(x)] for x in local]
+    # The example need only have the right structure, so the model may have no weight there.
+    reals = np.asarray(example.reals)
+    points = np.stack([reals, reals * 1.03, reals * 0.9 + 0.01, reals + 0.5]).astype(reals.dtype)
+    params = Flat(points, np.tile(example.integers, (len(points), 1)))
+    inputs = params, (PlacedRows(stored, event, ending),)
+    crowded = dataclasses.replace(kernel, at_once=_WORKERS * len(points))
+
+    @jax.jit
+    def both(params: Flat, placed: tuple[PlacedRows]) -> list[object]:
+        return [
+            small(each, params, placed, moments, True)[0] for each in (crowded, PortableKernel())
+        ]
+
+    ours, plain = jax.device_get(both(*jax.device_put(inputs, NamedSharding(mesh, EVERYWHERE))))
+    tolerance = _TOLERANCES[ending.itemsize]
+    if not np.allclose(ours.per_group, plain.per_group, tolerance, tolerance, equal_nan=True):
+        return "on this card it gives other values than the portable kernel"
+    usable = np.isfinite(plain.jacobian) & ~np.isnan(plain.totals[:, :1, None])
+    scale = 1 + np.abs(plain.jacobian).max(axis=(1, 2), where=usable, initial=0, keepdims=True)
+    with np.errstate(invalid="ignore"):
+        if not (np.abs(ours.jacobian - plain.jacobian) <= tolerance * scale).all(where=usable):
+            return "on this card it gives other gradients than the portable kernel"
+    _PASSED.add(kernel.target)
+    return None

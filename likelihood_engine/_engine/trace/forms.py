@@ -1,0 +1,211 @@
+"""Cheaper forms of JAX's functions, for the rewrites to put in their place.
+
+Each gives what the original gives at zeros, infinities and NaN, and elsewhere differs from it by
+a few units of rounding. Where one has a derivative rule, the rule shares work with the value.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from . import guards
+from .polynomials import economised, polynomial
+
+
+def _bits(value: float, dtype: Any) -> Any:
+    return np.array(value, dtype).view(f"i{dtype.itemsize}")[()]
+
+
+@functools.cache
+def _atanh_series(largest: float, dtype: Any) -> list[float]:
+    return economised([2 / (2 * n + 1) for n in range(20)], 0, largest**2, dtype)
+
+
+def _twice_atanh(top: jax.Array, bottom: jax.Array, largest: float) -> jax.Array:
+    s = top * (1 / bottom)  # A GPU takes a slow path to divide zero.
+    return s * polynomial(s * s, _atanh_series(largest, s.dtype))
+
+
+def _normal_log(x: jax.Array) -> jax.Array:
+    """With ``x = 2^e m`` and ``m`` near 1, ``log m = 2 atanh((m - 1) / (m + 1))``."""
+    info, root = jnp.finfo(x.dtype), _bits(math.sqrt(0.5), x.dtype)
+    bits = lax.bitcast_convert_type(x, root.dtype) + (_bits(1, x.dtype) - root)
+    mantissa = lax.bitcast_convert_type((bits & (2**info.nmant - 1)) + root, x.dtype)
+    # AVX2 cannot convert 64-bit integers, so the exponent is read as a float's low bits.
+    biased = lax.shift_right_logical(bits, root.dtype.type(info.nmant))
+    biased |= _bits(2**info.nmant, x.dtype)
+    exponent = lax.bitcast_convert_type(biased, x.dtype) - float(2**info.nmant + info.maxexp - 1)
+    result = exponent * math.log(2) + _twice_atanh(mantissa - 1, mantissa + 1, 0.172)
+    special = jnp.where(x == 0, -jnp.inf, jnp.where(x < 0, jnp.nan, x))
+    return jnp.where((x > 0) & (x < jnp.inf), result, special)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def log(on_cpu: bool, x: jax.Array) -> jax.Array:
+    """``log x`` in plain arithmetic. On a CPU, XLA calls the C library for each float64."""
+    if on_cpu:  # There XLA has the processor read subnormal numbers as zero.
+        return _normal_log(x)
+    subnormal = x < jnp.finfo(x.dtype).tiny
+    scaled = _normal_log(jnp.where(subnormal, x * 2.0**64, x))
+    return jnp.where(subnormal, scaled - 64 * math.log(2), scaled)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def log1p(on_cpu: bool, x: jax.Array) -> jax.Array:
+    """``log(1 + x)``, with the rounding of the sum put back."""
+    # The barrier keeps XLA from simplifying (1 + x) - 1 to x.
+    total = lax.optimization_barrier(1 + x)
+    return log(on_cpu, total) + jnp.where(jnp.abs(x) < 0.5, (x - (total - 1)) / total, 0)
+
+
+log.defjvp(lambda on_cpu, x, tangent: (log(on_cpu, *x), tangent[0] * (1 / x[0])))
+log1p.defjvp(lambda on_cpu, x, tangent: (log1p(on_cpu, *x), tangent[0] / (1 + x[0])))
+
+
+def _given(*terms: tuple[Any, Callable[[Any], jax.Array]]) -> jax.Array:
+    """The sum of each function of its tangent, but for absent ones, where ``0 * inf`` is NaN."""
+    present = [apply(tangent) for tangent, apply in terms if not isinstance(tangent, SymbolicZero)]
+    return sum(present[1:], present[0])
+
+
+@jax.custom_jvp
+def divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    """An exact ``x / y``, with one more division for both derivatives, where JAX takes two."""
+    return guards.quotient(x, y)
+
+
+@functools.partial(divide.defjvp, symbolic_zeros=True)
+def _divide_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    result = divide(*primals)
+    change = _given((tangents[0], lambda t: t), (tangents[1], lambda t: -result * t))
+    return result, jnp.broadcast_to(change * (1 / primals[1]), result.shape)
+
+
+@jax.custom_jvp
+def rounded(product: jax.Array) -> jax.Array:
+    return guards.rounded(product)
+
+
+rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))
+
+
+def times_reciprocal(x: jax.Array, y: jax.Array) -> jax.Array:
+    """``x / y`` where all samples share ``y``, so that one division serves them all."""
+    # The reciprocal of a number near the largest is subnormal, and would be read as zero.
+    scale = jnp.where(jnp.abs(y) > 1 / jnp.finfo(y.dtype).tiny, 0.25, jnp.ones_like(y))
+    return (x * scale) * (1 / (y * scale))
+
+
+def _is_odd(y: jax.Array) -> jax.Array:
+    return (jnp.floor(y) == y) & (2 * jnp.floor(y / 2) != y)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def power(on_cpu: bool, x: jax.Array, y: jax.Array) -> jax.Array:
+    """``x ** y`` as an exponential."""
+    size = jnp.exp(jnp.where((jnp.abs(x) == 1) | (y == 0), 0, y * log(on_cpu, jnp.abs(x))))
+    is_complex = (x < 0) & (x > -jnp.inf) & (jnp.floor(y) != y)
+    return jnp.where(is_complex, jnp.nan, jnp.where(_has_sign(x) & _is_odd(y), -size, size))
+
+
+@functools.partial(power.defjvp, symbolic_zeros=True)
+def _power_jvp(on_cpu: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    x, y = primals
+    result = power(on_cpu, x, y)
+
+    def log_base() -> jax.Array:
+        return jnp.where(x == 0, 0, jnp.where(x < 0, jnp.nan, log(on_cpu, jnp.abs(x))))
+
+    return result, _given(
+        (tangents[0], lambda t: t * (y * power(on_cpu, x, y - 1))),
+        (tangents[1], lambda t: t * (log_base() * result)),
+    )
+
+
+def _has_sign(x: jax.Array) -> jax.Array:
+    """True for negative numbers and for -0."""
+    return lax.bitcast_convert_type(x, _bits(0, x.dtype).dtype) < 0
+
+
+def power_of_data(base: jax.Array, exponent: jax.Array) -> jax.Array:
+    """``base ** exponent`` as an exponential, so that each sample's logarithm is taken once."""
+    is_plain = (base != 0) & (jnp.abs(base) != 1)
+    # An infinite logarithm would make NaN of an exponent of zero.
+    log_base = jnp.log(jnp.where(is_plain, jnp.abs(base), 1))
+    log_base = jnp.where(log_base == jnp.inf, jnp.finfo(base.dtype).max, log_base)
+    size = jnp.exp(jnp.where(is_plain, exponent * log_base, 0))
+    # The powers of zero, and the signs, come from numbers that all samples share.
+    of_zero, of_minus_zero, sign = (
+        lax.pow(np.array(x, base.dtype), lax.stop_gradient(exponent)) for x in (0.0, -0.0, -1.0)
+    )
+    of_zero = jnp.where(_has_sign(base), of_minus_zero, of_zero)
+    sign = jnp.where((base == -jnp.inf) & (sign != sign), 1, sign)
+    factor = jnp.where(base == 0, of_zero, jnp.where(base < 0, sign, 1))
+    return jnp.where((base != base) & (exponent == 0), 1, size * factor)
+
+
+def times_log(log: Callable[..., Any], x: jax.Array, y: jax.Array) -> jax.Array:
+    """``xlogy`` or ``xlog1py`` of data ``y``, so that each sample's logarithm is taken once."""
+    logarithm = log(y)
+    # The value is zero where x is, and the derivative is still the logarithm.
+    return _zero_where(x == 0, x * logarithm)
+
+
+@jax.custom_jvp
+def _zero_where(condition: jax.Array, value: jax.Array) -> jax.Array:
+    return jnp.where(condition, 0, value)
+
+
+_zero_where.defjvp(lambda primals, tangents: (_zero_where(*primals), tangents[1]))
+
+
+@jax.custom_jvp
+def logaddexp(a: jax.Array, b: jax.Array) -> jax.Array:
+    """``log(e^a + e^b)``, with one exponential for the value and both derivatives."""
+    return _logaddexp_with_ratio(a, b)[0]
+
+
+def _logaddexp_with_ratio(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # Equal infinities would give NaN as their difference.
+    gap = jnp.where((a == b) & jnp.isinf(a), 0, a - b)
+    ratio = jnp.exp(jnp.where(a > b, -gap, gap))
+    return jnp.where(a > b, a, b) + _twice_atanh(ratio, 2 + ratio, 0.334), ratio
+
+
+@functools.partial(logaddexp.defjvp, symbolic_zeros=True)
+def _logaddexp_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    a, b = primals
+    ratio = _logaddexp_with_ratio(a, b)[1]
+    larger = 1 / (1 + ratio)
+    smaller = ratio * larger
+    share_a, share_b = jnp.where(a > b, larger, smaller), jnp.where(a > b, smaller, larger)
+    return logaddexp(a, b), _given(
+        (tangents[0], lambda t: share_a * t), (tangents[1], lambda t: share_b * t)
+    )
+
+
+def bisect(from_the_right: bool, table: jax.Array, key: jax.Array) -> jax.Array:
+    """``searchsorted``, on which ``interp`` and ``digitize`` rest, as lookups with no loop."""
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(table, key)
+    table, key = lax.stop_gradient(table).astype(dtype), key.astype(dtype)
+    low, high = jnp.int32(0), jnp.int32(len(table))
+    for _ in range(len(table).bit_length()):
+        middle = lax.shift_right_logical(low + high, jnp.int32(1))
+        entry = lax.dynamic_index_in_dim(
+            table, middle, keepdims=False, allow_negative_indices=False
+        )
+        # NaN sorts last.
+        if from_the_right:
+            before = (key < entry) | ((entry != entry) & (key == key))
+        else:
+            before = (key <= entry) | (entry != entry)
+        low, high = jnp.where(before, low, middle), jnp.where(before, middle, high)
+    return high

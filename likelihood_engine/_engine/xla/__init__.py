@@ -1,0 +1,1 @@
+"""The kernel in plain JAX: any model, on any device, differentiable to any order."""

@@ -1,0 +1,123 @@
+"""A block of samples through ``vmap`` of the model, and the sums of their derivatives."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..layout.blocks import Block, BlockPlanner
+from ..layout.placement import PlacedRows
+from ..reduce.segments import sum_by_label
+from ..reduce.stream import RowSums, stream
+from ..reduce.sums import EXACT, Pass, State, Sums
+from ..trace.graph import Value
+from ..trace.staging import Gradients, Prepared, StagedModel
+from ..trace.table_uses import TableUse
+
+
+@dataclasses.dataclass(frozen=True)
+class PortableKernel:
+    def plan(self, planner: BlockPlanner, chains: int, rows: int) -> Block:
+        return planner.plan(chains, rows)
+
+    def __call__(self, plan: Pass, prepared: Prepared, rows: PlacedRows) -> State:
+        return stream(_weigh_block, plan, prepared, rows)
+
+
+def _weigh_block(
+    plan: Pass, prepared: Prepared, stored: list[jax.Array], start: jax.Array
+) -> RowSums:
+    block = [lax.dynamic_slice_in_dim(x, start, plan.block_rows) for x in stored]
+    samples = [x.reshape(-1, *x.shape[2:]) for x in block]
+    if plan.moments:
+        log_weight, gradients = jax.vmap(plan.model.log_weight_and_gradients, (None, 0))(
+            prepared, samples
+        )
+    else:
+        log_weight = jax.vmap(plan.model.log_weight, (None, 0))(prepared, samples)
+    # The select drops the tangent of a zero weight, for derivatives of higher order.
+    log_weight = jnp.where(log_weight == -jnp.inf, -jnp.inf, log_weight).reshape(
+        plan.block_rows, -1
+    )
+    shift = jnp.maximum(lax.stop_gradient(log_weight).max(axis=1), jnp.finfo(log_weight.dtype).min)
+    weight = jnp.exp(log_weight - shift[:, None])
+
+    def pull_back(factors: jax.Array, in_group: jax.Array) -> jax.Array:
+        a, b, c = factors[..., None]
+        weights = jnp.stack([a * weight, (b * weight + c) * weight][: plan.moments])
+        live = weights[0] > 0  # A row's weights may all prove negligible in their event.
+        return _weighted_gradients(plan.model, gradients, weights, live, in_group, plan.scatter)
+
+    return RowSums(Sums(shift, _row_sums(weight), _row_sums(weight * weight)), pull_back)
+
+
+def _weighted_gradients(
+    model: StagedModel,
+    gradients: Gradients,
+    weights: jax.Array,
+    live: jax.Array,
+    in_group: jax.Array,
+    scatter: bool,
+) -> jax.Array:
+    """Sum ``weight * d(log weight)`` over the rows of each group.
+
+    Args:
+        weights: ``(moments, rows, width)``.
+        live: ``(rows, width)``. The derivatives of other samples are dropped, NaN or not.
+        in_group: ``(groups, rows)``, true once in each column.
+
+    Returns:
+        ``(groups, moments, n)``, over the ``n`` numbers of ``Prepared.differentiable`` in order.
+    """
+    moments, rows, width = weights.shape
+    groups, dtype = len(in_group), weights.dtype
+
+    def masked(gradient: jax.Array) -> jax.Array:
+        return jnp.where(live[..., None], gradient.reshape(rows, width, -1), 0).astype(dtype)
+
+    def by_row(gradient: jax.Array) -> jax.Array:
+        if gradient.size > rows * width:
+            return jnp.einsum("mrw,rwn->mrn", weights, masked(gradient), precision=EXACT)
+        return _row_sums(weights * masked(gradient)[None, ..., 0])[..., None]
+
+    def through_lookup(use: TableUse, gradient: jax.Array, positions: jax.Array) -> jax.Array:
+        size, positions = use.table.size, positions.reshape(rows, width, -1, 1)
+        positions = (positions + jnp.array([[[use.offsets]]], jnp.int32)).reshape(rows, width, -1)
+        offsets = size * jnp.argmax(in_group, axis=0).astype(positions.dtype)[:, None, None]
+        labels = jnp.where(positions < 0, groups * size, positions + offsets).ravel()
+        terms = (weights[..., None] * masked(gradient)[None]).reshape(moments, -1)
+        sums = sum_by_label(terms, labels, groups * size, scatter)
+        return sums.reshape(moments, groups, size).swapaxes(0, 1)
+
+    def through_product(use: TableUse, gradient: jax.Array, other: jax.Array) -> jax.Array:
+        # Masking only what is not finite keeps an operand on data alone shared by all chains.
+        other = jnp.where(jnp.isfinite(other), other, 0)
+
+        def product(source: jax.Array) -> jax.Array:
+            pair = (lambda x: use.op(x, source)) if use.operand else (lambda x: use.op(source, x))
+            return jax.vmap(pair)(other)[0].reshape(rows, width, -1).astype(dtype)
+
+        shape = use.table.abstract
+        grouped = jnp.where(in_group[:, None, :, None], weights[None], 0)
+        terms = grouped[..., None] * masked(gradient)[None, None]
+        (sums,) = jax.vmap(jax.vmap(jax.linear_transpose(product, shape)))(terms)
+        return sums.reshape(groups, moments, -1).astype(dtype)
+
+    parts: dict[Value, list[jax.Array]] = {value: [] for value in model.differentiable}
+    if model.direct:
+        per_row = jnp.concatenate([by_row(gradient) for gradient in gradients.direct], axis=-1)
+        sums = jnp.where(in_group[:, None, :, None], per_row[None], 0).sum(axis=2)
+        pieces = lax.split(sums, [value.size for value in model.direct], axis=2)
+        for value, piece in zip(model.direct, pieces):
+            parts[value].append(piece)
+    for use, gradient, partner in zip(model.table_uses, gradients.at_uses, gradients.partners):
+        through = through_lookup if use.is_lookup else through_product
+        parts[use.table].append(through(use, gradient, partner))
+    totals = [sum(pieces[1:], pieces[0]) for pieces in parts.values()]
+    return jnp.concatenate([jnp.zeros((groups, moments, 0), dtype), *totals], axis=-1)
+
+
+def _row_sums(values: jax.Array) -> jax.Array:
+    """Sums along the last axis, as a product: on a CPU that is faster than a reduction."""
+    return jnp.matmul(values, jnp.ones(values.shape[-1], values.dtype), precision=EXACT)

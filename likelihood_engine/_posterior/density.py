@@ -1,0 +1,83 @@
+"""The posterior density on the unconstrained vector, as a module that carries its samples."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _distributed
+from .._likelihood import Core, Diagnostics
+from .prior import Prior
+
+BATCH = 32
+"""Points are surveyed this many at a time, so that one compiled program serves every count."""
+
+
+class Survey(NamedTuple):
+    diagnostics: Diagnostics
+    log_prior: Any
+    values: dict[str, Any]
+    """The parameters by name."""
+
+
+class Density(eqx.Module):
+    """Pass it to ``jit`` as an argument, so that its samples are not copied into the program."""
+
+    likelihood: Core
+    prior: Prior = eqx.field(static=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        params, log_prior = self.prior.constrain(x)
+        total = log_prior + self.likelihood.log_likelihood(params)
+        return jnp.where(log_prior == -jnp.inf, -jnp.inf, total)
+
+    def everywhere(self, arrays: Any) -> Any:
+        """Host arrays, which are the same in every process, on all of the samples' devices."""
+        return _distributed.replicate(arrays, self.likelihood.mesh)
+
+    def surveys(self, points: np.ndarray) -> Iterator[Survey]:
+        """Everything about each of the points, on the host, a batch at a time."""
+        for start in range(0, len(points), BATCH):
+            batch = points[start : start + BATCH]
+            padded = self.everywhere(np.resize(batch, (BATCH, self.prior.size)))
+            survey = jax.device_get(_survey(self, padded))
+            survey = jax.tree.map(operator.itemgetter(slice(len(batch))), survey)
+            yield survey._replace(diagnostics=self.likelihood.named(survey.diagnostics))
+
+    def survey(self, points: np.ndarray) -> Survey:
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.surveys(points))
+
+    def gradients(self, points: np.ndarray) -> np.ndarray:
+        return np.asarray(_gradients(self, self.everywhere(points)))
+
+    def compiled_gradients(self, points: jax.Array) -> Any:
+        """The program behind ``gradients``, which takes the density and such points."""
+        return _gradients.lower(self, points).compile()
+
+    def prior_draws(self, key: jax.Array) -> np.ndarray:
+        return np.asarray(_prior_draws(self.prior, key))
+
+
+@jax.jit
+def _survey(density: Density, points: jax.Array) -> Survey:
+    def one(x: jax.Array) -> Survey:
+        params, log_prior = density.prior.constrain(x)
+        values = density.prior.structure.by_name(params)
+        return Survey(density.likelihood.unnamed_diagnostics(params), log_prior, values)
+
+    return jax.vmap(one)(points)
+
+
+@jax.jit
+def _gradients(density: Density, points: jax.Array) -> jax.Array:
+    return jax.vmap(jax.grad(lambda x: density(x)))(points)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _prior_draws(prior: Prior, key: jax.Array) -> jax.Array:
+    return jax.vmap(prior.draw)(jax.random.split(key, BATCH))

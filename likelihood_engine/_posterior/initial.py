@@ -1,0 +1,99 @@
+"""Starting points, found even when almost no draw from the prior is usable."""
+
+import jax
+import numpy as np
+
+from .._likelihood import Diagnostics
+from .._messages import listing
+from .density import BATCH, Density, Survey
+
+_ROUNDS = 120
+_PARENTS = 12
+_COST_OF_A_FAILURE = 1000.0
+
+
+def key_numbers(key: jax.Array) -> list[int]:
+    """The words of a random key, new style or old."""
+    if not hasattr(key, "dtype") or jax.numpy.shape(key) not in ((), (2,)):
+        raise TypeError(f"key is {key!r}. Give one random key, such as jax.random.key(0).")
+    return np.asarray(jax.random.key_data(key)).tolist()
+
+
+def _distance_from_usable(survey: Survey, limit: float | None) -> np.ndarray:
+    """Zero for a usable point. Else it counts the failed terms, then the excess variance."""
+    d = survey.diagnostics
+    failures = np.sum(~np.isfinite(d.event_log_likelihood), axis=1) + ~np.isfinite(d.log_selection)
+    variance = np.nan_to_num(d.event_variance, posinf=0).sum(axis=1)
+    variance += np.nan_to_num(d.selection_variance, posinf=0)
+    excess = np.log(np.maximum(variance / (limit or np.inf), 1))
+    distance = _COST_OF_A_FAILURE * failures + excess
+    unexplained = (distance == 0) & ~np.isfinite(d.log_likelihood)
+    return np.where(unexplained | ~np.isfinite(survey.log_prior), np.inf, distance)
+
+
+def find_starts(density: Density, key: jax.Array, chains: int) -> np.ndarray:
+    """Draw from the prior, and breed from the best draws until enough are usable."""
+    random, limit = np.random.default_rng(key_numbers(key)), density.likelihood.formula.max_variance
+    points = np.zeros((0, density.prior.size), density.likelihood.dtype)
+    distance, score, rough = np.zeros(0), np.zeros(0), None
+    from_prior = -(-2 * chains // BATCH)
+    for round_ in range(from_prior + _ROUNDS):
+        new = np.nan_to_num(
+            density.prior_draws(jax.random.fold_in(key, round_)), posinf=30, neginf=-30
+        )
+        if round_ >= from_prior and round_ % 4:
+            new = _offspring(points[: max(_PARENTS, np.sum(distance == 0))], new, random)
+        survey = density.survey(new)
+        points = np.concatenate([points, new])
+        distance = np.concatenate([distance, _distance_from_usable(survey, limit)])
+        score = np.concatenate([score, survey.log_prior + survey.diagnostics.log_likelihood])
+        best = np.lexsort((-np.nan_to_num(score, nan=-np.inf), distance))[: 4 * max(chains, BATCH)]
+        points, distance, score = points[best], distance[best], score[best]
+        if round_ + 1 >= from_prior and distance[chains - 1] == 0:
+            finite = np.isfinite(density.gradients(points[:chains]))
+            if finite.all():
+                return points[:chains]
+            distance[:chains][~finite.all(axis=1)], rough = np.inf, ~finite.all(axis=0)
+    if rough is not None:
+        names = [name for name, place in density.prior.places.items() if rough[place].any()]
+        raise ValueError(
+            f"No starting point has a finite gradient in {listing(names)}. Look for sqrt, log or "
+            "a division in the unused branch of a jnp.where, and give that branch a safe input."
+        )
+    nearest = jax.tree.map(lambda x: x[0], density.survey(points[:1]).diagnostics)
+    raise ValueError(
+        f"No starting point was found. At the best point tried, {blame(nearest, limit)}"
+    )
+
+
+def _offspring(parents: np.ndarray, fresh: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Steps of many lengths, along differences between parents and between prior draws."""
+    base, plus, minus = parents[random.integers(len(parents), size=(3, len(fresh)))]
+    reach = 10 ** random.uniform(-2, 0, (len(fresh), 1))
+    steps = random.uniform(size=reach.shape) * (plus - minus) + reach * (fresh - fresh[::-1])
+    return (base + steps).astype(parents.dtype)
+
+
+def blame(d: Diagnostics, limit: float | None) -> str:
+    """Why one point is not usable, and the remedy."""
+
+    def events(which: np.ndarray) -> str:
+        return listing(d.names[index] for index in np.flatnonzero(which))
+
+    if np.isnan(d.event_log_likelihood).any():
+        where = events(np.isnan(d.event_log_likelihood))
+        return f"the model is NaN or +inf in the events {where}. Return -inf outside its support."
+    if np.isneginf(d.event_log_likelihood).any():
+        where = events(np.isneginf(d.event_log_likelihood))
+        return f"no sample has weight in the events {where}. Widen the prior, or leave them out."
+    if not np.isfinite(d.log_selection):
+        return f"the log of the selection is {d.log_selection}. Check that it covers the model."
+    if limit is None or d.variance <= limit:
+        return f"the log likelihood is {d.log_likelihood}. Check the prior and the model's scale."
+    worst = np.argsort(d.event_variance)[::-1][:3]
+    shares = ", ".join(f"{d.event_variance[i]:.3g} from event {d.names[i]!r}" for i in worst)
+    return (
+        f"the variance is {d.variance:.3g}, above the limit of {limit:g}: "
+        f"{d.selection_variance:.3g} "
+        f"from the injections, {shares}. Add samples or injections there, or raise max_variance."
+    )

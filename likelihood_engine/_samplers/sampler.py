@@ -1,0 +1,68 @@
+"""What the run loop asks of a sampler: ``init``, and ``step`` on the whole ensemble."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._posterior import Density
+
+Arrays = dict[str, Any]
+LONGEST_ADVANCE = 64
+
+
+class Sampler(eqx.Module):
+    """A module that carries the density, and so the samples.
+
+    Its state is a flat dict of arrays, which is all that a checkpoint needs.
+    """
+
+    density: Density
+    settings: Any = eqx.field(static=True)
+
+    @abc.abstractmethod
+    def init(self, points: np.ndarray, key: jax.Array) -> Arrays:
+        """The state of an ensemble that starts at ``(chains, size)`` points."""
+
+    @abc.abstractmethod
+    def step(self, state: Arrays, key: jax.Array, warm: jax.Array) -> tuple[Arrays, Arrays]:
+        """One iteration, under ``jit``: the new state, and what to record of each chain.
+
+        The record must have the ``"position"``. ``warm`` is true during the warm-up.
+        """
+
+    def windows(self) -> list[int]:
+        """The iterations after which ``adapt`` is called."""
+        return []
+
+    def adapt(self, state: Arrays, history: np.ndarray, key: jax.Array) -> Arrays:
+        """Learn, on the host, from the ``(iterations, chains, size)`` positions so far."""
+        return state
+
+
+@jax.jit
+def advance(
+    sampler: Sampler,
+    state: Arrays,
+    key_data: jax.Array,
+    first: jax.Array,
+    count: jax.Array,
+) -> tuple[Arrays, Arrays]:
+    """Run ``count`` iterations. Each has its own key, so it does not matter where a run pauses."""
+
+    @jax.jit
+    def iterate(sampler: Sampler, state: Arrays, iteration: jax.Array, key_data: jax.Array) -> Any:
+        key = jax.random.fold_in(jax.random.wrap_key_data(key_data), iteration)
+        return sampler.step(state, key, iteration < sampler.settings.warmup)
+
+    def step(index: jax.Array, carry: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+        state, stats = iterate(sampler, carry[0], first + index, key_data)
+        return state, {name: carry[1][name].at[index].set(stats[name]) for name in stats}
+
+    shapes = iterate.eval_shape(sampler, state, first, key_data)[1]
+    record = {name: jnp.zeros((LONGEST_ADVANCE, *x.shape), x.dtype) for name, x in shapes.items()}
+    return lax.fori_loop(jnp.zeros_like(count), count, step, (state, record))

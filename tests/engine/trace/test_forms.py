@@ -1,0 +1,36 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from likelihood_engine._engine.trace import forms
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["log", "log1p", "logaddexp"])
+def test_within_a_few_roundings_of_numpy(name, dtype):
+    random, info = np.random.default_rng(0), np.finfo(dtype)
+    wide = np.exp(random.uniform(np.log(info.tiny) + 2, np.log(info.max) - 2, 4000))
+    special = [0, 1, -1, np.inf, -np.inf, np.nan, 1e4, -1e4, np.log(info.max) - 0.01]
+    x = np.concatenate([wide, np.log(wide), random.uniform(-1, 2, 4000), special]).astype(dtype)
+    arguments = [x, np.abs(np.roll(x, 1))] if name == "logaddexp" else [x]
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(*(a.astype(np.longdouble) for a in arguments)).astype(dtype)
+    form = getattr(forms, name)
+    form = form if name == "logaddexp" else functools.partial(form, False)
+    np.testing.assert_allclose(jax.jit(form)(*arguments), expected, rtol=4 * info.eps)
+
+
+def test_logaddexp_at_infinities():
+    a, b = np.array([-np.inf, -np.inf, 2.0]), np.array([-np.inf, 1.0, 2.0])
+    values, gradients = jax.vmap(jax.value_and_grad(forms.logaddexp, (0, 1)))(a, b)
+    np.testing.assert_allclose(values, np.logaddexp(a, b))
+    np.testing.assert_allclose(gradients, [[0.5, 0, 0.5], [0.5, 1, 0.5]])
+
+
+def test_derivatives_of_a_division():
+    x, y = np.random.default_rng(0).normal(size=(2, 50))
+    gradients = jax.vmap(jax.grad(forms.divide, (0, 1)))(x, y)
+    np.testing.assert_allclose(gradients, [1 / y, -x / y**2], rtol=1e-14)
+    np.testing.assert_allclose(jax.vmap(jax.hessian(forms.divide, 1))(x, y), 2 * x / y**3)
