@@ -64,11 +64,11 @@ class Workload:
     def samples(self) -> int:
         return sum(len(table["log_prior"]) for table in [*self.events, self.found] if table)
 
-    def likelihood(self, **options: Any) -> le.Likelihood:
+    def likelihood(self, library: Any = le, **options: Any) -> le.Likelihood:
         prior = {"log_ref_prior": lambda table: table["log_prior"]}
-        selection = self.found and le.Injections(self.found, total=self.generated, **prior)
-        events = le.Events(self.events, **prior)
-        return le.Likelihood(self.model, events, self.params, selection=selection, **options)
+        selection = self.found and library.Injections(self.found, total=self.generated, **prior)
+        events = library.Events(self.events, **prior)
+        return library.Likelihood(self.model, events, self.params, selection=selection, **options)
 
 
 def _table(model: str, count: int, random: np.random.Generator) -> Table:

@@ -9,7 +9,7 @@ from ._likelihood import Diagnostics, Likelihood
 
 if TYPE_CHECKING:
     from . import analysis, gw, io
-    from ._posterior.posterior import Posterior
+    from ._posterior import Posterior
     from ._samplers.run import sample
     from ._samplers.settings import NUTS, FlowMC
 
@@ -34,7 +34,7 @@ __all__ = [
 _LAZY_NAMES = {
     "FlowMC": "._samplers.settings",
     "NUTS": "._samplers.settings",
-    "Posterior": "._samplers.posterior",
+    "Posterior": "._posterior",
     "sample": "._samplers.run",
 }
 

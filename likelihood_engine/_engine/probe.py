@@ -37,8 +37,8 @@ def disagreement(
     # The example need only have the right structure, so the model may have no weight there.
     reals = np.asarray(example.reals)
     points = np.stack([reals, reals * 1.03, reals * 0.9 + 0.01, reals + 0.5]).astype(reals.dtype)
-    params = Flat(points, np.tile(example.integers, (len(points), 1)))
-    inputs = params, (PlacedRows(stored, event, ending),)
+    params = Flat._make([points, np.tile(example.integers, (len(points), 1))])
+    inputs = params, (PlacedRows._make([stored, event, ending]),)
     crowded = dataclasses.replace(kernel, at_once=_WORKERS * len(points))
 
     @jax.jit

@@ -171,7 +171,7 @@ def _on_host(structure: Structure, params: Any) -> Flat:
         np.concatenate([[], *(np.ravel(y) for x, y in pairs if x.is_real == is_real)])
         for is_real in (True, False)
     ]
-    return Flat(*(x.astype(shape.dtype) for x, shape in zip(vectors, structure.abstract())))
+    return Flat._make(x.astype(shape.dtype) for x, shape in zip(vectors, structure.abstract()))
 
 
 def _fingerprint(core: Core) -> str:

@@ -85,7 +85,7 @@ def _render(result: xr.DataTree, page: dict[str, Any], truth: Mapping[str, float
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")
     return template.render(
         page,
-        concerns=convergence.concerns(result),
+        concerns=convergence.concerns(result, rows),
         rows=rows,
         truth=truth,
         corner=_image(_figures.corner_plot(joint, truth)) if has_corner else None,

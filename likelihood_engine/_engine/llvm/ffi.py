@@ -73,7 +73,7 @@ def _field(structure: str, start: Value, name: str) -> Pointer:
     kinds, names = zip(*_LAYOUTS[structure])
     index = names.index(name)
     place = f"getelementptr %{structure}, {start.typed}, i32 0, i32 {index}"
-    dtype = {"i32": I32, "i64": I64}.get(kinds[index], ADDRESS)
+    dtype: Any = {"i32": I32, "i64": I64}.get(kinds[index], ADDRESS)
     return Pointer(start.out.let(Type(ADDRESS), place), Type(dtype))
 
 

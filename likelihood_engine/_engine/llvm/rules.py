@@ -20,7 +20,7 @@ from . import logarithms, special
 from .ir import BOOL, Function, Unsupported, Value, intrinsic, maximum, minimum, select
 from .lookups import dynamic_slice, gather
 
-_WITHOUT_EFFECT = ("weak_type", "sharding", "out_sharding")
+_WITHOUT_EFFECT = ("accuracy", "out_sharding", "sharding", "weak_type")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +108,10 @@ def _integer_pow(x: Value, y: int) -> Value:
     return 1 / result if y < 0 else result
 
 
+def _horner(x: Value, *coefficients: Value, unroll: Any = None) -> Value:
+    return functools.reduce(lambda total, term: total * x + term, coefficients[::-1])
+
+
 def _shift(shift: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     """XLA gives zero for a count that is negative or too large, where LLVM promises nothing."""
     return lambda x, n: select((n >= 0) & (n < 8 * x.dtype.itemsize), shift(x, n), 0)
@@ -145,6 +149,7 @@ RULES: dict[str, Rule] = {
     "mul": elementwise(operator.mul),
     "neg": elementwise(operator.neg),
     "one_minus_square": elementwise(lambda x: (1 + x) * (1 - x)),
+    "polynomial": elementwise(_horner, 8),
     "rsqrt": elementwise(lambda x: 1 / intrinsic("sqrt", x), 12),
     "sign": elementwise(lambda x: select(x > 0, 1, select(x < 0, -1, x))),
     "sqrt": elementwise(lambda x: intrinsic("sqrt", x), 6),

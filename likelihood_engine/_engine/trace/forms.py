@@ -151,11 +151,10 @@ def power_of_data(base: jax.Array, exponent: jax.Array) -> jax.Array:
     return jnp.where((base != base) & (exponent == 0), 1, size * factor)
 
 
-def times_log(log: Callable[..., Any], x: jax.Array, y: jax.Array) -> jax.Array:
+def times_log(original: Callable[..., Any], log: Callable[..., Any], x: Any, y: Any) -> jax.Array:
     """``xlogy`` or ``xlog1py`` of data ``y``, so that each sample's logarithm is taken once."""
-    logarithm = log(y)
-    # The value is zero where x is, and the derivative is still the logarithm.
-    return _zero_where(x == 0, x * logarithm)
+    # The value is zero where x is, unless y is NaN, and the derivative is still the logarithm.
+    return _zero_where((x == 0) & (original(jnp.zeros_like(y), y) == 0), x * log(y))
 
 
 @jax.custom_jvp

@@ -121,7 +121,7 @@ class _Freezer:
         self._frozen: dict[Any, Operation | None] = {}
 
     def inline(self, traced: Any, inputs: Sequence[Value]) -> list[Value]:
-        jaxpr = getattr(traced, "jaxpr", traced)
+        jaxpr: Any = getattr(traced, "jaxpr", traced)
         if any(_is_mutable(var) for equation in jaxpr.eqns for var in equation.outvars):
             # Reads and writes of a mutable array have an order that their operands do not show.
             return self._graph.apply(_whole(traced), inputs)
@@ -130,8 +130,9 @@ class _Freezer:
             values[variable] = self._graph.constant(constant, variable.aval.dtype)
 
         def read(atom: Any) -> Value:
+            aval = atom.aval
             if isinstance(atom, core.Literal):
-                return self._graph.constant(atom.val, atom.aval.dtype)
+                return self._graph.constant(atom.val, aval.dtype)
             return values[atom]
 
         for equation in jaxpr.eqns:
@@ -173,8 +174,8 @@ def _results(variables: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _whole(closed: Any) -> Operation:
-    results = _results(closed.jaxpr.outvars)
-    return Operation("a mutable array", {}, results, core.jaxpr_as_fun(closed), "whole", (closed,))
+    results, run = _results(closed.jaxpr.outvars), jax.jit(core.jaxpr_as_fun(closed))
+    return Operation("a mutable array", {}, results, run, "whole", (closed,))
 
 
 def _binding(equation: Any, params: dict[str, Any]) -> Callable[..., list[Any]]:

@@ -73,7 +73,7 @@ def _frozen_for(form: Form, kinds: tuple[Any, ...], _precision: Any) -> Function
     inputs = [like(jax.ShapeDtypeStruct(*kind[:2]), Depends.PARAMS, kind[2]) for kind in kinds]
     # The primitives broadcast a scalar against an array, whatever the user's settings allow.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return Function(functools.partial(*form), inputs, Freezing(guarded=False))
+        return Function(functools.partial(form[0], *form[1:]), inputs, Freezing(guarded=False))
 
 
 def _call(graph: Graph, form: Form, *inputs: Value) -> Value:
@@ -107,7 +107,7 @@ def _cheaper_form(op: Op, on_cpu: bool) -> Form | None:
         return form, on_cpu
     for function, log in [(special.xlogy, jnp.log), (special.xlog1py, jnp.log1p)]:
         if depends == [Depends.PARAMS, Depends.DATA] and _computes(op, function):
-            return forms.times_log, log
+            return forms.times_log, function, log
     return None
 
 

@@ -1,0 +1,8 @@
+import pytest
+from random_models import compare
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_against_plain_jax(seed):
+    _, faults = compare(seed)
+    assert not faults

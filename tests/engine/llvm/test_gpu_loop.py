@@ -1,0 +1,108 @@
+"""The GPU's loop, its launch and its probe, run on an emulated card."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from emulated_gpu import Driver
+from oracle import assert_close, mesh, ragged, reference, terms
+
+import likelihood_engine as le
+from likelihood_engine._engine import engine, kernels, probe
+from likelihood_engine._engine.llvm import cuda, ffi, ir, kernel, warp
+
+pytestmark = pytest.mark.cpu_only
+POINT = {"mu": 2.0, "sigma": 0.2, "heights": np.linspace(0.3, -0.5, 9)}
+SERIALS = itertools.count()
+
+
+@pytest.fixture
+def card(monkeypatch):
+    driver, register, width = Driver(), ffi.register, engine.best_width
+    # Each test has a card of its own, and so must not be given another's loop.
+    machine, write = cuda.Cuda(90, (serial := next(SERIALS),)), cuda.Cuda.write
+    monkeypatch.setattr(cuda.Cuda, "write", lambda *x: f"{write(*x)}\n; card {serial}")
+    monkeypatch.setattr(kernels, "machine_for", lambda _: machine)
+    monkeypatch.setattr(engine, "best_width", lambda counts, shards, _: width(counts, shards, True))
+    monkeypatch.setattr(cuda, "_driver", lambda: driver)
+    monkeypatch.setattr(cuda.Cuda, "assembly", lambda _, text: driver.for_the_host(text))
+    monkeypatch.setattr(ffi, "stream", lambda out: out.constant(0, ir.ADDRESS))
+    monkeypatch.setattr(ffi, "register", lambda name, _, *rest: register(name, "cpu", *rest))
+    kernels._warn_once.cache_clear()
+    yield driver
+    kernel.compile_loop.cache_clear()
+    assert not driver.errors
+
+
+def model(p, x, xp=jnp):
+    """Lanes share the table's entries, and far from ``mu`` a floor holds."""
+    height = p["heights"][xp.clip(xp.floor(2 * x) + 4, 0, 8).astype(int)]
+    normal = -0.5 * ((x - p["mu"]) / p["sigma"]) ** 2 - xp.log(p["sigma"])
+    return xp.where(x < -1.5, xp.finfo(x.dtype).min, normal + height * x)
+
+
+@pytest.mark.parametrize(("x64", "devices", "backwards"), [(True, 2, False), (False, 1, True)])
+def test_values_and_gradients_match_numpy(card, x64, devices, backwards):
+    card.backwards = backwards
+    # Rising weights make each worker raise its shift again and again.
+    tables = [np.sort(np.append(x, 1.9)) for x in ragged([3, 150, 1, 38, 70, 17, 33, 22], seed=1)]
+    found = np.linspace(-3, 3, 130)
+    tolerance = 1e-7 if x64 else 2e-4
+
+    def expected(p):
+        weights = [model(p, x, np) for x in tables]
+        with np.errstate(over="ignore"):
+            return reference(weights, model(p, found, np), 400, taper_from=0.5)[0]
+
+    with jax.enable_x64(x64):
+        built = le.Likelihood(
+            model,
+            le.Events(tables, log_ref_prior=0.0),
+            POINT,
+            selection=le.Injections(found, log_ref_prior=0.0, total=400),
+            max_variance=0.5,
+            taper=True,
+            mesh=mesh(devices),
+            kernel="compiled",
+        )
+        points = [POINT, POINT | {"mu": 0.5, "sigma": 1.5}]
+        values, gradients = jax.vmap(jax.value_and_grad(built))(le.stack(points))
+        by_event = built.diagnostics(POINT).event_log_likelihood
+    with np.errstate(over="ignore"):
+        assert_close(by_event, np.array([terms(model(POINT, x, np))[0] for x in tables]), tolerance)
+    assert_close(values, np.array([expected(p) for p in points]), tolerance)
+    for index, p in enumerate(points):
+        flat, unflatten = jax.flatten_util.ravel_pytree(p)
+        at = lambda x, f=unflatten: expected(jax.tree.map(np.asarray, f(x)))  # noqa: E731
+        finite = np.array([(at(flat + h) - at(flat - h)) / 2e-6 for h in 1e-6 * np.eye(len(flat))])
+        ours = np.concatenate([np.ravel(x[index]) for x in jax.tree.leaves(gradients)])
+        np.testing.assert_allclose(ours, finite, atol=10 * tolerance * np.abs(finite).max())
+    assert card.launches >= 2 + 4 * devices
+
+
+@pytest.mark.parametrize(
+    ("method", "broken", "what"),
+    [
+        ("total", lambda self, values: values * 32, "values"),
+        ("add_at", lambda self, positions, terms: None, "gradients"),
+    ],
+)
+def test_a_loop_that_is_wrong_on_the_card_is_not_used(card, monkeypatch, method, broken, what):
+    monkeypatch.setattr(warp.Warp, method, broken)
+    monkeypatch.setattr(probe, "_PASSED", set())
+    tables = ragged([70, 40], seed=1)
+    with pytest.warns(RuntimeWarning, match=f"gives other {what} than the portable kernel"):
+        built = le.Likelihood(model, le.Events(tables, log_ref_prior=0.0), POINT, mesh=mesh(1))
+    assert built.kernel == "portable"
+    value, gradient = jax.value_and_grad(built)(POINT)
+    assert_close(value, reference([model(POINT, x, np) for x in tables])[0])
+    assert gradient["heights"].any()
+
+
+def test_a_driver_that_refuses_the_loop(card):
+    card.cuLibraryLoadData = lambda *_: 218
+    with pytest.warns(RuntimeWarning, match="cuLibraryLoadData failed with error 218"):
+        built = le.Likelihood(lambda a, x: a * x, le.Events([[2.0]], log_ref_prior=0.0), 1.0)
+    assert (built.kernel, built(3.0)) == ("portable", 6)
