@@ -21,24 +21,21 @@ from .host import Host, Label, host_of
 from .program import Inputs, Program
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Core:
     """Its methods work under any transformation, but for those that need the ``host``."""
 
-    def __init__(
-        self, program: Program, label: Label, inputs: Inputs, serial: Any, host: Host | None
-    ) -> None:
-        self._program, self._inputs, self._serial, self._host = program, inputs, serial, host
-        self._label = host.label if host else label
+    _inputs: Inputs
+    _serial: Any
+    _program: Program = dataclasses.field(metadata={"static": True})
+    _label: Label = dataclasses.field(metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        self._host, program = host_of(self._serial), self._program
+        # What jit returns has the structure that it first traced, perhaps another catalogue's.
+        self._label = self._host.label if self._host else self._label
         self.structure, self.formula, self.dtype = program.structure, program.formula, program.dtype
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return (self._inputs, self._serial), (self._program, self._label)
-
-    @classmethod
-    def tree_unflatten(cls, static: tuple[Program, Label], leaves: Any) -> "Core":
-        inputs, serial = leaves
-        return cls(*static, inputs, serial, host_of(serial))
 
     @property
     def mesh(self) -> Mesh:
@@ -137,7 +134,7 @@ def build_core(
     log_time = np.array(math.log(found.time), dtype) if found and formula.poisson else None
     log_time, serial = _distributed.replicate((log_time, np.int32(host.serial)), plan.mesh)
     program = Program(structure, engine, formula, dtype)
-    return Core(program, host.label, Inputs(placed, log_time), serial, host)
+    return Core(Inputs(placed, log_time), serial, program, host.label)
 
 
 def _settings(structure: Structure, formula: Formula) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def floored_log(x: Number) -> jax.Array:
 def decay_integral(rate: Number, span: Number, decayed: Number) -> jax.Array:
     """``(1 - decayed) / rate`` for ``decayed = exp(-rate span)``, without 0 / 0 at rate 0."""
     x = rate * span
-    series = span * (1 - x * (1 / 2 - x * (1 / 6 - x * (1 / 24 - x / 120))))
+    series = span * (1 - x * (1 / 2 - x * (1 / 6 - x * (1 / 24 - x * (1 / 120)))))
     return jnp.where(jnp.abs(x) < 0.02, series, (1 - decayed) / jnp.where(rate == 0, 1, rate))
 
 

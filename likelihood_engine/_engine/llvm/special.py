@@ -69,7 +69,7 @@ def _reduced_exp(x: Value) -> tuple[Value, Value, Value]:
 
 def exp(x: Value) -> Value:
     rest, first, second = _reduced_exp(clipped(x, *exp_range(x.dtype)))
-    return ((rest + 1) * first) * second
+    return (rest * first + first) * second
 
 
 def expm1(x: Value) -> Value:

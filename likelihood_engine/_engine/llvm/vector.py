@@ -13,8 +13,8 @@ import numpy as np
 
 from .ir import BOOL, Function, Pointer, Type, Value, minimum
 
-_TILE_VECTORS = 8
-_STEP_COST = 80
+_TILE_VECTORS = 4
+_STEP_COST = 60
 
 
 @functools.cache
