@@ -123,8 +123,11 @@ class _Freezer:
     def inline(self, traced: Any, inputs: Sequence[Value]) -> list[Value]:
         jaxpr: Any = getattr(traced, "jaxpr", traced)
         if any(_is_mutable(var) for equation in jaxpr.eqns for var in equation.outvars):
-            # Reads and writes of a mutable array have an order that their operands do not show.
-            return self._graph.apply(_whole(traced), inputs)
+            # Its reads and writes have an order that their operands do not show, and JAX cannot
+            # run them inside the likelihood's own derivative rule.
+            raise TypeError(
+                "A model cannot use a mutable array (jax.new_ref). Use array.at[...].set(...)."
+            )
         values = dict(zip(jaxpr.invars, inputs))
         for variable, constant in zip(jaxpr.constvars, getattr(traced, "consts", ())):
             values[variable] = self._graph.constant(constant, variable.aval.dtype)
@@ -171,11 +174,6 @@ def _is_mutable(variable: Any) -> bool:
 
 def _results(variables: Sequence[Any]) -> tuple[Any, ...]:
     return tuple((tuple(var.aval.shape), var.aval.dtype) for var in variables)
-
-
-def _whole(closed: Any) -> Operation:
-    results, run = _results(closed.jaxpr.outvars), jax.jit(core.jaxpr_as_fun(closed))
-    return Operation("a mutable array", {}, results, run, "whole", (closed,))
 
 
 def _binding(equation: Any, params: dict[str, Any]) -> Callable[..., list[Any]]:

@@ -209,11 +209,12 @@ def test_the_sine_of_a_huge_angle_in_float32(kernel):
     assert_close(value, math.sin(1e8), 1e-6)
 
 
-def test_a_model_that_writes_to_an_array_of_its_own():
+def test_a_model_that_writes_to_an_array_of_its_own_is_refused():
     def model(a, x):
         total = jax.new_ref(x)
         before = total[...]
         total[...] += lax.stop_gradient(a)
         return before * total[...]
 
-    assert_close(le.Likelihood(model, le.Events([[2.0]], log_ref_prior=0.0), 3.0)(3.0), 10.0)
+    with pytest.raises(TypeError, match="mutable array"):
+        le.Likelihood(model, le.Events([[2.0]], log_ref_prior=0.0), 3.0)
