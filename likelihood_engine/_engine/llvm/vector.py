@@ -13,7 +13,7 @@ import numpy as np
 
 from .ir import BOOL, Function, Pointer, Type, Value, minimum
 
-_TILE_VECTORS = 4
+_TILE_BYTES = 256
 _STEP_COST = 60
 
 
@@ -22,6 +22,10 @@ def _register_bytes() -> int:
     import llvmlite.binding as llvm
 
     return 64 if llvm.get_host_cpu_features().get("avx512f") else 32
+
+
+def _tile_vectors() -> int:
+    return _TILE_BYTES // _register_bytes()
 
 
 class _Tile:
@@ -40,7 +44,7 @@ class _Tile:
         # A condition is kept as wide as the values that it will select.
         is_condition = values.dtype == BOOL
         values = -values.astype(self._mask) if is_condition else values
-        array = self._out.variable(Type(values.dtype, self._lanes), _TILE_VECTORS)
+        array = self._out.variable(Type(values.dtype, self._lanes), _tile_vectors())
         (array + self._offset).store(values)
         return array, is_condition
 
@@ -58,7 +62,7 @@ class Vector:
 
     @contextlib.contextmanager
     def tiles(self, width: int) -> Iterator[_Tile]:
-        step = _TILE_VECTORS * self.lanes
+        step = _tile_vectors() * self.lanes
         with self.out.loop(width, step=step) as first:
             yield _Tile(self, first, minimum(width - first, step) if width % step else step)
 
