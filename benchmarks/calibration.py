@@ -20,7 +20,7 @@ POPULATION = POPULATIONS["masses"]
 TREATMENTS = ("with selection", "selection left out")
 
 
-def ranks(seed: int, injections: le.Injections) -> list[list[float]]:
+def ranks(seed: int, injections: le.Injections, sampler: str) -> list[list[float]]:
     random = np.random.default_rng([seed, 2])
     truth = {name: random.uniform(*bounds) for name, bounds in POPULATION.prior_ranges.items()}
     events = simulate(dataclasses.replace(POPULATION, truth=truth), 40, 200, 1, seed).as_events()
@@ -32,7 +32,7 @@ def ranks(seed: int, injections: le.Injections) -> list[list[float]]:
         )
         result = le.sample(
             posterior,
-            sampler=le.NUTS(warmup=100),
+            sampler=le.NUTS(warmup=100) if sampler == "nuts" else "smc",
             key=jax.random.key(seed),
             chains=1,
             draws=200,
@@ -72,7 +72,8 @@ def plot(all_ranks: np.ndarray, path: pathlib.Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--catalogues", type=int, default=100)
+    parser.add_argument("--catalogues", type=int, default=300)
+    parser.add_argument("--sampler", choices=["smc", "nuts"], default="smc")
     parser.add_argument("--output", type=pathlib.Path, default="results/calibration")
     arguments = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
@@ -80,7 +81,9 @@ def main() -> None:
         "ignore", module="benchmarks|__main__"
     )  # The chains are short by design.
     injections = simulate(POPULATION, 1, 1, 30_000, seed=10**6).as_injections()
-    all_ranks = np.array([ranks(seed, injections) for seed in trange(arguments.catalogues)])
+    all_ranks = np.array(
+        [ranks(seed, injections, arguments.sampler) for seed in trange(arguments.catalogues)]
+    )
     arguments.output.mkdir(parents=True, exist_ok=True)
     record = {"format_version": 1, "parameters": list(POPULATION.truth)} | dict(
         zip(TREATMENTS, all_ranks.swapaxes(0, 1).tolist())

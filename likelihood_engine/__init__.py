@@ -9,22 +9,28 @@ from ._likelihood import Diagnostics, Likelihood
 
 if TYPE_CHECKING:
     from . import analysis, gw, io
-    from ._posterior import Posterior
+    from ._posterior import Maximum, Posterior, maximise
+    from ._samplers.evidence import Evidence, evidence
     from ._samplers.run import sample
-    from ._samplers.settings import NUTS, FlowMC
+    from ._samplers.settings import NUTS, SMC, FlowMC
 
 __version__ = "0.1.0"
 __all__ = [
     "NUTS",
+    "SMC",
     "Diagnostics",
     "Events",
+    "Evidence",
     "FlowMC",
     "Injections",
     "Likelihood",
+    "Maximum",
     "Posterior",
     "analysis",
+    "evidence",
     "gw",
     "io",
+    "maximise",
     "sample",
     "stack",
     "unstack",
@@ -34,7 +40,12 @@ __all__ = [
 _LAZY_NAMES = {
     "FlowMC": "._samplers.settings",
     "NUTS": "._samplers.settings",
+    "SMC": "._samplers.settings",
+    "Evidence": "._samplers.evidence",
+    "Maximum": "._posterior",
     "Posterior": "._posterior",
+    "evidence": "._samplers.evidence",
+    "maximise": "._posterior",
     "sample": "._samplers.run",
 }
 

@@ -12,8 +12,11 @@ if jax.__version_info__ < (0, 11):
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
 # Otherwise the first worker to start would take most of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The commands would otherwise fill the user's own cache, and tests would depend on one another.
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 gc.set_threshold(100_000, 50, 50)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_enable_x64", True)
 

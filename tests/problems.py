@@ -2,8 +2,10 @@
 
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import Normal, Pareto
+from numpyro.distributions import Gamma, Normal, Pareto
 from oracle import likelihood
+from scipy import stats
+from scipy.special import gammaln
 
 import likelihood_engine as le
 
@@ -30,6 +32,32 @@ def with_hard_edge(**options):
     tables = [{"x": [x], "y": [y]} for x, y in zip(X, np.linspace(0.1, 0.9, 12))]
     built = likelihood(tables, model, {"mu": 0.0, "top": 1.0}, **options)
     return le.Posterior(built, {"mu": Normal(0.0, 2.0), "top": Pareto(0.1, 2.0)})
+
+
+def of_function(log_likelihood, prior, example, **options):
+    """The posterior of any function of the parameters, as one event of one sample."""
+    built = likelihood([[0.0]], lambda p, x: log_likelihood(p) + x, example, **options)
+    return le.Posterior(built, prior)
+
+
+def with_selection(poisson):
+    """A unit normal population, seen with probability exp(x), and its log evidence.
+
+    Then xi = exp(mu + 1/2), so what is detected is normal about mu + 1. With a Gamma(3, 2) prior
+    on the expected number of detections, the Poisson form gains a closed factor.
+    """
+
+    def model(p, x):
+        log_rate = jnp.log(p["count"]) - p["mu"] - 0.5 if poisson else 0.0
+        return location(p, x) + log_rate
+
+    example = {"mu": 0.0} | ({"count": 1.0} if poisson else {})
+    selection = (lambda p: jnp.log(p["count"])) if poisson else (lambda p: p["mu"] + 0.5)
+    built = likelihood(X[:, None], model, example, selection=selection, poisson=poisson)
+    prior = {"mu": Normal(0.0, 2.0)} | ({"count": Gamma(3.0, 2.0)} if poisson else {})
+    of_shape = stats.multivariate_normal(np.ones(12), np.eye(12) + 4).logpdf(X)
+    of_count = 3 * np.log(2) + gammaln(15) - gammaln(3) - 15 * np.log(3) if poisson else 0.0
+    return le.Posterior(built, prior), of_shape + 6 * np.log(2 * np.pi) - X.sum() + of_count
 
 
 def assert_normal_mean(draws):

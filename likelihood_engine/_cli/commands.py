@@ -15,13 +15,15 @@ from .._messages import listing
 from .._posterior import Posterior
 from .._result_file import open_result
 from .._samplers import convergence
+from .._samplers.evidence import evidence_line
 from .._samplers.folder import RESULT
 from .._samplers.run import SAMPLERS, ConvergenceWarning, sample
 from . import simulate as simulation
-from .config import NUMBER, Section, parse_config, read_config
-from .problem import build_posterior, start_jax
+from .compare import compare_folders
+from .config import NUMBER, Section, read_config
+from .problem import build_posterior, start_jax, stored_config
 
-_REPORT, _REPORT_NEEDS = "report.html", ("arviz", "corner", "jinja2", "matplotlib")
+_REPORT, _REPORT_NEEDS = "report.html", ("corner", "jinja2", "matplotlib")
 
 
 def _say(text: object) -> None:
@@ -93,10 +95,12 @@ def run(arguments: argparse.Namespace) -> int:
     )
     variance = float(stats["likelihood_variance"].max())
     _say(
-        f"{seconds:.0f} s of sampling, at least {fewest:.0f} effective draws "
-        f"({fewest / seconds:.2g} "
+        f"{seconds:.0f} s of sampling, {result.attrs['likelihood_calls']:,} likelihood calls, "
+        f"at least {fewest:.0f} effective draws ({fewest / seconds:.3g} "
         f"a second){divergent}, likelihood variance up to {variance:.2g}"
     )
+    if "log_evidence" in result.attrs:
+        _say(evidence_line(result.attrs))
     for concern in convergence.concerns(result, rows):
         _say(f"WARNING: {concern}")
     _say(f"The draws are in {arguments.output / RESULT}")
@@ -119,16 +123,19 @@ def _write_report(
 
 def report(arguments: argparse.Namespace) -> int:
     result, posterior, truth = open_result(arguments.folder / RESULT), None, {}
-    if "config" in result.attrs and "paths" in result.attrs:
-        paths = json.loads(result.attrs["paths"])
-        config = parse_config(result.attrs["config"], pathlib.Path(paths["config"]))
-        start_jax(config, {})
+    if stored := stored_config(result):
+        config, data = stored
         truth = _truth(config)
         try:
-            posterior = build_posterior(config, arguments.data or pathlib.Path(paths["data"]))
+            posterior = build_posterior(config, arguments.data or data)
         except (OSError, ValueError) as error:
             _say(f"WARNING: the report lacks what needs the samples; see --data. {error}")
     return 0 if _write_report(result, posterior, arguments.folder, truth) else 2
+
+
+def compare(arguments: argparse.Namespace) -> int:
+    _say(compare_folders(arguments.folders, arguments.data))
+    return 0
 
 
 def check(arguments: argparse.Namespace) -> int:

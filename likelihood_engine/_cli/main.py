@@ -18,6 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="sample a config, or resume its run")
     check = commands.add_parser("check", help="look for faults before sampling")
     report = commands.add_parser("report", help="write DIR/report.html from a finished run")
+    compare = commands.add_parser("compare", help="Bayes factors and leave-one-out scores of runs")
     simulate = commands.add_parser("simulate", help="write a mock catalogue with a known truth")
 
     for command in (run, check):
@@ -28,7 +29,10 @@ def _parser() -> argparse.ArgumentParser:
         cluster.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
         cluster.add_argument("--processes", type=int, metavar="N")
         cluster.add_argument("--process-id", type=int, metavar="I")
-    for command in (run, check, report):
+    for command in (run, check, report, compare):
+        command.add_argument(
+            "--no-cache", action="store_true", help="do not keep compiled programs between runs"
+        )
         command.add_argument(
             "--data",
             type=pathlib.Path,
@@ -38,10 +42,13 @@ def _parser() -> argparse.ArgumentParser:
     for command in (run, simulate):
         command.add_argument("--output", type=pathlib.Path, metavar="DIR", required=True)
         command.add_argument("--overwrite", action="store_true", help="replace what DIR holds")
-    run.add_argument("--sampler", choices=["nuts", "flowmc"], help="in place of the config's")
+    run.add_argument(
+        "--sampler", choices=["nuts", "flowmc", "smc"], help="in place of the config's"
+    )
     run.add_argument("--draws", type=int, help="in place of the config's; more extend a run")
     run.add_argument("--no-report", action="store_true", help="do not write report.html")
     report.add_argument("folder", type=pathlib.Path, metavar="DIR")
+    compare.add_argument("folders", type=pathlib.Path, metavar="DIR", nargs="+")
     simulate.add_argument("--population", choices=["masses", "eccentricities"], default="masses")
     for name, default, meaning in [
         ("events", 100, "detected events"),
@@ -57,8 +64,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    from . import commands  # Slow to import, and --help needs none of it.
+    from . import cache, commands  # Slow to import, and --help needs none of it.
 
+    if not getattr(arguments, "no_cache", True):
+        cache.keep_compiled_programs()
     try:
         return getattr(commands, arguments.command)(arguments)
     except (

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import pathlib
 import runpy
@@ -10,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import xarray as xr
 from jax.sharding import Mesh
 
 from .. import _distributed, gw
@@ -17,7 +19,7 @@ from .._engine import CHAINS, DATA, offer_all_cores
 from .._likelihood import Likelihood
 from .._messages import choices
 from .._posterior import Posterior
-from .config import Section
+from .config import Section, parse_config
 from .inputs import load_inputs
 from .names import columns_in_use
 from .priors import build_prior, example_params
@@ -46,6 +48,16 @@ def start_jax(config: Section, distributed: dict[str, Any]) -> None:
             **distributed, heartbeat_timeout_seconds=seconds, shutdown_timeout_seconds=seconds
         )
     offer_all_cores()
+
+
+def stored_config(result: xr.DataTree) -> tuple[Section, pathlib.Path] | None:
+    """The config that gave a result and its data's folder, with JAX started as it asks."""
+    if "config" not in result.attrs or "paths" not in result.attrs:
+        return None
+    paths = json.loads(result.attrs["paths"])
+    config = parse_config(result.attrs["config"], pathlib.Path(paths["config"]))
+    start_jax(config, {})
+    return config, pathlib.Path(paths["data"])
 
 
 def build_posterior(config: Section, data_folder: pathlib.Path) -> Posterior:

@@ -25,6 +25,13 @@ def describe_column(name: Name) -> str:
     return "log_ref_prior" if name is LOG_REF_PRIOR else describe(name)
 
 
+def is_about_the_data(fact: str) -> bool:
+    """Whether a run's fact of that name is one of ``Catalogue.facts``."""
+    return fact.startswith(
+        ("the number of events", "the events'", "the injections", "the checksum")
+    )
+
+
 class Groups(NamedTuple):
     """Tables whose weights are each summed, and then divided by that table's normaliser."""
 

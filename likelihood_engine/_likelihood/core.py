@@ -85,6 +85,18 @@ class Core:
         """The names of those that the model uses."""
         return [name for name in self.host.plan.columns if name is not LOG_REF_PRIOR]
 
+    def without_limit(self, d: Diagnostics) -> np.ndarray:
+        """The log likelihoods behind a batch of diagnostics on the host, had there been no limit.
+
+        It is ``-inf`` wherever a term has failed.
+        """
+        found, log_xi = self.catalogue.injections, np.asarray(d.log_selection)
+        with np.errstate(all="ignore"):
+            expected = np.exp(log_xi) * (found.time if found else 1)
+            selection = expected if self.formula.poisson else self.formula.events * log_xi
+            value = np.sum(d.event_log_likelihood, axis=-1) - selection
+        return np.where(np.isfinite(value), value, -np.inf)
+
     def log_weights(self, params: Any) -> np.ndarray:
         """Every sample's log weight on the host: the events in order, then the injections."""
         slots = self._program.call(programs.slot_weights, params, self._inputs)

@@ -1,6 +1,7 @@
 """The likelihood and its variance, from the engine's sums."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,12 @@ class Formula:
     @property
     def settings(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in ("poisson", "max_variance", "taper")}
+
+    @property
+    def cut_off(self) -> float:
+        """The variance at which the limit has taken a factor of e or more from the likelihood."""
+        limit = math.inf if self.max_variance is None else self.max_variance
+        return limit + self.taper * _TAPER_STIFFNESS**-0.5
 
     def __call__(
         self, totals: Sequence[jax.Array], params: Flat, log_time: jax.Array | None

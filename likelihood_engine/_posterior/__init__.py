@@ -1,8 +1,35 @@
 """The posterior. The layers above use ``Posterior``, ``density_of`` one, and starting points."""
 
 from .density import Density, Survey
-from .initial import find_starts, key_numbers
+from .initial import (
+    COST_OF_A_FAILURE,
+    blame,
+    distance_from_usable,
+    find_starts,
+    given_starts,
+    key_numbers,
+    require_usable,
+)
+from .maximum import Maximum, maximise
+from .points import from_result, require_proper
 from .posterior import Posterior, density_of
 from .prior import Prior
 
-__all__ = ["Density", "Posterior", "Prior", "Survey", "density_of", "find_starts", "key_numbers"]
+__all__ = [
+    "COST_OF_A_FAILURE",
+    "Density",
+    "Maximum",
+    "Posterior",
+    "Prior",
+    "Survey",
+    "blame",
+    "density_of",
+    "distance_from_usable",
+    "find_starts",
+    "from_result",
+    "given_starts",
+    "key_numbers",
+    "maximise",
+    "require_proper",
+    "require_usable",
+]

@@ -1,5 +1,6 @@
 """The posterior density on the unconstrained vector, as a module that carries its samples."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Iterator
@@ -14,8 +15,9 @@ from .. import _distributed
 from .._likelihood import Core, Diagnostics
 from .prior import Prior
 
-BATCH = 32
+BATCH, LARGE_BATCH = 32, 256
 """Points are surveyed this many at a time, so that one compiled program serves every count."""
+_MOST_EVENT_TERMS = 2**22
 
 
 class Survey(NamedTuple):
@@ -30,6 +32,16 @@ class Density(eqx.Module):
 
     likelihood: Core
     prior: Prior = eqx.field(static=True)
+    batch: int = eqx.field(static=True, default=BATCH)
+
+    def with_probits(self) -> "Density":
+        """The same posterior in the coordinates of ``Prior.with_probits``."""
+        return dataclasses.replace(self, prior=self.prior.with_probits())
+
+    def in_large_batches(self) -> "Density":
+        """For surveys of many thousands of points, which should fill an accelerator."""
+        fitting = _MOST_EVENT_TERMS // self.likelihood.formula.events
+        return dataclasses.replace(self, batch=LARGE_BATCH if fitting >= LARGE_BATCH else BATCH)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         params, log_prior = self.prior.constrain(x)
@@ -42,9 +54,9 @@ class Density(eqx.Module):
 
     def surveys(self, points: np.ndarray) -> Iterator[Survey]:
         """Everything about each of the points, on the host, a batch at a time."""
-        for start in range(0, len(points), BATCH):
-            batch = points[start : start + BATCH]
-            padded = self.everywhere(np.resize(batch, (BATCH, self.prior.size)))
+        for start in range(0, len(points), self.batch):
+            batch = points[start : start + self.batch]
+            padded = self.everywhere(np.resize(batch, (self.batch, self.prior.size)))
             survey = jax.device_get(_survey(self, padded))
             survey = jax.tree.map(operator.itemgetter(slice(len(batch))), survey)
             yield survey._replace(diagnostics=self.likelihood.named(survey.diagnostics))
@@ -60,7 +72,7 @@ class Density(eqx.Module):
         return _gradients.lower(self, points).compile()
 
     def prior_draws(self, key: jax.Array) -> np.ndarray:
-        return np.asarray(_prior_draws(self.prior, key))
+        return np.asarray(_prior_draws(self.prior, self.batch, key))
 
 
 @jax.jit
@@ -78,6 +90,6 @@ def _gradients(density: Density, points: jax.Array) -> jax.Array:
     return jax.vmap(jax.grad(lambda x: density(x)))(points)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _prior_draws(prior: Prior, key: jax.Array) -> jax.Array:
-    return jax.vmap(prior.draw)(jax.random.split(key, BATCH))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _prior_draws(prior: Prior, count: int, key: jax.Array) -> jax.Array:
+    return jax.vmap(prior.draw)(jax.random.split(key, count))

@@ -1,15 +1,22 @@
 """Starting points, found even when almost no draw from the prior is usable."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import numpy as np
+import xarray as xr
 
+from .._data.params import stack
 from .._likelihood import Diagnostics
 from .._messages import listing
 from .density import BATCH, Density, Survey
+from .points import from_params, from_result
 
+Gradients = Callable[[np.ndarray], np.ndarray]
 _ROUNDS = 120
 _PARENTS = 12
-_COST_OF_A_FAILURE = 1000.0
+COST_OF_A_FAILURE = 1000.0
 
 
 def key_numbers(key: jax.Array) -> list[int]:
@@ -19,51 +26,87 @@ def key_numbers(key: jax.Array) -> list[int]:
     return np.asarray(jax.random.key_data(key)).tolist()
 
 
-def _distance_from_usable(survey: Survey, limit: float | None) -> np.ndarray:
+def distance_from_usable(survey: Survey, limit: float | None) -> np.ndarray:
     """Zero for a usable point. Else it counts the failed terms, then the excess variance."""
     d = survey.diagnostics
     failures = np.sum(~np.isfinite(d.event_log_likelihood), axis=1) + ~np.isfinite(d.log_selection)
     variance = np.nan_to_num(d.event_variance, posinf=0).sum(axis=1)
     variance += np.nan_to_num(d.selection_variance, posinf=0)
     excess = np.log(np.maximum(variance / (limit or np.inf), 1))
-    distance = _COST_OF_A_FAILURE * failures + excess
+    distance = COST_OF_A_FAILURE * failures + excess
     unexplained = (distance == 0) & ~np.isfinite(d.log_likelihood)
     return np.where(unexplained | ~np.isfinite(survey.log_prior), np.inf, distance)
 
 
-def find_starts(density: Density, key: jax.Array, chains: int) -> np.ndarray:
-    """Draw from the prior, and breed from the best draws until enough are usable."""
+def find_starts(
+    density: Density, key: jax.Array, chains: int, gradients: Gradients | None = None
+) -> tuple[np.ndarray, int]:
+    """Draw from the prior, and breed from the best draws until enough are usable.
+
+    Returns the points and the number that were tried. A sampler that has compiled the gradient
+    already gives its own ``gradients``.
+    """
+    gradients = gradients or density.gradients
     random, limit = np.random.default_rng(key_numbers(key)), density.likelihood.formula.max_variance
     points = np.zeros((0, density.prior.size), density.likelihood.dtype)
     distance, score, rough = np.zeros(0), np.zeros(0), None
     from_prior = -(-2 * chains // BATCH)
     for round_ in range(from_prior + _ROUNDS):
-        new = np.nan_to_num(
-            density.prior_draws(jax.random.fold_in(key, round_)), posinf=30, neginf=-30
-        )
+        new = np.nan_to_num(density.prior_draws(jax.random.fold_in(key, round_)))
         if round_ >= from_prior and round_ % 4:
             new = _offspring(points[: max(_PARENTS, np.sum(distance == 0))], new, random)
         survey = density.survey(new)
         points = np.concatenate([points, new])
-        distance = np.concatenate([distance, _distance_from_usable(survey, limit)])
+        distance = np.concatenate([distance, distance_from_usable(survey, limit)])
         score = np.concatenate([score, survey.log_prior + survey.diagnostics.log_likelihood])
         best = np.lexsort((-np.nan_to_num(score, nan=-np.inf), distance))[: 4 * max(chains, BATCH)]
         points, distance, score = points[best], distance[best], score[best]
         if round_ + 1 >= from_prior and distance[chains - 1] == 0:
-            finite = np.isfinite(density.gradients(points[:chains]))
+            finite = np.isfinite(gradients(points[:chains]))
             if finite.all():
-                return points[:chains]
-            distance[:chains][~finite.all(axis=1)], rough = np.inf, ~finite.all(axis=0)
+                return points[:chains], (round_ + 1) * len(new)
+            distance[:chains][~finite.all(axis=1)], rough = np.inf, points[:chains]
     if rough is not None:
-        names = [name for name, place in density.prior.places.items() if rough[place].any()]
-        raise ValueError(
-            f"No starting point has a finite gradient in {listing(names)}. Look for sqrt, log or "
-            "a division in the unused branch of a jnp.where, and give that branch a safe input."
-        )
+        raise ValueError(f"No starting point has a finite gradient in {_rough(density, rough)}")
     nearest = jax.tree.map(lambda x: x[0], density.survey(points[:1]).diagnostics)
     raise ValueError(
         f"No starting point was found. At the best point tried, {blame(nearest, limit)}"
     )
+
+
+def _rough(density: Density, points: np.ndarray) -> str:
+    """The parameters whose gradient is not finite, and the remedy."""
+    rough = ~np.isfinite(density.gradients(points)).all(axis=0)
+    names = [name for name, place in density.prior.places.items() if rough[place].any()]
+    return (
+        f"{listing(names)}. Look for sqrt, log or a division in the unused branch of a jnp.where, "
+        "and give that branch a safe input."
+    )
+
+
+def given_starts(density: Density, initial: Any, chains: int) -> np.ndarray:
+    """A point for each chain, from parameters, a batch of them or a result."""
+    prior = density.prior
+    if isinstance(initial, xr.DataTree):
+        points = from_result(prior, initial)[:, ::-1]  # The last draw of the first chain leads.
+    else:
+        is_list = isinstance(initial, list) and jax.tree.structure(initial) != prior.structure.tree
+        points = np.asarray(from_params(prior, stack(initial) if is_list else initial))
+    points = points.reshape(-1, prior.size)
+    if not len(points):
+        raise ValueError("initial is an empty batch. Give at least one parameter set.")
+    return points[np.arange(chains) * len(points) // chains]
+
+
+def require_usable(density: Density, points: np.ndarray, gradients: Gradients) -> np.ndarray:
+    survey = density.survey(points)
+    for index in np.flatnonzero(~np.isfinite(survey.diagnostics.log_likelihood)):
+        at = jax.tree.map(lambda x, index=index: x[index], survey.diagnostics)
+        reason = blame(at, density.likelihood.formula.max_variance)
+        raise ValueError(f"Chain {index} cannot start from initial. There, {reason}")
+    if not np.isfinite(gradients(points)).all():
+        raise ValueError(f"At initial there is no finite gradient in {_rough(density, points)}")
+    return points
 
 
 def _offspring(parents: np.ndarray, fresh: np.ndarray, random: np.random.Generator) -> np.ndarray:

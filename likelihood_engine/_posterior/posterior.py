@@ -1,18 +1,17 @@
 """A likelihood and a prior, in the forms that samplers take."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from .._arguments import whole_number
 from .._likelihood import Likelihood, core_of
 from .._snapshots import Snapshot, require_unchanged, unseal
+from . import points
 from .density import Density
-from .initial import find_starts
+from .initial import find_starts, key_numbers
 from .prior import Prior
 
 _DATA_KEY = "likelihood"
@@ -62,13 +61,34 @@ class Posterior:
     def initial(self, key: jax.Array, chains: int) -> jax.Array:
         """``(chains, dim)`` points with finite value and gradient, within the variance limit."""
         count = whole_number(chains, "chains", least=1)
-        return jnp.asarray(find_starts(self._density, key, count))
+        return jnp.asarray(find_starts(self._density, key, count)[0])
 
     def to_params(self, x: jax.Array) -> Any:
         """The parameters at ``x``, which may have leading batch axes."""
-        convert: Any = lambda point: self._density.prior.constrain(point)[0]  # noqa: E731
-        points = jnp.asarray(x, float)
-        return functools.reduce(lambda f, _: eqx.filter_vmap(f), points.shape[:-1], convert)(points)
+        return points.to_params(self._density.prior, x)
+
+    def from_params(self, params: Any) -> jax.Array:
+        """The inverse of ``to_params``. The parameters may have leading batch axes."""
+        return points.from_params(self._density.prior, params)
+
+    def log_prior(self, params: Any) -> jax.Array:
+        """The log prior density of the parameters themselves, with no Jacobian.
+
+        It is ``-inf`` outside the prior's support. The parameters may have leading batch axes.
+        """
+        return points.log_prior(self._density.prior, params)
+
+    def sample_prior(self, key: jax.Array, n: int) -> Any:
+        """``n`` draws from the prior, as parameters with a leading axis."""
+        key_numbers(key)
+        return points.sample_prior(self._density.prior, key, whole_number(n, "n", least=1))
+
+    def from_unit_cube(self, u: jax.Array) -> Any:
+        """The parameters for ``dim`` numbers in [0, 1]. Uniform numbers give draws of the prior.
+
+        This is what nested samplers call the prior transform. ``u`` may have leading batch axes.
+        """
+        return points.from_unit_cube(self._density.prior, u)
 
     def __copy__(self) -> Self:
         return self

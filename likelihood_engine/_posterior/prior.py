@@ -1,52 +1,70 @@
 """A prior over a parameter structure, as a density on one unconstrained vector."""
 
+import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import log_ndtr, ndtri
+from jax.scipy.stats import norm
 from numpyro import distributions as dist
 
 from .._data.params import Leaf, Structure
 from .._engine import Function, freeze
-from .._messages import choices
+from .entries import Entries
+from .quantiles import from_uniform
 
-Choose = Callable[[Leaf, dist.Distribution, Any, tuple[int, ...]], jax.Array]
+Named = dict[str, jax.Array]
+_INTERVALS = (dist.constraints.interval, type(dist.constraints.circular))
+_FARTHEST = 30.0
+"""Where a value on the edge of its support is put, in place of infinity."""
 
 
 class Prior:
-    """Frozen when it is built, and equal to another that has the same density and draws."""
+    """Frozen when it is built, and equal to another that has the same density and draws.
+
+    The vector has NumPyro's coordinates, in which a parameter with two bounds is a logit.
+    ``with_probits`` gives those that our own samplers use.
+    """
 
     def __init__(self, structure: Structure, prior: Any) -> None:
-        self.structure, entries = structure, _Entries(structure, prior)
+        self.structure, entries = structure, Entries(structure, prior)
         self.places: dict[str, slice] = {}
         """Where each sampled parameter is in the vector."""
-        self.size = 0
+        self.size, self.has_probits = 0, False
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._bounded: list[bool] = []
+        self.is_unbounded: list[bool] = []
+        """Whether each coordinate is a parameter on the whole real line."""
+        self.angles: tuple[int, ...] = ()
+        """The coordinates whose two bounds are one point of a circle."""
+        self.improper: list[str] = []
+        """The parameters whose prior has no ``sample`` method."""
 
-        def measure(leaf: Leaf, _: Any, __: Any, shape: tuple[int, ...]) -> jax.Array:
-            self.places[leaf.name] = slice(self.size, self.size + math.prod(shape))
-            self.size += math.prod(shape)
-            return jnp.zeros(shape)
-
-        def constrain(x: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
-            params, log_density = entries.visit(
-                lambda leaf, _, __, shape: x[self.places[leaf.name]].reshape(shape)
-            )
-            return structure.by_name(params), log_density
-
-        jax.eval_shape(lambda: entries.visit(measure)[1])
+        named = jax.eval_shape(lambda: entries.visit(self._measure))
         if self.size == 0:
             raise ValueError("The prior fixes every parameter. Give one of them a distribution.")
         self._dtype = jnp.result_type(float)
-        self._constrain = freeze(constrain, jax.ShapeDtypeStruct((self.size,), self._dtype))
-        self._draw: Function | str
-        try:
-            self._draw = freeze(entries.draw, jax.ShapeDtypeStruct((2,), jnp.uint32))
-        except Exception as error:  # The density is of use without draws, so this can wait.
-            self._draw = f"{type(error).__name__}: {error}"
-        self._identity = (structure, self._constrain, self._draw, tuple(self.places))
+        vector = jax.ShapeDtypeStruct((self.size,), self._dtype)
+        self._constrain = freeze(lambda x: self._constrained(entries, x), vector)
+        self._optional = {
+            "Drawing from the prior": _attempt(
+                lambda words: self._drawn(entries, words), jax.ShapeDtypeStruct((2,), jnp.uint32)
+            ),
+            "Inverting the prior": _attempt(
+                lambda *values: self._inverted(entries, dict(zip(self.places, values))),
+                *(named[name] for name in self.places),
+            ),
+            "The map from the unit cube": _attempt(lambda u: self._from_cube(entries, u), vector),
+        }
+
+    @property
+    def _identity(self) -> tuple[Any, ...]:
+        functions = self._constrain, *self._optional.values()
+        return self.structure, *functions, tuple(self.places), self.angles, self.has_probits
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Prior) and self._identity == other._identity
@@ -56,7 +74,18 @@ class Prior:
 
     @property
     def fingerprint(self) -> str:
-        return self._constrain.fingerprint + getattr(self._draw, "fingerprint", "")
+        functions = self._constrain, *self._optional.values()
+        return "".join(getattr(function, "fingerprint", "") for function in functions)
+
+    def with_probits(self) -> "Prior":
+        """The same prior, with a probit in place of each logit.
+
+        A uniform prior is then a standard normal, and so is nearly the posterior of a parameter
+        that the data say little about. As a logit it would have long, straight tails.
+        """
+        other = copy.copy(self)
+        other.has_probits = any(self._bounded)
+        return other
 
     def constrain(self, x: jax.Array) -> tuple[Any, jax.Array]:
         """The parameters, and the log prior density of ``x``, Jacobian included."""
@@ -65,105 +94,128 @@ class Prior:
                 f"x has shape {jnp.shape(x)}, but the posterior has {self.size} coordinates. "
                 "Give one point, such as a row of posterior.initial(key, chains)."
             )
-        with jax.enable_x64(bool(self._dtype == jnp.float64)):
-            values, log_density = self._constrain(jnp.asarray(x, self._dtype))
-        return self.structure.from_names(values), log_density
+        with self._precision():
+            logits, jacobian = self._to_logits(jnp.asarray(x, self._dtype))
+            values, log_density = self._constrain(logits)
+            return self.structure.from_names(values), log_density + jacobian
+
+    def unconstrain(self, values: Named) -> tuple[jax.Array, jax.Array]:
+        """The vector, and each sampled parameter's log prior density, without a Jacobian."""
+        with self._precision():
+            given = (jnp.asarray(values[name], self._dtype) for name in self.places)
+            logits, log_densities = self._call("Inverting the prior", *given)
+            return self._from_logits(logits), log_densities
+
+    def from_unit_cube(self, u: jax.Array) -> Any:
+        with self._precision():
+            values = self._call("The map from the unit cube", jnp.asarray(u, self._dtype))
+        return self.structure.from_names(values)
 
     def draw(self, key: jax.Array) -> jax.Array:
-        """A draw of the vector. A prior that cannot be drawn from gives one in ``[-2, 2]``."""
-        if isinstance(self._draw, str):
-            raise ValueError(
-                f"Drawing from the prior failed. {self._draw}. Mend its sample method."
-            )
+        """A draw of the vector. An ``improper`` parameter's coordinates are within 2 of zero."""
         words = jax.random.key_data(key)
-        return self._draw(words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32))
+        words = words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+        with self._precision():
+            return self._from_logits(self._call("Drawing from the prior", words))
 
+    def _precision(self) -> Any:
+        return jax.enable_x64(bool(self._dtype == jnp.float64))
 
-class _Entries:
-    """The prior as the user wrote it: an entry for each leaf of the parameters."""
+    def _call(self, task: str, *arrays: jax.Array) -> Any:
+        function = self._optional[task]
+        if isinstance(function, str):
+            raise ValueError(f"{task} failed. {function}. Mend that prior, or choose another.")
+        return function(*arrays)
 
-    def __init__(self, structure: Structure, prior: Any) -> None:
-        self.structure = structure
-        try:
-            self._entries = structure.tree.flatten_up_to(prior)
-        except (TypeError, ValueError) as error:
-            raise ValueError(structure.mismatch(prior, "The prior")) from error
-        numbered = jax.tree.unflatten(structure.tree, range(len(structure.leaves)))
-        # "Earlier" means earlier in the prior as written, though JAX sorts a dict's keys.
-        written = [numbered[name] for name in prior] if isinstance(prior, Mapping) else numbered
-        self._order = jax.tree.leaves(written)
+    def _to_logits(self, x: jax.Array) -> tuple[jax.Array, Any]:
+        """The logits, and the log Jacobian of the change."""
+        if not self.has_probits:
+            return x, 0.0
+        bounded = np.array(self._bounded)
+        probits = jnp.where(bounded, x, 0)
+        below, above = log_ndtr(jnp.stack([probits, -probits]))
+        jacobians = jnp.where(bounded, norm.logpdf(probits) - below - above, 0)
+        return jnp.where(bounded, below - above, x), jacobians.sum()
 
-    def draw(self, words: jax.Array) -> jax.Array:
-        key, drawn = jax.random.wrap_key_data(words, impl="threefry2x32"), list[jax.Array]()
+    def _from_logits(self, x: jax.Array) -> jax.Array:
+        x = jnp.nan_to_num(x, nan=jnp.nan, posinf=_FARTHEST, neginf=-_FARTHEST)
+        if not self.has_probits:
+            return x
+        # The nearer bound's share keeps its digits, where the farther one's would round to 1.
+        probits = -jnp.sign(x) * ndtri(jax.nn.sigmoid(-jnp.minimum(jnp.abs(x), 2 * _FARTHEST)))
+        return jnp.where(np.array(self._bounded), probits, x)
 
-        def choose(_: Leaf, law: dist.Distribution, transform: Any, shape: Any) -> jax.Array:
-            own = jax.random.fold_in(key, len(drawn))
-            try:
-                drawn.append(transform.inv(law.sample(own)))
-            except NotImplementedError:
-                drawn.append(jax.random.uniform(own, shape, minval=-2, maxval=2))
-            return drawn[-1]
+    # The rest runs only at the build, while it is traced.
 
-        self.visit(choose)
-        return jnp.concatenate([x.ravel() for x in drawn])
+    def _measure(self, leaf: Leaf, law: dist.Distribution) -> jax.Array:
+        transform, support = dist.biject_to(law.support), law.support
+        self._shapes[leaf.name] = shape = transform.inverse_shape(leaf.shape)
+        start, self.size = self.size, self.size + math.prod(shape)
+        self.places[leaf.name] = slice(start, self.size)
+        while isinstance(support, dist.constraints.independent):
+            support = support.base_constraint
+        self._bounded += [isinstance(support, _INTERVALS)] * math.prod(shape)
+        self.is_unbounded += [isinstance(support, type(dist.constraints.real))] * math.prod(shape)
+        if isinstance(support, type(dist.constraints.circular)):
+            self.angles += tuple(range(start, self.size))
+        return transform(jnp.zeros(shape))
 
-    def visit(self, choose: Choose) -> tuple[Any, jax.Array]:
-        """The parameters and the log density, where ``choose`` gives each unconstrained value."""
-        values: list[Any] = [None] * len(self._entries)
-        log_density = jnp.zeros(())
-        for index in self._order:
-            leaf, entry = self.structure.leaves[index], self._entries[index]
-            if leaf.dtype is None:
-                values[index] = leaf.value
-                continue
-            if callable(entry) and not isinstance(entry, dist.Distribution):
-                entry = self._given_earlier(leaf, entry, values)
-            if not isinstance(entry, dist.Distribution):
-                values[index] = _fixed(leaf, entry)
-                continue
-            law = _shaped(leaf, entry)
-            transform = dist.biject_to(law.support)
-            free = choose(leaf, law, transform, transform.inverse_shape(leaf.shape))
-            values[index] = value = transform(free)
+    def _part(self, vector: jax.Array, leaf: Leaf) -> jax.Array:
+        return vector[self.places[leaf.name]].reshape(self._shapes[leaf.name])
+
+    def _constrained(self, entries: Entries, x: jax.Array) -> tuple[Named, jax.Array]:
+        terms = []
+
+        def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
+            transform, free = dist.biject_to(law.support), self._part(x, leaf)
+            value = transform(free)
             jacobian = transform.log_abs_det_jacobian(free, value)
-            log_density += jnp.sum(law.log_prob(value)) + jnp.sum(jacobian)
-        return jax.tree.unflatten(self.structure.tree, values), log_density
+            terms.append(jnp.sum(law.log_prob(value)) + jnp.sum(jacobian))
+            return value
 
-    def _given_earlier(self, leaf: Leaf, function: Callable[[Any], Any], values: list[Any]) -> Any:
-        earlier = jax.tree.unflatten(self.structure.tree, values)
-        if isinstance(earlier, Mapping):
-            earlier = {name: value for name, value in earlier.items() if value is not None}
-        try:
-            return function(earlier)
-        except KeyError as error:
-            raise ValueError(
-                f"The prior of {leaf.name!r} asks for {error.args[0]!r}, which is not an earlier "
-                f"parameter. List it first. {choices(error.args[0], earlier)}"
-            ) from error
+        return entries.visit(choose), sum(terms, jnp.zeros(()))
+
+    def _inverted(self, entries: Entries, values: Named) -> tuple[jax.Array, jax.Array]:
+        parts, terms = [], []
+
+        def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
+            value = values[leaf.name]
+            parts.append(dist.biject_to(law.support).inv(value).ravel())
+            inside = jnp.all(law.support(value))
+            terms.append(jnp.where(inside, jnp.sum(law.log_prob(value)), -jnp.inf))
+            return value
+
+        entries.visit(choose)
+        return jnp.concatenate(parts), jnp.stack(terms)
+
+    def _drawn(self, entries: Entries, words: jax.Array) -> jax.Array:
+        key, parts = jax.random.wrap_key_data(words, impl="threefry2x32"), list[jax.Array]()
+
+        def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
+            transform, own = dist.biject_to(law.support), jax.random.fold_in(key, len(parts))
+            try:
+                parts.append(transform.inv(law.sample(own)))
+            except NotImplementedError:
+                self.improper.append(leaf.name)
+                parts.append(jax.random.uniform(own, self._shapes[leaf.name], minval=-2, maxval=2))
+            return transform(parts[-1])
+
+        entries.visit(choose)
+        return jnp.concatenate([part.ravel() for part in parts])
+
+    def _from_cube(self, entries: Entries, u: jax.Array) -> Named:
+        def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
+            try:
+                return from_uniform(law, self._part(u, leaf))
+            except NotImplementedError as error:
+                raise NotImplementedError(f"in the prior of {leaf.name!r}, {error}") from error
+
+        return entries.visit(choose)
 
 
-def _fixed(leaf: Leaf, value: Any) -> jax.Array:
-    if not eqx.is_array_like(value):
-        raise TypeError(
-            f"The prior of {leaf.name!r} is {value!r}. Give a NumPyro distribution, a fixed "
-            "value, or a function of the earlier parameters."
-        )
-    return leaf.convert(value)
-
-
-def _shaped(leaf: Leaf, law: dist.Distribution) -> dist.Distribution:
-    if law.is_discrete or not leaf.is_real:
-        raise ValueError(
-            f"Parameter {leaf.name!r} is discrete, and the samplers are continuous. Fix its value, "
-            "or make it a float in the example params and give it a continuous prior."
-        )
+def _attempt(function: Callable[..., Any], *examples: Any) -> Function | str:
+    """The frozen function, or why there is none. The density is of use without it."""
     try:
-        expanded = law.expand(leaf.shape[: len(leaf.shape) - law.event_dim])
-    except ValueError:
-        expanded = law
-    if expanded.shape() != leaf.shape:
-        raise ValueError(
-            f"The prior of {leaf.name!r} has shape {law.shape()}, but the parameter has "
-            f"{leaf.shape}. Make them equal."
-        )
-    return expanded
+        return freeze(function, *examples)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"

@@ -1,6 +1,5 @@
-"""The loop that advances the chains, a short stretch at a time, and saves them."""
+"""A whole run of Markov chains, a short stretch at a time."""
 
-import contextlib
 import time
 from typing import Any
 
@@ -9,71 +8,77 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from .. import _distributed
-from .._posterior import key_numbers
+from .._posterior import find_starts, require_usable
 from .checkpoint import Checkpoint
-from .folder import Folder
-from .interrupts import deferred_signals, stop_for
-from .sampler import LONGEST_ADVANCE, Sampler, advance
+from .gradient_sampler import GradientSampler
+from .sampler import LONGEST_ADVANCE, Arrays, run_advance
+from .saving import Saver
 
 _SECONDS_PER_ADVANCE = 1.0
+_NOT_IN_THE_RESULT = ("gradient", "extra_gradients")
 
 
-def run_chains(
-    sampler: Sampler,
-    run: Checkpoint,
-    key: jax.Array,
-    iterations: int,
-    folder: Folder | None,
-    save_every: float,
-    progress: bool,
-) -> None:
-    """Bring ``run`` up to that many iterations."""
-    warmup, windows, done = sampler.settings.warmup, sampler.windows(), run.iterations
-    dtype = sampler.density.likelihood.dtype
-    for_steps, for_tuning = jax.random.split(key)
-    stretches, count, saved = [run.record] if done else [], 1, time.monotonic()
-    bar = tqdm(total=iterations, initial=done, desc="compiling", disable=not progress)
-    signals: Any = deferred_signals() if folder else contextlib.nullcontext([])
+class ChainMethod:
+    """See ``run.Method``. ``initial`` holds the starting points, if the user gave them."""
 
-    def collect() -> None:
-        run.record = jax.tree.map(lambda *parts: np.concatenate(parts), *stretches)
-        stretches[:] = [run.record]
+    def __init__(self, sampler: GradientSampler, keys: Any, initial: np.ndarray | None) -> None:
+        self._sampler, self.density, self._initial = sampler, sampler.density, initial
+        self._for_starts, self._for_init, self._for_chains = keys
 
-    with bar, signals as received:
-        while done < iterations:
-            began = time.monotonic()
-            count = min(count, min(end for end in [*windows, iterations] if end > done) - done)
-            run.state = {name: np.asarray(x, dtype) for name, x in run.state.items()}
-            inputs = (
-                run.state,
-                np.array(key_numbers(for_steps), np.uint32),
-                np.int32(done),
-                np.int32(count),
-            )
-            outputs = advance(sampler, *sampler.density.everywhere(inputs))
-            run.state, record = jax.tree.map(_distributed.to_host, outputs)
-            stretches.append({name: x[:count].copy() for name, x in record.items()})
-            pace = (time.monotonic() - began) / count
-            done += count
-            if done in windows:
-                collect()
-                own_key = jax.random.fold_in(for_tuning, done)
-                tuned = sampler.adapt(run.state, run.record["position"], own_key)
-                run.state = _distributed.from_leader(tuned)
-            run.seconds += time.monotonic() - began
-            bar.set_description("warm-up" if done < warmup else "sampling", refresh=False)
-            bar.update(count)
+    def start(self, chains: int) -> tuple[np.ndarray, Arrays, int]:
+        density, gradients = self.density, self._sampler.first_gradients
+        if self._initial is None:
+            points, calls = find_starts(density, self._for_starts, chains, gradients)
+        else:
+            points, calls = require_usable(density, self._initial, gradients), chains
+        return points, self._sampler.init(points, self._for_init), calls
 
-            # Clocks and signals differ between processes, and their decisions must not.
-            count = int(np.clip(_SECONDS_PER_ADVANCE / pace, 1, LONGEST_ADVANCE))
-            votes = _distributed.gather(
-                [count, time.monotonic() - saved >= save_every, [*received]]
-            )
-            (count, due, _), stops = votes[0], [number for vote in votes for number in vote[2]]
-            if folder and (due or stops or done == iterations):
-                collect()
-                folder.save(run)
-                saved = time.monotonic()
-            if stops:
-                stop_for(stops[0])
-    collect()
+    def finish(
+        self, run: Checkpoint, chains: int, draws: int, saver: Saver, progress: bool
+    ) -> tuple[Arrays, dict[str, Any]]:
+        warmup = self._sampler.settings.warmup
+        self._advance_to(warmup + draws, run, saver, progress)
+        record = {name: x[: warmup + draws] for name, x in run.record.items()}
+        values, gradients = self._sampler.calls(record)
+        kept = {name: x[warmup:] for name, x in record.items() if name not in _NOT_IN_THE_RESULT}
+        return kept, {
+            "likelihood_calls": run.calls_to_start + values + gradients,
+            "gradient_calls": gradients,
+        }
+
+    def _advance_to(self, iterations: int, run: Checkpoint, saver: Saver, progress: bool) -> None:
+        sampler, done = self._sampler, run.iterations
+        windows, (for_steps, for_tuning) = sampler.windows(), jax.random.split(self._for_chains)
+        stretches, count = [run.record] if done else [], 1
+        run.state = sampler.nothing_known(len(run.state["position"])) | run.state  # Format 1.
+
+        def collected() -> Checkpoint:
+            # A run that was begun in format 1 lacks some statistics, and goes on without them.
+            run.record = {
+                name: np.concatenate([x[name] for x in stretches]) for name in stretches[0]
+            }
+            stretches[:] = [run.record]
+            return run
+
+        bar = tqdm(total=iterations, initial=done, desc="compiling", disable=not progress)
+        with bar, saver:
+            while done < iterations:
+                began = time.monotonic()
+                count = min(count, min(end for end in [*windows, iterations] if end > done) - done)
+                run.state, record = run_advance(sampler, run.state, for_steps, done, count)
+                stretches.append(record)
+                pace = (time.monotonic() - began) / count
+                done += count
+                if done in windows:
+                    own_key = jax.random.fold_in(for_tuning, done)
+                    tuned = sampler.adapt(run.state, collected().record, own_key)
+                    run.state = _distributed.from_leader(tuned)
+                run.seconds += time.monotonic() - began
+                is_warm = done < sampler.settings.warmup
+                bar.set_description("warm-up" if is_warm else "sampling", refresh=False)
+                bar.update(count)
+                # Clocks differ between processes, and their stretches must not.
+                count = int(np.clip(_SECONDS_PER_ADVANCE / pace, 1, LONGEST_ADVANCE))
+                count = _distributed.gather(count)[0]
+                saver.pause(collected, done == iterations)
+        collected()

@@ -11,7 +11,9 @@ import numpy as np
 from .._files import require_known_format
 from .sampler import Arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""In format 1 a bounded parameter's coordinate is a logit, and since then a probit."""
+_HEADER = ("format_version", "facts", "seconds", "calls_to_start")
 _GROUPS = ("state", "record", "probes")
 
 
@@ -25,13 +27,17 @@ class Checkpoint:
     record: Arrays
     """Positions and statistics of every iteration so far, warm-up included."""
     seconds: float = 0.0
+    calls_to_start: int = 0
+    """The likelihood calls that found the starting points."""
+    format_version: int = FORMAT_VERSION
+    """A run stays in the format that it was begun in."""
 
     @property
     def iterations(self) -> int:
         return len(self.record.get("position", ()))
 
     def to_bytes(self) -> bytes:
-        header = {"format_version": FORMAT_VERSION, "facts": self.facts, "seconds": self.seconds}
+        header = {name: getattr(self, name) for name in _HEADER}
         arrays = {f"{g}.{name}": x for g in _GROUPS for name, x in getattr(self, g).items()}
         buffer = io.BytesIO()
         np.savez(buffer, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
@@ -53,7 +59,7 @@ class Checkpoint:
         for key, array in arrays.items():
             group, name = key.split(".", 1)
             groups[group][name] = array
-        return cls(header["facts"], seconds=header["seconds"], **groups)
+        return cls(**{name: header[name] for name in _HEADER if name in header}, **groups)
 
     def difference(self, facts: dict[str, Any]) -> str | None:
         """What fact differs between the run that was saved and the one that is asked for."""

@@ -5,13 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+from arviz_stats.base import array_stats
 
 from .._messages import listing
 
 _MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.01
 _MOST_VARIANCE, _NEAR_LIMIT, _MOST_NEAR_LIMIT = 1.0, 0.9, 0.1
 _MOST_PRINTED = 60
+NEARLY_ALL = 0.8
+"""The particle sampler stops once its draws are worth this share of their number."""
+MOST_PARETO_K = 0.7
+_MOST_UNREACHED, _MOST_FOUND_BY_ONE = 0.1, 0.1
+
+
+class ConvergenceWarning(UserWarning):
+    pass
 
 
 class Row(NamedTuple):
@@ -21,6 +29,9 @@ class Row(NamedTuple):
     high: float
     sd: float
     effective: float
+    """In the bulk."""
+    tail: float
+    """The lesser effective size of the 5% and the 95% quantile."""
     r_hat: float
 
 
@@ -34,29 +45,89 @@ def scalar_draws(result: xr.DataTree) -> dict[str, np.ndarray]:
 
 
 def summarise(result: xr.DataTree) -> list[Row]:
-    """Medians with 90% intervals, effective draws and split R-hat."""
-    rows = []
+    """Medians with 90% intervals, and ArviZ's effective sizes and rank-normalised R-hat."""
+    rows, constant = [], _constant_entries(result)
     for name, draws in scalar_draws(result).items():
-        draws, mixing = draws.astype(np.float64), (np.nan, np.nan)
-        if draws.shape[1] >= 4:
-            with np.errstate(all="ignore"):
-                mixing = float(effective_sample_size(draws)), float(split_gelman_rubin(draws))
-        median, low, high = np.quantile(draws, [0.5, 0.05, 0.95])
-        rows.append(Row(name, median, low, high, draws.std(), *mixing))
+        if name not in constant:
+            draws = draws.astype(np.float64)
+            median, low, high = np.quantile(draws, [0.5, 0.05, 0.95])
+            rows.append(Row(name, median, low, high, draws.std(), *mixing(draws)))
     return rows
+
+
+def mixing(draws: np.ndarray) -> tuple[float, float, float]:
+    """The bulk and tail effective sizes and the R-hat of ``(chains, draws)``."""
+    # ArviZ's R-hat needs two chains, and it counts draws that never moved as all effective.
+    halves = draws if len(draws) > 1 else draws[0, draws.shape[1] % 2 :].reshape(2, -1)
+    if halves.shape[1] < 4 or not np.ptp(draws) > 0:
+        return np.nan, np.nan, np.nan
+    with np.errstate(all="ignore"):
+        bulk, tail = array_stats.ess(draws), array_stats.ess(draws, method="tail", prob=0.05)
+        return float(bulk), float(tail), float(array_stats.rhat(halves))
+
+
+def _constant_entries(result: xr.DataTree) -> set[str]:
+    """Those that an array's form fixes, such as the zeros of a Cholesky factor.
+
+    Where a whole parameter is constant the chains are stuck, and that must be reported.
+    """
+    names = set()
+    for name, variable in result["posterior"].data_vars.items():
+        values = variable.values.astype(np.result_type(variable.dtype, np.float32))
+        rounding = 16 * np.finfo(values.dtype).eps * np.abs(values).max(axis=(0, 1))
+        is_constant = np.ptp(values, axis=(0, 1)) <= rounding
+        if not is_constant.all():
+            names |= {f"{name}{index}" for index in np.argwhere(is_constant).tolist()}
+    return names
+
+
+def _of_particles(result: xr.DataTree) -> list[str]:
+    signs, found = json.loads(result.attrs["smc"]), []
+    wanted = result["posterior"].sizes["chain"] * result["posterior"].sizes["draw"]
+    use_nuts = "or use NUTS, which copes with many dimensions"
+    if signs["effective_draws"] < NEARLY_ALL * wanted:
+        found.append(
+            f"The calls ran out with {signs['effective_draws']:.0f} of {wanted} effective draws. "
+            f"The proposal gives one for every {1 / signs['efficiency']:.3g} calls. Raise "
+            f"max_calls, {use_nuts}."
+        )
+    if signs["pareto_k"] > MOST_PARETO_K:
+        found.append(
+            f"The importance weights are heavy-tailed (Pareto k = {signs['pareto_k']:.2f}), so the "
+            f"errors are too small and the evidence may be low. Ask for more draws, {use_nuts}."
+        )
+    if signs["unreached"] > _MOST_UNREACHED:
+        found.append(
+            f"The proposal is poor: it does not reach {signs['unreached']:.0%} of the tempered "
+            f"particles, so the draws lack part of the posterior. Use more particles, {use_nuts}."
+        )
+    if signs["found_by_one_half"] > _MOST_FOUND_BY_ONE:
+        found.append(
+            "The two independent halves of the particles disagree: only one found "
+            f"{signs['found_by_one_half']:.0%} of the posterior, so both may have missed a mode. "
+            f"Use more particles, {use_nuts}."
+        )
+    if signs["nan_calls"]:
+        found.append(
+            f"The likelihood was NaN at {signs['nan_calls']:,} points, which count as zero in the "
+            "draws and the evidence. Run check to find them."
+        )
+    return found
 
 
 def concerns(result: xr.DataTree, rows: list[Row]) -> list[str]:
     """Each reason not to trust the result, with its remedy."""
-    stats, found = result["sample_stats"], []
+    stats, is_smc = result["sample_stats"], "smc" in result.attrs
+    found = _of_particles(result) if is_smc else []
     if unmixed := [row.name for row in rows if not row.r_hat < _MOST_R_HAT]:
         found.append(
             f"R-hat is not below {_MOST_R_HAT} for {listing(unmixed)}: the chains disagree. "
-            "Use more warm-up and more draws."
+            f"Use {'' if is_smc else 'more warm-up and '}more draws."
         )
-    if scarce := [row.name for row in rows if not row.effective >= _LEAST_EFFECTIVE]:
+    if scarce := [row.name for row in rows if not min(row.effective, row.tail) >= _LEAST_EFFECTIVE]:
         found.append(
-            f"Under {_LEAST_EFFECTIVE} effective draws of {listing(scarce)}. Ask for more draws."
+            f"Under {_LEAST_EFFECTIVE} effective draws of {listing(scarce)}, in the bulk or in "
+            "the tails. Ask for more draws."
         )
     if "diverging" in stats and (share := float(stats["diverging"].mean())) > _MOST_DIVERGENT:
         found.append(
@@ -84,12 +155,13 @@ def concerns(result: xr.DataTree, rows: list[Row]) -> list[str]:
 
 def table(rows: list[Row], truth: dict[str, float]) -> str:
     width = max(9, *(len(row.name) for row in rows))
-    titles = ["median", "5%", "95%", "sd", "effective", "R-hat"] + ["true"] * bool(truth)
+    titles = ["median", "5%", "95%", "sd", "bulk ESS", "tail ESS", "R-hat"] + ["true"] * bool(truth)
     lines = [f"{'parameter':<{width}}" + "".join(f"{title:>11}" for title in titles)]
     for row in rows[:_MOST_PRINTED]:
         numbers = "".join(f"{number:11.4g}" for number in row[1:5])
         true = f"{truth[row.name]:11.4g}" if row.name in truth else ""
-        lines.append(f"{row.name:<{width}}{numbers}{row.effective:11.0f}{row.r_hat:11.3f}{true}")
+        numbers += f"{row.effective:11.0f}{row.tail:11.0f}{row.r_hat:11.3f}"
+        lines.append(f"{row.name:<{width}}{numbers}{true}")
     if len(rows) > _MOST_PRINTED:
         lines.append(f"and {len(rows) - _MOST_PRINTED:,} more")
     return "\n".join(lines)

@@ -1,6 +1,6 @@
-"""Metropolis steps for parameters that set a hard edge, which a gradient cannot see."""
+"""Metropolis steps where a gradient cannot lead: over a hard edge, and round a circle."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._messages import choices
-from .._posterior import Prior
+from .._posterior import Density, Prior
 
 _SWEEPS = 3
 _TARGET_ACCEPT = 0.4
@@ -25,25 +25,43 @@ def edge_coordinates(prior: Prior, names: Sequence[str]) -> tuple[int, ...]:
     return tuple(sorted({i for name in names for i in range(prior.size)[prior.places[name]]}))
 
 
+def calls_per_iteration(prior: Prior, edges: tuple[int, ...]) -> int:
+    return _SWEEPS * len(edges) + len(prior.angles)
+
+
 def move_edges(
-    log_density: Callable[[jax.Array], jax.Array],
+    density: Density,
     edges: tuple[int, ...],
     start: tuple[jax.Array, jax.Array, jax.Array],
     key: jax.Array,
     tuning: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Update one chain's position, its log density, and the log of each edge's step."""
+    """Update one chain's position, its log density, and the log of each edge's step.
+
+    An angle's coordinate runs from -pi at minus infinity to pi at plus infinity, so no trajectory
+    crosses between them. Its negative is the mirror image, just across that cut. One loop makes
+    both kinds of step, so that the density is compiled once.
+    """
+    coordinates = jnp.array([*edges * _SWEEPS, *density.prior.angles])
 
     def step(count: jax.Array, current: Any) -> Any:
         x, value, log_steps = current
-        edge = count % len(edges)
+        is_edge, edge = count < _SWEEPS * len(edges), count % len(log_steps)
         for_move, for_choice = jax.random.split(jax.random.fold_in(key, count))
         move = jnp.exp(log_steps[edge]) * jax.random.normal(for_move)
-        proposal = x.at[jnp.array(edges)[edge]].add(move)
-        proposed = log_density(proposal)
-        accept = jnp.log(jax.random.uniform(for_choice)) < proposed - value
-        lesson = jnp.where(tuning, _LEARNING_RATE * (accept.astype(float) - _TARGET_ACCEPT), 0)
+        proposal = x.at[coordinates[count]].add(
+            jnp.where(is_edge, move, -2 * x[coordinates[count]])
+        )
+        proposed, chance = density(proposal), jax.random.uniform(for_choice)
+        # Barker's rule for the mirror, which would otherwise flip to and fro in every iteration.
+        accept = jnp.log(jnp.where(is_edge, chance, chance / (1 - chance))) < proposed - value
+        lesson = _LEARNING_RATE * (accept.astype(float) - _TARGET_ACCEPT)
         x, value = jnp.where(accept, proposal, x), jnp.where(accept, proposed, value)
-        return x, value, log_steps.at[edge].add(lesson)
+        return x, value, log_steps.at[edge].add(jnp.where(tuning & is_edge, lesson, 0))
 
-    return lax.fori_loop(0, _SWEEPS * len(edges), step, start) if edges else start
+    if not len(coordinates):
+        return start
+    x, value, log_steps = start
+    padded = log_steps if edges else jnp.zeros(1)
+    x, value, padded = lax.fori_loop(0, len(coordinates), step, (x, value, padded))
+    return x, value, padded[: len(edges)]

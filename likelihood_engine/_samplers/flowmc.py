@@ -14,7 +14,8 @@ from flowMC.resource.model.nf_model.rqSpline import MaskedCouplingRQSpline
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from . import tuning
+from . import metric, tuning
+from .edges import calls_per_iteration
 from .gradient_sampler import GradientSampler
 from .sampler import Arrays
 
@@ -50,7 +51,7 @@ def _train(
 
     A flow that has learnt a few correlated points by heart has almost all its proposals refused.
     """
-    points = jax.vmap(lambda x: tuning.whiten(factor, x - center))(points)
+    points = jax.vmap(lambda x: metric.whiten(factor, x - center))(points)
     training, held_out = jnp.split(points, [3 * len(points) // 4])
     optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(2e-3))
 
@@ -79,20 +80,42 @@ class FlowSampler(GradientSampler):
         return super().init(points, key) | {
             "flow": np.asarray(_first_weights(size, self.settings.flow_layers, key)),
             "flow_center": points.mean(axis=0),
-            "flow_factor": tuning.unit_factor(size),
+            "flow_factor": metric.unit_factor(size),
         }
 
-    def adapt(self, state: Arrays, history: np.ndarray, key: jax.Array) -> Arrays:
+    def adapt(self, state: Arrays, record: Arrays, key: jax.Array) -> Arrays:
+        history = record["position"]
         # The flow must span all chains, in whichever modes they are.
         recent = history[len(history) // 2 :].swapaxes(0, 1).reshape(-1, history.shape[2])
         center = recent.mean(axis=0)
-        factor = tuning.fit_factor(recent - center, state["flow_factor"]).astype(center.dtype)
+        factor = metric.fit_factor(recent - center, state["flow_factor"]).astype(center.dtype)
         # Chain by chain, so that the points held out are whole chains.
         points = recent[np.linspace(0, len(recent) - 1, _TRAINING_POINTS).astype(int)]
         fresh = _first_weights(len(center), self.settings.flow_layers, key)
         flow = np.asarray(_train(self.settings, fresh, points, center, factor, key))
         learnt = {"flow": flow, "flow_center": center, "flow_factor": factor}
-        return super().adapt(state, history, key) | learnt
+        return super().adapt(state, record, key) | learnt
+
+    def first_gradients(self, points: np.ndarray) -> np.ndarray:
+        return self.density.gradients(points)
+
+    def draws_and_gradients(self, state: Arrays, window: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        # flowMC's kernel does not give up its gradients. These cost a sixteenth more, by default.
+        draws = window["position"]
+        gradients = np.array([self.density.gradients(points) for points in draws])
+        return draws[..., self.moved], gradients[..., self.moved]
+
+    def calls(self, record: Arrays) -> tuple[int, int]:
+        iterations, chains = record["lp"].shape
+        values = (
+            calls_per_iteration(self.density.prior, self.edges) + self.settings.global_steps + 1
+        )
+        if not len(self.moved):
+            return values * iterations * chains, 0
+        ends = [end for end in self.windows() if end <= iterations and not self.draws_alone]
+        for_metric = sum(end - self.window_start(end) for end in ends)
+        gradients = (self.settings.leapfrog_steps + 1) * iterations + for_metric
+        return (values + 1) * iterations * chains, gradients * chains
 
     def move(self, state: Arrays, key: jax.Array, warm: jax.Array) -> tuple[Any, Any, Arrays]:
         for_local, for_global = jax.random.split(key)
@@ -104,12 +127,12 @@ class FlowSampler(GradientSampler):
         )
 
         def position(z: jax.Array) -> jax.Array:
-            return center + tuning.stretch(factor, z)
+            return center + metric.stretch(factor, z)
 
         proposal = NFProposal(_flow(len(x), self.settings.flow_layers, state["flow"]), steps)
         zs, values, jumped = proposal.kernel(
             for_global,
-            tuning.whiten(factor, x - center),
+            metric.whiten(factor, x - center),
             value,
             lambda z, data: data["density"](position(z)),
             {"density": self.density, "n_steps": steps},

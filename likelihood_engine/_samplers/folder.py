@@ -68,10 +68,15 @@ class Folder:
         ).tobytes()
         return Checkpoint.from_bytes(content, self.path / CHECKPOINT)
 
-    def finished_draws(self) -> int:
-        def count() -> int:
-            exists = (self.path / RESULT).exists() and not self._discard
-            return open_result(self.path / RESULT)["posterior"].sizes["draw"] if exists else 0
+    def finished(self) -> tuple[int, int | None]:
+        """The draws of the stored result, and the calls that it took if it says so."""
+
+        def count() -> tuple[int, int | None]:
+            if self._discard or not (self.path / RESULT).exists():
+                return 0, None
+            result = open_result(self.path / RESULT)
+            calls = result.attrs.get("likelihood_calls")
+            return result["posterior"].sizes["draw"], None if calls is None else int(calls)
 
         return _distributed.gather(_as_leader(count))[0]
 

@@ -36,11 +36,12 @@ def build_result(
     names, formula = density.likelihood.names, density.likelihood.formula
     by_event = draws * chains * len(names) <= _MOST_POINTWISE
     parts = []
-    for d, _, values in density.surveys(record["position"].reshape(-1, size)):
+    distinct, repeats = np.unique(record["position"].reshape(-1, size), axis=0, return_inverse=True)
+    for d, _, values in density.surveys(distinct):
         stats = {"total_log_likelihood": d.log_likelihood, "likelihood_variance": d.variance}
         pointwise = d.event_log_likelihood - d.log_selection[:, None] if by_event else None
         parts.append((values, stats | {"log_selection": d.log_selection}, pointwise))
-    values, stats, pointwise = jax.tree.map(lambda *x: np.concatenate(x), *parts)
+    values, stats, pointwise = jax.tree.map(lambda *x: np.concatenate(x)[repeats], *parts)
 
     sampled = {name: values[name] for name in density.prior.places}
     for name, value in values.items():

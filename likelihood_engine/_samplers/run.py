@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -14,34 +14,46 @@ import xarray as xr
 
 from .. import _distributed
 from .._arguments import whole_number
+from .._data.catalogue import is_about_the_data
 from .._messages import choices
-from .._posterior import Density, Posterior, density_of, find_starts, key_numbers
-from .chains import run_chains
+from .._posterior import Density, Posterior, density_of, given_starts, key_numbers
+from .chains import ChainMethod
 from .checkpoint import Checkpoint
-from .convergence import concerns, summarise
+from .convergence import ConvergenceWarning, concerns, summarise
 from .edges import edge_coordinates
 from .folder import Folder
-from .gradient_sampler import GradientSampler
 from .nuts import NutsSampler
 from .result import build_result, require_storable_names
 from .sampler import Arrays
-from .settings import NUTS, FlowMC
+from .saving import Saver
+from .settings import NUTS, SMC, FlowMC
 
-SAMPLERS = {"nuts": NUTS, "flowmc": FlowMC}
+SAMPLERS = {"nuts": NUTS, "flowmc": FlowMC, "smc": SMC}
 
 
-class ConvergenceWarning(UserWarning):
-    pass
+class Method(Protocol):
+    """A way from a density to draws, which can stop and go on from its ``Checkpoint``."""
+
+    density: Density
+
+    def start(self, chains: int) -> tuple[np.ndarray, Arrays, int]:
+        """Points at which to probe the model, the first state, and the calls that this took."""
+
+    def finish(
+        self, run: Checkpoint, chains: int, draws: int, saver: Saver, progress: bool
+    ) -> tuple[Arrays, dict[str, Any]]:
+        """The ``(draws, chains, ...)`` positions and statistics, and attributes for the result."""
 
 
 def sample(
     posterior: Posterior,
     *,
-    sampler: str | NUTS | FlowMC = "nuts",
+    sampler: str | NUTS | FlowMC | SMC = "nuts",
     key: jax.Array,
     chains: int = 4,
     draws: int = 1000,
     hard_edges: Sequence[str] = (),
+    initial: Any = None,
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     checkpoint_seconds: float = 60.0,
@@ -51,12 +63,14 @@ def sample(
     """Draw from a posterior, and return the chains in ArviZ's layout.
 
     Args:
-        sampler: ``"nuts"``, ``"flowmc"``, or the settings of either.
+        sampler: ``"nuts"``, ``"flowmc"``, ``"smc"``, or the settings of one of them.
         key: A JAX random key. The same key on the same mesh gives the same draws.
         chains: The number of chains.
-        draws: Draws kept from each chain, after the warm-up.
+        draws: Draws kept from each chain, after the warm-up. The particle sampler goes on until
+            they are nearly independent, so ``chains * draws`` is the effective size asked of it.
         hard_edges: Parameters that move an edge of the model's support. A gradient cannot see
-            samples cross it, so they get Metropolis steps.
+            samples cross it, so they get Metropolis steps. The particle sampler needs no such list.
+        initial: Where the chains start: parameters, a batch of them, or an earlier result.
         output: A folder for ``checkpoint.npz`` and ``posterior.nc``. The same call then resumes,
             and more ``draws`` extend the run. Without it nothing is written.
         overwrite: Start again, and replace what ``output`` holds.
@@ -65,61 +79,98 @@ def sample(
         attrs: Text to store with the result.
     """
     with _distributed.failing_together():
-        density = density_of(posterior)
-        chosen = _sampler(density, sampler, hard_edges)
+        density, chosen = density_of(posterior), _settings_of(sampler)
+        require_storable_names(density)
+        edges = edge_coordinates(density.prior, hard_edges)
         chains, draws = whole_number(chains, "chains", 1), whole_number(draws, "draws", 1)
         if not checkpoint_seconds >= 0:
             raise ValueError(f"checkpoint_seconds is {checkpoint_seconds}. Give zero or more.")
-        settings = {
-            "sampler": type(chosen.settings).__name__,
-            **dataclasses.asdict(chosen.settings),
-        }
+        settings = {"sampler": type(chosen).__name__, **dataclasses.asdict(chosen)}
         settings |= {"the seed": key_numbers(key), "chains": chains}
-        places = density.prior.places
-        settings["hard_edges"] = [name for name in places if places[name].start in chosen.edges]
+        places, needs_edges = density.prior.places, not isinstance(chosen, SMC)
+        settings["hard_edges"] = [n for n in places if places[n].start in edges and needs_edges]
         settings["the sampled parameters"] = list(places)
+        settings["whether initial is given"] = initial is not None
+        *keys, for_rate = jax.random.split(key, 4)
+        method, starts = _method(density.with_probits(), chosen, edges, initial, chains, keys)
     asked = {"draws": draws, "the prior": density.prior.fingerprint, "overwrite": overwrite}
     _distributed.require_agreement(settings | asked | {"whether there is an output": bool(output)})
-    for_start, for_flow, for_chains, for_rate = jax.random.split(key, 4)
 
     folder = Folder(output, overwrite) if output else None
     with folder.locked() if folder else contextlib.nullcontext():
         facts = settings | density.likelihood.facts() if folder else {}
-        run, finished = _resume(folder, facts, density, draws) if folder else (None, 0)
+        facts.pop("max_calls", None)  # A higher cap extends a run.
+        run = folder.load() if folder else None
         if run is None:
-            points = find_starts(density, for_start, chains)
-            run = Checkpoint(facts, _probes(density, points), chosen.init(points, for_flow), {})
-        warmup, show = chosen.settings.warmup, progress and _distributed.is_leader()
-        run_chains(chosen, run, for_chains, warmup + draws, folder, checkpoint_seconds, show)
+            points, state, calls = method.start(chains)
+            probes = _probes(method.density, points, starts) if folder else {}
+            run = Checkpoint(facts, probes, state, {}, calls_to_start=calls)
+        elif folder:
+            if run.format_version == 1 and needs_edges:
+                method, starts = _method(density, chosen, edges, initial, chains, keys, True)
+            _require_the_same_run(folder, run, facts, method.density, starts)
+        stored_draws, stored_calls = folder.finished() if folder else (0, None)
+        if folder and stored_draws > draws:
+            raise ValueError(
+                f"{folder.path} holds a finished result of {stored_draws} draws, more than the "
+                f"{draws} asked for. Ask for at least that many, or choose another folder."
+            )
+        saver, show = Saver(folder, checkpoint_seconds), progress and _distributed.is_leader()
+        kept, found = method.finish(run, chains, draws, saver, show)
 
         settings |= density.likelihood.formula.settings
         notes = {**(attrs or {}), "settings": json.dumps(settings), "sampling_time": run.seconds}
-        kept = {name: x[warmup : warmup + draws] for name, x in run.record.items()}
-        result = build_result(density, kept, key_numbers(for_rate), notes)
-        if folder and draws > finished:
+        if folder:
+            notes["data"] = json.dumps({n: x for n, x in facts.items() if is_about_the_data(n)})
+        result = build_result(method.density, kept, key_numbers(for_rate), notes | found)
+        if folder and (
+            draws > stored_draws or stored_calls not in (None, found["likelihood_calls"])
+        ):
             folder.finish(result)
     for concern in concerns(result, summarise(result)) if _distributed.is_leader() else ():
         warnings.warn(concern, ConvergenceWarning, stacklevel=2)
     return result
 
 
-def _sampler(density: Density, sampler: Any, hard_edges: Sequence[str]) -> GradientSampler:
+def _settings_of(sampler: Any) -> NUTS | FlowMC | SMC:
     settings = SAMPLERS[sampler]() if isinstance(sampler, str) and sampler in SAMPLERS else sampler
-    require_storable_names(density)
-    edges = edge_coordinates(density.prior, hard_edges)
-    if isinstance(settings, NUTS):
-        return NutsSampler(density, settings, edges)
+    if not isinstance(settings, NUTS | FlowMC | SMC):
+        raise ValueError(f"There is no sampler {sampler!r}. {choices(sampler, SAMPLERS)}")
+    return settings
+
+
+def _method(
+    density: Density,
+    settings: NUTS | FlowMC | SMC,
+    edges: tuple[int, ...],
+    initial: Any,
+    chains: int,
+    keys: list[jax.Array],
+    draws_alone: bool = False,
+) -> tuple[Method, np.ndarray | None]:
+    """The method, and the starting points if they were given."""
+    if isinstance(settings, SMC):
+        from .smc.method import ParticleMethod
+
+        if initial is not None:
+            raise ValueError(
+                'The particle sampler starts from the prior. Leave out initial, or use "nuts".'
+            )
+        return ParticleMethod(density, settings, keys[-1]), None
+    kind: Any = NutsSampler
     if isinstance(settings, FlowMC):
         from .flowmc import FlowSampler  # NUTS runs where flowMC is not installed.
 
-        return FlowSampler(density, settings, edges)
-    raise ValueError(f"There is no sampler {sampler!r}. {choices(sampler, SAMPLERS)}")
+        kind = FlowSampler
+    starts = None if initial is None else given_starts(density, initial, chains)
+    return ChainMethod(kind(density, settings, edges, draws_alone), keys, starts), starts
 
 
-def _probes(density: Density, points: np.ndarray) -> Arrays:
+def _probes(density: Density, points: np.ndarray, initial: np.ndarray | None) -> Arrays:
     survey = density.survey(points)
     return {
         "points": points,
+        **({} if initial is None else {"initial": initial}),
         **{f"the prior of {name!r}": value for name, value in survey.values.items()},
         "the prior": survey.log_prior,
         "the model": survey.diagnostics.event_log_likelihood[:4],
@@ -127,22 +178,16 @@ def _probes(density: Density, points: np.ndarray) -> Arrays:
     }
 
 
-def _resume(
-    folder: Folder, facts: dict[str, Any], density: Density, draws: int
-) -> tuple[Checkpoint | None, int]:
-    """The saved run if there is one, and the number of draws in its finished result."""
-    run = folder.load()
-    if run is None:
-        return None, 0
-    change = run.difference(facts) or run.drift(_probes(density, run.probes["points"]))
+def _require_the_same_run(
+    folder: Folder,
+    run: Checkpoint,
+    facts: dict[str, Any],
+    density: Density,
+    initial: np.ndarray | None,
+) -> None:
+    change = run.difference(facts) or run.drift(_probes(density, run.probes["points"], initial))
     if change:
         raise ValueError(
             f"{folder.path} holds another run: {change}. Undo that, choose another folder, or "
             "ask for overwrite."
         )
-    if (finished := folder.finished_draws()) > draws:
-        raise ValueError(
-            f"{folder.path} holds a finished result of {finished} draws, more than the {draws} "
-            "asked for. Ask for at least that many, or choose another folder."
-        )
-    return run, finished

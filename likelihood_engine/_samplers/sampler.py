@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._posterior import Density
+from .. import _distributed
+from .._posterior import Density, key_numbers
 
 Arrays = dict[str, Any]
 LONGEST_ADVANCE = 64
@@ -39,9 +40,13 @@ class Sampler(eqx.Module):
         """The iterations after which ``adapt`` is called."""
         return []
 
-    def adapt(self, state: Arrays, history: np.ndarray, key: jax.Array) -> Arrays:
-        """Learn, on the host, from the ``(iterations, chains, size)`` positions so far."""
+    def adapt(self, state: Arrays, record: Arrays, key: jax.Array) -> Arrays:
+        """Learn, on the host, from the ``(iterations, chains, ...)`` record so far."""
         return state
+
+    @abc.abstractmethod
+    def calls(self, record: Arrays) -> tuple[int, int]:
+        """How many values alone, and how many gradients, those iterations took."""
 
 
 @jax.jit
@@ -66,3 +71,14 @@ def advance(
     shapes = iterate.eval_shape(sampler, state, first, key_data)[1]
     record = {name: jnp.zeros((LONGEST_ADVANCE, *x.shape), x.dtype) for name, x in shapes.items()}
     return lax.fori_loop(jnp.zeros_like(count), count, step, (state, record))
+
+
+def run_advance(
+    sampler: Sampler, state: Arrays, key: jax.Array, first: int, count: int
+) -> tuple[Arrays, Arrays]:
+    """``advance`` from and to the host."""
+    state = {name: np.asarray(x, sampler.density.likelihood.dtype) for name, x in state.items()}
+    inputs = state, np.array(key_numbers(key), np.uint32), np.int32(first), np.int32(count)
+    outputs = advance(sampler, *sampler.density.everywhere(inputs))
+    state, record = jax.tree.map(_distributed.to_host, outputs)
+    return state, {name: x[:count].copy() for name, x in record.items()}

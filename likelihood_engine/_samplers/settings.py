@@ -27,6 +27,27 @@ class NUTS:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class SMC:
+    """Tempered particles, and then importance sampling from the proposal that they teach.
+
+    It goes on until the ``chains * draws`` draws of the result are nearly independent.
+
+    Args:
+        particles: How many move at once, which is the size of a batch of likelihood calls. It is
+            a multiple of 256. More find smaller modes.
+        max_calls: The most likelihood calls to make. A larger number extends a stored run.
+    """
+
+    particles: int = 512
+    max_calls: int = 1_000_000
+
+    def __post_init__(self) -> None:
+        whole_number(self.max_calls, "max_calls", least=1)
+        if whole_number(self.particles, "particles", least=256) % 256:
+            raise ValueError(f"particles is {self.particles}. Give a multiple of 256.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class FlowMC:
     """flowMC's Hamiltonian steps, alternating with proposals from a normalising flow.
 

@@ -59,7 +59,7 @@ def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = (
         *_variance(density, survey),
     ]
     try:
-        starts = find_starts(density, key, _POINTS)
+        starts = find_starts(density, key, _POINTS)[0]
     except ValueError as error:
         message, _, remedy = str(error).rpartition(". ")
         stop = Finding("stop", message + ".", remedy)

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import pathlib
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,14 +16,15 @@ from .. import _distributed
 from .._files import replacing
 from .._likelihood import Likelihood, core_of
 from .._samplers import convergence
+from .._samplers.evidence import evidence_line
 from ._curves import NoCurves, population_curves
 from ._draws import diagnostics_of, parameter_draws
+from ._loo import leave_one_out
 from ._predictive import predictive_check
 from ._weights import INJECTIONS, variance_advice
 
 FORMAT_VERSION = 1
 _MOST_IN_CORNER, _MOST_TRACES, _MOST_PANELS, _MOST_EVENTS = 8, 24, 12, 300
-_MOST_PARETO_K = 0.7
 
 
 def write_report(
@@ -94,10 +94,11 @@ def _render(result: xr.DataTree, page: dict[str, Any], truth: Mapping[str, float
         traced=len(traced),
         events=events[:_MOST_EVENTS],
         event_count=len(events),
-        surprising=[name for name, (_, k) in scores.items() if k > _MOST_PARETO_K],
+        surprising=[name for name, (_, k) in scores.items() if k > convergence.MOST_PARETO_K],
         sizes=result["posterior"].sizes,
         stats={name: float(x.mean()) for name, x in result["sample_stats"].data_vars.items()},
         attrs=result.attrs,
+        evidence=evidence_line(result.attrs) if "log_evidence" in result.attrs else None,
         settings=json.loads(result.attrs["settings"]),
         format_version=FORMAT_VERSION,
     )
@@ -136,25 +137,7 @@ def _events(
             str(n): x.values for n, x in advice.items()
         }
         rows = [dict(zip(columns, values)) for values in zip(*columns.values())]
-    scores = {}
-    if pointwise is not None and pointwise.sizes["draw"] * pointwise.sizes["chain"] >= 100:
-        names = [row["name"] for row in rows[:_MOST_EVENTS] if row["name"] != INJECTIONS]
-        scores = dict(zip(names, _leave_one_out(result, names)))
+    names = [row["name"] for row in rows[:_MOST_EVENTS] if row["name"] != INJECTIONS]
+    found = leave_one_out(result, names)
+    scores = {} if found is None else dict(zip(names, found.T.tolist()))
     return [row | {"score": scores.get(row["name"])} for row in rows], scores
-
-
-def _leave_one_out(result: xr.DataTree, names: list[str]) -> list[tuple[float, float]]:
-    with warnings.catch_warnings(action="ignore"):  # The page itself reports a large k.
-        import arviz
-
-        groups: dict[str, Any] = {
-            "posterior": result["posterior"].to_dataset(),
-            "log_likelihood": result["log_likelihood"].to_dataset().sel(event=names),
-        }
-        is_legacy = arviz.__version__.startswith("0.")
-        data = arviz.InferenceData(**groups) if is_legacy else xr.DataTree.from_dict(groups)
-        try:
-            loo = arviz.loo(data, pointwise=True, reff=1.0)
-        except ValueError:  # Chains that never moved have no tail to fit.
-            return []
-    return list(zip((loo.loo_i if is_legacy else loo.elpd_i).values, loo.pareto_k.values))

@@ -62,10 +62,10 @@ def test_same_answer_anywhere_from_each_process_its_own_share(count, devices, pa
     assert max(one["read"] for one in found) < 1.25 * sum(COUNTS) / count
 
 
-def test_both_samplers_give_every_process_the_same_draws(pair):
+def test_each_sampler_gives_every_process_the_same_draws(pair):
     first, second = results(pair, "draws")
     assert first == second
-    assert np.shape(first) == (2, 2, 10)
+    assert np.shape(first) == (3, 2, 10)
     assert all(len(np.unique(draws)) > 5 for draws in first)
     assert ["sampling" in errors for _, errors, _ in pair] == [True, False]
 

@@ -41,7 +41,12 @@ def draws(index, folder):
     likelihood, nuts = build([]), le.NUTS(warmup=15)
     sample(likelihood, nuts, draws=5, output=folder)
     flow = le.FlowMC(warmup=15, training_steps=2, flow_layers=1)
-    return [sample(likelihood, nuts, draws=10, output=folder), sample(likelihood, flow, draws=10)]
+    sample(likelihood, le.SMC(particles=256), draws=5, output=f"{folder}/smc")
+    return [
+        sample(likelihood, nuts, draws=10, output=folder),
+        sample(likelihood, flow, draws=10),
+        sample(likelihood, le.SMC(particles=256), draws=10, output=f"{folder}/smc"),
+    ]
 
 
 def faults(index, folder):

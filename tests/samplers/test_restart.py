@@ -37,7 +37,7 @@ def saved_iterations(folder):
 
 
 def act_at(patch, iteration, action):
-    advance = chains.advance
+    advance = chains.run_advance
 
     def watched(kernel, state, key, first, *rest):
         if int(first) == iteration:
@@ -45,7 +45,7 @@ def act_at(patch, iteration, action):
         return advance(kernel, state, key, first, *rest)
 
     patch.setattr(chains, "LONGEST_ADVANCE", 1)
-    patch.setattr(chains, "advance", watched)
+    patch.setattr(chains, "run_advance", watched)
 
 
 @pytest.mark.parametrize("sampler", [NUTS, FLOW])
@@ -97,6 +97,7 @@ def finished(tmp_path_factory):
         ({"sampler": FLOW}, "sampler was 'NUTS'"),
         ({"key": jax.random.key(1)}, "the seed"),
         ({"chains": 3}, "chains was 2"),
+        ({"initial": {"mu": 1.0}}, "whether initial is given"),
         ({"draws": 10}, "finished result of 30 draws"),
     ],
 )

@@ -55,3 +55,30 @@ def test_known_posterior_with_a_hard_edge(sampler, tmp_path, monkeypatch, capsys
 def test_bad_settings(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         le.sample(normal_mean(), **{"key": KEY} | options)
+
+
+@pytest.mark.filterwarnings("ignore::likelihood_engine._samplers.run.ConvergenceWarning")
+def test_chains_start_from_a_point_a_batch_or_a_result(tmp_path):
+    posterior, options = with_hard_edge(), {"key": KEY, "chains": 2, "draws": 4, "progress": False}
+
+    def starts(initial):
+        sampler = le.NUTS(warmup=0, max_tree_depth=1)
+        result = le.sample(
+            posterior, sampler=sampler, initial=initial, output=tmp_path, overwrite=True, **options
+        )
+        return np.load(tmp_path / "checkpoint.npz")["probes.points"][:, 0], result
+
+    assert starts({"mu": 0.5, "top": 1.0})[0].tolist() == [0.5, 0.5]
+    assert starts([{"mu": 0.5, "top": 1.0}, {"mu": 2.0, "top": 3.0}])[0].tolist() == [0.5, 2]
+    found, result = starts({"mu": np.arange(4.0), "top": np.ones(4)})
+    assert found.tolist() == [0, 2]
+    # Two points are tried, and then each chain takes a gradient and four steps of one more.
+    assert result.attrs["likelihood_calls"] == 2 + 2 * 5
+    np.testing.assert_array_equal(starts(result)[0], result["posterior"]["mu"][:, -1])
+    for initial, message in [
+        ({"mu": 0.5, "top": 0.01}, "'top' is 0.01, where its prior is zero"),
+        ({"mu": 0.5, "top": 0.5}, "Chain 0 cannot start.*no sample has weight in the events"),
+        ({"mu": 0.5}, "lacks 'top'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            starts(initial)

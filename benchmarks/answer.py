@@ -1,0 +1,179 @@
+"""Time to an answer on the real catalogue: each sampler as a whole command, with a cold cache."""
+
+import argparse
+import json
+import os
+import pathlib
+import re
+import subprocess
+import sys
+import time
+from typing import Any
+
+import jax
+import numpy as np
+from arviz_stats.base import array_stats
+
+import likelihood_engine as le
+from likelihood_engine._cli.config import read_config
+from likelihood_engine._cli.problem import build_posterior, start_jax
+
+from . import rivals, timing, workloads
+
+Row = dict[str, Any]
+_COLUMNS = {
+    "sampler": "{}",
+    "seed": "{}",
+    "calls": "{:,}",
+    "gradients": "{:,}",
+    "seconds": "{:,.0f}",
+    "effective": "{:,.0f}",
+    "a second": "{:.3g}",
+    "log evidence": "{:.3f}",
+    "error": "{:.3f}",
+}
+
+
+def posterior_of(config: pathlib.Path, data: pathlib.Path) -> le.Posterior:
+    start_jax(section := read_config(config), {})
+    return build_posterior(section, data)
+
+
+def timed(command: list[Any], checkout: pathlib.Path) -> float:
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    began = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-m", *map(str, command)],
+        cwd=checkout,
+        env=environment,
+        capture_output=True,
+    )
+    if done.returncode:
+        raise SystemExit(done.stderr.decode())
+    return time.perf_counter() - began
+
+
+def ours(sampler: str, checkout: pathlib.Path, config: pathlib.Path, data: pathlib.Path) -> Row:
+    folder = config.parent
+    command = ["likelihood_engine", "run", config, "--data", data, "--output", folder]
+    seconds = timed([*command, "--sampler", sampler, "--overwrite", "--no-report"], checkout)
+    result = le.io.read_result(folder / "posterior.nc")
+    drawn = {name: x.values for name, x in result["posterior"].data_vars.items()}
+    row = {
+        "seconds": seconds,
+        "effective": min(float(array_stats.ess(x)) for x in drawn.values()),
+        "medians": {name: float(np.median(x)) for name, x in drawn.items()},
+    }
+    if "likelihood_calls" in result.attrs:
+        row["calls"] = int(result.attrs["likelihood_calls"])
+        row["gradients"] = int(result.attrs.get("gradient_calls", 0))
+    if "log_evidence" in result.attrs:
+        found = result.attrs["log_evidence"], result.attrs["log_evidence_error"]
+    else:  # This is not in the seconds or the calls.
+        bridged = le.evidence(posterior_of(config, data), result, key=jax.random.key(0))
+        found = bridged.log_evidence, bridged.error
+    return row | dict(zip(["log evidence", "error"], map(float, found)))
+
+
+def nested(config: pathlib.Path, data: pathlib.Path) -> None:
+    """nautilus on our likelihood, in batches. Its effective size is Kish's, of weighted draws."""
+    import nautilus
+
+    posterior, spent = posterior_of(config, data), []
+    program = jax.jit(lambda likelihood, u: jax.vmap(likelihood)(posterior.from_unit_cube(u)))
+
+    def log_likelihood(u: np.ndarray) -> np.ndarray:
+        began = time.perf_counter()
+        values = np.asarray(program(posterior.likelihood, u))
+        spent.append(time.perf_counter() - began)
+        return values
+
+    seed = read_config(config).section("sampler")["seed"]
+    options = {"n_dim": posterior.dim, "vectorized": True, "n_live": 1000, "seed": seed}
+    sampler = nautilus.Sampler(lambda u: u, log_likelihood, **options)
+    sampler.run(n_eff=4000)
+    u, log_weights, _ = sampler.posterior()
+    weighted = {"weights": np.exp(log_weights - log_weights.max()), "method": "inverted_cdf"}
+    row = {
+        "calls": int(sampler.n_like),
+        "effective": float(sampler.n_eff),
+        "log evidence": float(sampler.log_z),
+        "seconds in the likelihood": sum(spent),
+        "medians": {
+            name: float(np.quantile(x, 0.5, **weighted))
+            for name, x in posterior.from_unit_cube(u).items()
+        },
+    }
+    (config.parent / "nautilus.json").write_text(json.dumps(row))
+
+
+def with_gwpopulation(nautilus: Row, data: pathlib.Path) -> Row:
+    """An estimate: nautilus' own time, and its calls at gwpopulation's best cost for one."""
+    jax.config.update("jax_enable_x64", True)
+    work, totals = workloads.real(data), []
+    design = rivals.gwpopulation(work)
+    assert design is not None
+    function, samples = rivals.closing_over(design)
+    for chains in (1, 16):
+        batch = timing.batch_of(work.params, chains)
+        program, compiling = timing.compile_batched(function, batch, samples, gradient=False)
+        each = timing.interleaved({0: lambda p=program, b=batch: p(b, samples)}, 2)[0] / chains
+        totals.append(compiling + each * nautilus["calls"])
+    seconds = nautilus["seconds"] - nautilus["seconds in the likelihood"] + min(totals)
+    return {key: nautilus[key] for key in ("calls", "effective")} | {"seconds": seconds}
+
+
+def measure(name: str, seed: int, arguments: argparse.Namespace) -> dict[str, Row]:
+    sampler, _, other = name.partition("@")
+    checkout, data = pathlib.Path(other or ".").resolve(), arguments.data.resolve()
+    folder = arguments.output.resolve() / f"{sampler}-{checkout.name}-{seed}"
+    folder.mkdir(parents=True, exist_ok=True)
+    config, text = folder / "config.toml", (checkout / arguments.config).read_text()
+    config.write_text(re.sub(r"(?m)^seed = \d+", f"seed = {seed}", text))
+    if sampler != "nautilus":
+        return {name: ours(sampler, checkout, config, data)}
+    seconds = timed([__spec__.name, "--nested", "--config", config, "--data", data], checkout)
+    row = json.loads((folder / "nautilus.json").read_text()) | {"seconds": seconds}
+    if read_config(config).section("model")["function"] != "gwtc3":
+        return {name: row}
+    return {name: row, "nautilus on gwpopulation (estimated)": with_gwpopulation(row, data)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=pathlib.Path, required=True, help="the catalogue's folder")
+    parser.add_argument("--config", type=pathlib.Path, default="configs/gwtc3.toml")
+    parser.add_argument(
+        "--samplers",
+        nargs="+",
+        default=["smc", "nuts", "flowmc", "nautilus"],
+        help="NAME@CHECKOUT runs one from another checkout, such as the last release",
+    )
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--output", type=pathlib.Path, default="results/answer")
+    parser.add_argument("--nested", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.nested:
+        return nested(arguments.config, arguments.data)
+    start_jax(read_config(arguments.config), {})
+    print(timing.machine(), f"| {' | '.join(_COLUMNS)} |", "|---" * len(_COLUMNS) + "|", sep="\n")
+    rows = []
+    for seed in arguments.seeds:  # The samplers take turns, so a slow spell is shared out.
+        for asked in arguments.samplers:
+            for name, row in measure(asked, seed, arguments).items():
+                row |= {
+                    "sampler": name,
+                    "seed": seed,
+                    "a second": row["effective"] / row["seconds"],
+                }
+                cells = (
+                    form.format(row[key]) if key in row else "" for key, form in _COLUMNS.items()
+                )
+                print(f"| {' | '.join(cells)} |", flush=True)
+                rows.append(row)
+            record = {"format_version": 1, "machine": timing.machine(), "rows": rows}
+            (arguments.output / "results.json").write_text(json.dumps(record, indent=1))
+
+
+if __name__ == "__main__":
+    main()

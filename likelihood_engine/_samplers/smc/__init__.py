@@ -1,0 +1,1 @@
+"""Tempered particles with a learnt proposal."""

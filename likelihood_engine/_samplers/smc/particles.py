@@ -1,0 +1,64 @@
+"""Points, with what the likelihood gave there."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import _distributed
+from ..._posterior import Density, distance_from_usable
+
+
+class Particles(NamedTuple):
+    x: np.ndarray
+    log_prior: np.ndarray
+    log_likelihood: np.ndarray
+    distance: np.ndarray
+    """Zero where every event has support and the variance is within its limit."""
+    unlimited: np.ndarray
+    """The log likelihood as it would be with no variance limit."""
+    log_variance: np.ndarray
+    """The log of the variance over that at which the limit cuts the likelihood off."""
+
+    @property
+    def log_density(self) -> np.ndarray:
+        return self.log_prior + self.log_likelihood
+
+    def at(self, index: Any) -> "Particles":
+        return Particles(*(array[index] for array in self))
+
+    def where(self, chosen: np.ndarray, other: "Particles") -> "Particles":
+        """These where ``chosen`` is true, and the ``other`` elsewhere."""
+        rest = (np.where(chosen, a, b) for a, b in zip(self[1:], other[1:]))
+        return Particles(np.where(chosen[..., None], self.x, other.x), *rest)
+
+    def shaped(self, *shape: int) -> "Particles":
+        rest = (array.reshape(shape) for array in self[1:])
+        return Particles(self.x.reshape(*shape, self.x.shape[-1]), *rest)
+
+
+def joined(parts: Sequence[Particles], axis: int = 0) -> Particles:
+    return Particles(*(np.concatenate(arrays, axis) for arrays in zip(*parts)))
+
+
+def evaluate(density: Density, x: np.ndarray) -> tuple[Particles, int]:
+    """The particles at the leading process's points, and at how many the likelihood is NaN.
+
+    Such a likelihood counts as zero.
+    """
+    x, parts, faults = _distributed.from_leader(x), [], 0
+    for survey in density.surveys(x.astype(density.likelihood.dtype)):
+        log_prior, value = survey.log_prior, survey.diagnostics.log_likelihood
+        possible, is_number = np.isfinite(log_prior), value < np.inf
+        faults += int(np.sum(possible & ~is_number))
+        distance = distance_from_usable(survey, density.likelihood.formula.max_variance)
+        value = np.where(possible & is_number, value, -np.inf)
+        unlimited = np.where(
+            possible, density.likelihood.without_limit(survey.diagnostics), -np.inf
+        )
+        with np.errstate(all="ignore"):
+            ratio = np.maximum(survey.diagnostics.variance, 0) / density.likelihood.formula.cut_off
+            log_variance = np.log(np.where(np.isnan(ratio), 0, ratio))
+        log_prior = np.where(possible, log_prior, -np.inf)
+        parts.append([log_prior, value, distance, unlimited, log_variance])
+    return Particles(x, *np.concatenate(parts, axis=1).astype(np.float64)), faults

@@ -1,0 +1,81 @@
+import re
+import shutil
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import likelihood_engine as le
+from likelihood_engine._cli.main import main
+
+X = np.random.default_rng(0).normal(0.5, 1, 20)
+MODELS = """
+from jax.scipy.stats import norm
+def normal(p, s):
+    return norm.logpdf(s["x"], p["mu"], p["sigma"])
+"""
+CONFIG = """
+events = {{ files = "{data}", event_column = "event", log_ref_prior = 0.0 }}
+model = {{ function = "models.py:normal"{model} }}
+priors = {{ mu = {{ distribution = "Normal", loc = 0.0, scale = {scale} }} }}
+fixed = {{ sigma = {sigma} }}
+sampler = {{ name = "{sampler}", seed = 0, draws = 300, nuts = {{ warmup = 100 }} }}
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    (folder / "models.py").write_text(MODELS)
+    for name, spread in [("exact", 0.0), ("noisy", 0.1)]:
+        rows = [f"e{i},{x + sign * spread}" for i, x in enumerate(X) for sign in (-1, 1)]
+        (folder / f"{name}.csv").write_text("\n".join(["event,x", *rows]))
+
+    def run(name, **changes):
+        given = {"data": "exact.csv", "model": "", "scale": 2, "sigma": 1.0, "sampler": "smc"}
+        (folder / f"{name}.toml").write_text(CONFIG.format(**given | changes))
+        assert (
+            main(
+                ["run", str(folder / f"{name}.toml"), "--output", str(folder / name), "--no-report"]
+            )
+            == 0
+        )
+        return str(folder / name)
+
+    return run
+
+
+def test_a_bayes_factor_between_particles_and_chains(run, capsys):
+    good, wide = run("good"), run("wide", sigma=2.0, sampler="nuts")
+    assert "The log evidence is" in capsys.readouterr().out
+    assert main(["compare", wide, good]) == 0
+    _, first, second = capsys.readouterr().out.splitlines()
+    exact = [stats.multivariate_normal(cov=s**2 * np.eye(20) + 4).logpdf(X) for s in (1, 2)]
+    numbers = [float(x) for x in re.findall(r"(-?[\d.]+) \+-", second)]
+    assert (first.split()[0], second.split()[0]) == (good, wide)
+    np.testing.assert_allclose(numbers[:2], [exact[1], exact[1] - exact[0]], atol=0.05)
+    left_out = stats.norm((X.sum() - X) / 20, np.sqrt(4 + 4 / 20)).logpdf(X).sum()
+    np.testing.assert_allclose(numbers[2], left_out, atol=0.1)
+    assert main(["report", good]) == 0
+    with open(f"{good}/report.html") as page:
+        assert "The log evidence is" in page.read()
+
+
+def test_different_shares_of_the_priors_and_different_data(run, capsys, tmp_path):
+    limited = {"data": "noisy.csv", "model": ", max_variance = 0.5"}
+    narrow, broad = run("narrow", **limited), run("broad", scale=20, **limited)
+    assert main(["compare", narrow, broad]) == 0
+    assert "removed different shares of the priors" in capsys.readouterr().out
+
+    # A result of format 1 has its checksums only in the checkpoint beside it.
+    older = shutil.copytree(run("good"), tmp_path / "older")
+    result = le.io.read_result(older / "posterior.nc")
+    del result.attrs["data"]
+    result.to_netcdf(older / "posterior.nc", engine="h5netcdf")
+    for folders, message in [
+        ([narrow, older], "were run on different data: the checksum of"),
+        ([narrow, narrow], "two or more different folders"),
+        ([narrow, tmp_path], "is missing or is not a result"),
+    ]:
+        assert main(["compare", *map(str, folders)]) == 2
+        assert message in capsys.readouterr().err
