@@ -1,6 +1,6 @@
 """The posterior. The layers above use ``Posterior``, ``density_of`` one, and starting points."""
 
-from .density import Density, Survey
+from .density import Density, Survey, quick_jit
 from .initial import (
     COST_OF_A_FAILURE,
     blame,
@@ -30,6 +30,7 @@ __all__ = [
     "given_starts",
     "key_numbers",
     "maximise",
+    "quick_jit",
     "require_proper",
     "require_usable",
 ]

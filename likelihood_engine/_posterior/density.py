@@ -19,6 +19,12 @@ BATCH, LARGE_BATCH = 32, 256
 """Points are surveyed this many at a time, so that one compiled program serves every count."""
 _MOST_EVENT_TERMS = 2**22
 
+# JAX 0.10 has two code generators for the CPU. The older one compiles our programs in two thirds
+# of the time, and they run as fast.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+quick_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
+"""``jit`` for a program that is only ever called from the host."""
+
 
 class Survey(NamedTuple):
     diagnostics: Diagnostics
@@ -75,7 +81,7 @@ class Density(eqx.Module):
         return np.asarray(_prior_draws(self.prior, self.batch, key))
 
 
-@jax.jit
+@quick_jit
 def _survey(density: Density, points: jax.Array) -> Survey:
     def one(x: jax.Array) -> Survey:
         params, log_prior = density.prior.constrain(x)
@@ -85,11 +91,11 @@ def _survey(density: Density, points: jax.Array) -> Survey:
     return jax.vmap(one)(points)
 
 
-@jax.jit
+@quick_jit
 def _gradients(density: Density, points: jax.Array) -> jax.Array:
     return jax.vmap(jax.grad(lambda x: density(x)))(points)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(quick_jit, static_argnums=(0, 1))
 def _prior_draws(prior: Prior, count: int, key: jax.Array) -> jax.Array:
     return jax.vmap(prior.draw)(jax.random.split(key, count))

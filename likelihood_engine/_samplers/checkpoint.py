@@ -55,7 +55,7 @@ class Checkpoint:
                 "overwrite."
             ) from error
         require_known_format(version, FORMAT_VERSION, source)
-        groups: dict[str, Arrays] = {group: {} for group in _GROUPS}
+        groups: dict[str, Any] = {group: {} for group in _GROUPS}
         for key, array in arrays.items():
             group, name = key.split(".", 1)
             groups[group][name] = array

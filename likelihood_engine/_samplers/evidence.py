@@ -22,7 +22,7 @@ from .._posterior import (
     require_proper,
 )
 from .convergence import ConvergenceWarning, mixing
-from .mixture import fit
+from .fitting import fit
 from .settings import SMC
 from .smc.ensemble import Ensemble, ask
 from .smc.particles import Particles, evaluate
@@ -92,7 +92,7 @@ def evidence(
     return Evidence(value, error, **share, likelihood_calls=drawn.distance.size + 2 * count + calls)
 
 
-def evidence_line(attrs: Mapping[str, Any]) -> str:
+def evidence_line(attrs: Mapping[Any, Any]) -> str:
     """A sentence on the evidence that a result's attributes hold."""
     line = f"The log evidence is {attrs['log_evidence']:.3f} +- {attrs['log_evidence_error']:.3f}."
     if (kept := attrs["prior_share_kept"]) < 1:
@@ -111,7 +111,7 @@ def _require_its_own(
 
     def agrees(values: np.ndarray, name: str) -> bool:
         # Within rounding of a bound, a parameter no longer says what its coordinate was.
-        close = np.isclose(values, stats[name].values[:, kept], tolerance / 100, tolerance)
+        close = np.isclose(values, np.asarray(stats[name])[:, kept], tolerance / 100, tolerance)
         return bool(close.mean() > 0.95)
 
     if not agrees(drawn.log_likelihood, "total_log_likelihood"):

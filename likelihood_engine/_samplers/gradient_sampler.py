@@ -74,9 +74,7 @@ class GradientSampler(Sampler):
                 "averaging": tuning.learn_step_size(own["averaging"], shortfall, warm),
                 "edge_steps": steps,
                 "lp": value,
-                "gradient": jnp.where(
-                    (x == moved).all(), stats.get("gradient", own["gradient"]), jnp.nan
-                ),
+                "gradient": jnp.where((x == moved).all(), (own | stats)["gradient"], jnp.nan),
             }
             step_size = tuning.step_size(own["averaging"], warm)
             return after, stats | {"position": x, "lp": value, "step_size": step_size}

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from .. import _distributed
-from .._posterior import Density, key_numbers
+from .._posterior import Density, key_numbers, quick_jit
 
 Arrays = dict[str, Any]
 LONGEST_ADVANCE = 64
@@ -49,7 +49,7 @@ class Sampler(eqx.Module):
         """How many values alone, and how many gradients, those iterations took."""
 
 
-@jax.jit
+@quick_jit
 def advance(
     sampler: Sampler,
     state: Arrays,

@@ -1,6 +1,7 @@
 """Runs of different models on the same data, side by side."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -88,7 +89,7 @@ def _share_notes(known: Mapping[str, Evidence]) -> list[str]:
     ranked = sorted(known, key=lambda name: known[name].prior_share_kept)
     least, most = known[ranked[0]], known[ranked[-1]]
     gap = np.log(most.prior_share_kept / least.prior_share_kept)
-    error = np.hypot(*(x.prior_share_error / x.prior_share_kept for x in (least, most)))
+    error = math.hypot(*(x.prior_share_error / x.prior_share_kept for x in (least, most)))
     if gap <= max(_NOTABLE_SHARE, 2.5 * error):
         return []
     return [
@@ -108,7 +109,7 @@ def _run_notes(runs: list[Run], scores: Mapping[str, np.ndarray | None]) -> list
         if (score := scores[name]) is None:
             notes += [f"{name} has too few draws or too many events for leave-one-out scores."]
         elif (heavy := score[1] > convergence.MOST_PARETO_K).any():
-            events = listing(result["log_likelihood"]["event"].values[heavy].tolist())
+            events = listing(np.asarray(result["log_likelihood"]["event"])[heavy].tolist())
             notes += [
                 f"{name}: the leave-one-out scores of {events} are unreliable (Pareto k above "
                 f"{convergence.MOST_PARETO_K}). Refit without them."

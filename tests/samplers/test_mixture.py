@@ -1,7 +1,8 @@
 import numpy as np
 from scipy import stats
 
-from likelihood_engine._samplers.mixture import Mixture, fit, resample
+from likelihood_engine._samplers.fitting import fit
+from likelihood_engine._samplers.mixture import Mixture, resample
 
 FACTORS = np.array([[[1.0, 0.0], [0.5, 0.3]], [[0.2, 0.0], [0.0, 2.0]]])
 TWO = Mixture(np.array([0.7, 0.3]), np.array([[0.0, 0.0], [2.0, 1.0]]), FACTORS)

@@ -104,6 +104,7 @@ def test_a_variance_limit_that_keeps_a_millionth_of_the_prior():
     with pytest.warns(ConvergenceWarning, match="press on the variance limit"):
         result = run(le.Posterior(built, dist.Uniform(-500.0, 500.0)))
     radius = np.arctanh(0.5)
+    assert abs(np.log(result.attrs["prior_share_kept"] / (np.pi * radius**2 / 1e6))) < 0.7
     assert_evidence(
         result, np.log(integrate.quad(lambda r: 2 * np.pi * r * np.cosh(r), 0, radius)[0] / 1e6)
     )

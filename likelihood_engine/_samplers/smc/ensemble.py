@@ -78,7 +78,7 @@ class Ensemble:
     def prior_share(self) -> dict[str, float]:
         """What the variance limit keeps of the prior, where the likelihood is not zero anyway."""
         assert self.tempering is not None
-        kept = float(np.exp(self.tempering.log_usable - self.tempering.log_supported))
+        kept = min(float(np.exp(self.tempering.log_usable - self.tempering.log_supported)), 1.0)
         error = kept * float(np.sqrt(self.tempering.share_variance))
         return {"prior_share_kept": kept, "prior_share_error": error}
 

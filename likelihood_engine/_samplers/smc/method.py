@@ -44,13 +44,13 @@ class ParticleMethod:
         points = np.nan_to_num(self.density.prior_draws(self._key))
         distance = evaluate(self.density, points)[0].distance
         state = to_arrays(Ensemble(self._settings.particles), Ensemble)
-        return points[np.argsort(distance, kind="stable")[:_PROBES]], state, 0
+        return points[np.argsort(distance, kind="stable")[:_PROBES]], state, len(points)
 
     def finish(
         self, run: Checkpoint, chains: int, draws: int, saver: Saver, progress: bool
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         ensemble, wanted = from_arrays(run.state, Ensemble), chains * draws
-        last_start = self._settings.max_calls - ensemble.particles
+        last_start = self._settings.max_calls - run.calls_to_start - ensemble.particles
 
         def checkpoint() -> Checkpoint:
             run.state = to_arrays(ensemble, Ensemble)
@@ -91,7 +91,8 @@ class ParticleMethod:
             .astype(self.density.likelihood.dtype)
             for name, x in _distributed.from_leader(record).items()
         }
-        return record, ask(lambda: _summary(ensemble, wanted))
+        calls = {"likelihood_calls": run.calls_to_start + ensemble.calls}
+        return record, ask(lambda: _summary(ensemble, wanted)) | calls
 
 
 def _pareto_k(draws: Round) -> float:
@@ -148,7 +149,6 @@ def _summary(ensemble: Ensemble, wanted: int) -> dict[str, Any]:
     return {
         "log_evidence": best.log_evidence,
         "log_evidence_error": best.log_evidence_error,
-        "likelihood_calls": ensemble.calls,
         **ensemble.prior_share(),
         "smc": json.dumps(signs),
     }

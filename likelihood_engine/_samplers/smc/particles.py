@@ -46,13 +46,13 @@ def evaluate(density: Density, x: np.ndarray) -> tuple[Particles, int]:
 
     Such a likelihood counts as zero.
     """
-    x, parts, faults = _distributed.from_leader(x), [], 0
+    x, parts, faults = _distributed.from_leader(x), list[Any](), 0
     for survey in density.surveys(x.astype(density.likelihood.dtype)):
         log_prior, value = survey.log_prior, survey.diagnostics.log_likelihood
         possible, is_number = np.isfinite(log_prior), value < np.inf
         faults += int(np.sum(possible & ~is_number))
         distance = distance_from_usable(survey, density.likelihood.formula.max_variance)
-        value = np.where(possible & is_number, value, -np.inf)
+        log_likelihood = np.where(possible & is_number, value, -np.inf)
         unlimited = np.where(
             possible, density.likelihood.without_limit(survey.diagnostics), -np.inf
         )
@@ -60,5 +60,5 @@ def evaluate(density: Density, x: np.ndarray) -> tuple[Particles, int]:
             ratio = np.maximum(survey.diagnostics.variance, 0) / density.likelihood.formula.cut_off
             log_variance = np.log(np.where(np.isnan(ratio), 0, ratio))
         log_prior = np.where(possible, log_prior, -np.inf)
-        parts.append([log_prior, value, distance, unlimited, log_variance])
+        parts.append([log_prior, log_likelihood, distance, unlimited, log_variance])
     return Particles(x, *np.concatenate(parts, axis=1).astype(np.float64)), faults

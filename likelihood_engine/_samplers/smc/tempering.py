@@ -16,14 +16,15 @@ from scipy.special import softmax
 from scipy.stats import rankdata
 
 from ..._posterior import COST_OF_A_FAILURE
-from ..mixture import Mixture, effective_size, fit, refine, resample, reweighted, with_outposts
+from ..fitting import fit, refine, reweighted, with_outposts
+from ..mixture import Mixture, effective_size, resample
 from .particles import Particles, joined
 
 PRIOR_BATCHES = 4
-KEPT = 0.35
+_KEPT = 0.35
 """The share of the particles' effective size that each stage keeps."""
 _TARGET_ACCEPT = 0.3
-MEMORY = 0.45
+_MEMORY = 0.45
 """A stage ends once no coordinate has more than this correlation with where its walker began."""
 _MOST_COMPONENTS = 8
 _REGROWING_STAGES = 2
@@ -138,7 +139,7 @@ class Tempering:
         if self.steps >= 8 + self.walk.x.shape[-1] // 2:
             return True
         least = 6 if self.power == 1 else 2  # The last stage's particles teach the first proposal.
-        return not self.repeats and self.steps >= least and self.memory() < MEMORY
+        return not self.repeats and self.steps >= least and self.memory() < _MEMORY
 
     @property
     def is_at_the_posterior(self) -> bool:
@@ -159,9 +160,8 @@ class Tempering:
         if self.repeats:
             self.repeats -= 1
         else:
-            log_weights = (
-                self._lower_level(particles.distance, worth) if self.level else log_weights
-            )
+            if self.level:
+                log_weights = self._lower_level(particles.distance, softmax(-favours), worth)
             survivors = np.sum(log_weights == 0, axis=1).min()
             if survivors < 2 * particles.x.shape[-1] + 8:
                 return self._regrow(particles.shaped(-1), log_weights.ravel(), random)
@@ -194,20 +194,22 @@ class Tempering:
         self.first = self.second = fit(particles.x, np.ones(len(particles.x)), count, most=1)
         self.walk, self.repeats = particles.at(chosen).shaped(2, -1, 1), _REGROWING_STAGES
 
-    def _lower_level(self, distance: np.ndarray, worth: int) -> np.ndarray:
+    def _lower_level(self, distance: np.ndarray, mass: np.ndarray, worth: int) -> np.ndarray:
+        """Gives the log weights. ``mass`` is each particle's share of the present target."""
         # Many particles can share one distance, such as those that miss the same events.
         nearer = np.sort(distance[distance < self.level])
         self.stalls = 0 if len(nearer) else self.stalls + 1
         if not len(nearer):
             return np.zeros(distance.shape)
-        is_in_reach = np.mean(distance == 0) >= KEPT / 4
-        level = 0.0 if is_in_reach else nearer[min(int(KEPT * distance.size), len(nearer) - 1)]
-        share = kept = np.mean(distance <= level)
-        if self.level >= COST_OF_A_FAILURE and (supported := np.mean(distance < COST_OF_A_FAILURE)):
+        is_in_reach = np.mean(distance == 0) >= _KEPT / 4
+        level = 0.0 if is_in_reach else nearer[min(int(_KEPT * distance.size), len(nearer) - 1)]
+        share = kept = float(mass[distance <= level].sum())
+        supported = float(mass[distance < COST_OF_A_FAILURE].sum())
+        if self.level >= COST_OF_A_FAILURE and supported:
             self.log_supported = self.log_usable + np.log(supported)
-            kept = min(share / supported, 1.0)
+            kept = share / supported
         if level < COST_OF_A_FAILURE:
-            self.share_variance += (1 - kept) / kept / (2 * worth)
+            self.share_variance += max(1 - kept, 0) / kept / (2 * worth)
         self.level, self.log_usable = float(level), self.log_usable + np.log(share)
         return np.where(distance <= level, 0.0, -np.inf)
 
@@ -217,7 +219,7 @@ class Tempering:
 
         def surplus(log_rise: float) -> float:
             weights = softmax(np.exp(log_rise) * values, axis=1)
-            return min(map(effective_size, weights)) / values.shape[1] - min(KEPT, 0.8 * alive)
+            return min(map(effective_size, weights)) / values.shape[1] - min(_KEPT, 0.8 * alive)
 
         rest = np.log1p(-self.power)
         rise = rest if surplus(rest) >= 0 else brentq(surplus, -700.0, rest, xtol=1e-3)
