@@ -11,7 +11,7 @@ demo: $(VENV)/.product
 	$(BIN)/likelihood-engine run configs/quickstart.toml --output results/quickstart --overwrite
 
 test: $(VENV)/.tools
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(TESTS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(TESTS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ from likelihood_engine._samplers.convergence import summarise
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--knots", type=int, default=1000)
-    parser.add_argument("--draws", type=int, default=500)
+    parser.add_argument("--draws", type=int, default=300)
     arguments = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     knots, random = np.linspace(-5, 5, arguments.knots), np.random.default_rng(0)

@@ -74,7 +74,11 @@ def fit_metric(deviations: np.ndarray, gradients: np.ndarray, previous: Arrays) 
     if "directions" not in previous:
         covariance = np.eye(len(scale)) + (directions * (variances - 1)) @ directions.T
         return {"factor": scale[:, None] * np.linalg.cholesky(covariance)}
-    metric, departures = unit_metric(len(scale)) | {"factor": scale}, np.abs(np.log(variances))
+    # The diagonal is a compromise between the widest directions and the rest. Those get their own
+    # stretches, so it is scaled to suit the rest.
+    typical = np.median(variances)
+    metric, variances = unit_metric(len(scale)), variances / typical
+    metric["factor"], departures = scale * np.sqrt(typical), np.abs(np.log(variances))
     chosen = np.argsort(-departures)[: len(metric["stretches"])]
     chosen = chosen[departures[chosen] > np.log(_WORTH_A_DIRECTION)]
     metric["directions"][:, : len(chosen)] = directions[:, chosen]

@@ -21,6 +21,20 @@ class NutsSampler(GradientSampler):
         # In a batch every chain waits for the longest trajectory.
         return not self.density.likelihood.gains_from_a_batch(chains)
 
+    def init(self, points: np.ndarray, key: jax.Array) -> Arrays:
+        return super().init(points, key) | self._depth_after(0)
+
+    def adapt(self, state: Arrays, record: Arrays, key: jax.Array) -> Arrays:
+        depth = {} if self.draws_alone else self._depth_after(len(record["lp"]))
+        return super().adapt(state, record, key) | depth
+
+    def _depth_after(self, iterations: int) -> Arrays:
+        """Under the first, poor metrics a whole trajectory can take a thousand steps. Shorter ones
+        teach the next metric as much, so they are cut until the last two windows."""
+        to_come = sum(end > iterations for end in self.windows())
+        depth = self.settings.max_tree_depth
+        return {"most_depth": np.array(min(depth, 11 - to_come) if to_come > 1 else depth)}
+
     def move(self, state: Arrays, key: jax.Array, warm: jax.Array) -> tuple[Any, Any, Arrays]:
         x, size = state["position"], len(self.moved)
         if size == 0:
@@ -42,7 +56,7 @@ class NutsSampler(GradientSampler):
                 jnp.ones(size),
                 jnp.where(is_real, step_size, 0),
                 for_tree,
-                max_tree_depth=(jnp.where(is_real, depth, 1), depth),
+                max_tree_depth=(jnp.where(is_real, state.get("most_depth", depth), 1), depth),
             )
             stats = {
                 "lp": -tree.z_proposal_pe,

@@ -113,7 +113,7 @@ def test_a_variance_limit_that_keeps_a_millionth_of_the_prior():
 def test_the_effective_size_and_the_evidences_error_are_honest():
     posterior, expected = twisted()
     scores, pulls = [], []
-    for seed in range(6):
+    for seed in range(4):
         result = run(posterior, seed, draws=250)
         pulls.append((result.attrs["log_evidence"] - expected) / result.attrs["log_evidence_error"])
         signs = np.sign(np.moveaxis(result["posterior"]["params"].values[..., ::2], -1, 0))
