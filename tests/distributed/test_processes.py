@@ -87,8 +87,8 @@ def test_a_death_ends_the_others_with_an_error(tmp_path):
 def test_the_command_line_prints_and_writes_once(tmp_path):
     config = (HERE.parents[1] / "configs" / "quickstart.toml").read_text()
     small = (
-        config.replace("200_000", "2000")
-        .replace("events = 300", "events = 40")
+        config.replace("600_000", "2000")
+        .replace("events = 200", "events = 12")
         .replace("warmup = 200", "warmup = 15")
         .replace("chains = 4", "chains = 1")
     )
