@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -62,6 +62,17 @@ def failing_together() -> Iterator[None]:
     for index, failure in enumerate(gather(None)):
         if failure is not None:
             raise RuntimeError(f"Process {index} failed. {failure}")
+
+
+def as_leader(action: Callable[[], Any]) -> Any:
+    """Act in the leading process alone. The others get ``None``, and share any failure."""
+    with failing_together():
+        return action() if is_leader() else None
+
+
+def ask(question: Callable[[], Any]) -> Any:
+    """The leading process's answer, in every process. It is anything that JSON holds."""
+    return gather(as_leader(question))[0]
 
 
 def replicate(tree: Any, mesh: Mesh) -> Any:

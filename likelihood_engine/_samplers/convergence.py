@@ -9,7 +9,7 @@ from arviz_stats.base import array_stats
 
 from .._messages import listing
 
-_MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.01
+MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.01
 _MOST_VARIANCE, _NEAR_LIMIT, _MOST_NEAR_LIMIT = 1.0, 0.9, 0.1
 _MOST_PRINTED = 60
 NEARLY_ALL = 0.8
@@ -119,9 +119,9 @@ def concerns(result: xr.DataTree, rows: list[Row]) -> list[str]:
     """Each reason not to trust the result, with its remedy."""
     stats, is_smc = result["sample_stats"], "smc" in result.attrs
     found = _of_particles(result) if is_smc else []
-    if unmixed := [row.name for row in rows if not row.r_hat < _MOST_R_HAT]:
+    if unmixed := [row.name for row in rows if not row.r_hat < MOST_R_HAT]:
         found.append(
-            f"R-hat is not below {_MOST_R_HAT} for {listing(unmixed)}: the chains disagree. "
+            f"R-hat is not below {MOST_R_HAT} for {listing(unmixed)}: the chains disagree. "
             f"Use {'' if is_smc else 'more warm-up and '}more draws."
         )
     if scarce := [row.name for row in rows if not min(row.effective, row.tail) >= _LEAST_EFFECTIVE]:

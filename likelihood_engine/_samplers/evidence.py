@@ -21,13 +21,13 @@ from .._posterior import (
     key_numbers,
     require_proper,
 )
-from .convergence import ConvergenceWarning, mixing
+from .convergence import MOST_R_HAT, ConvergenceWarning, mixing
 from .fitting import fit
 from .settings import SMC
-from .smc.ensemble import Ensemble, ask
+from .smc.ensemble import Ensemble
 from .smc.particles import Particles, evaluate
 
-_LEAST_DRAWS, _MOST_ERROR, _MOST_R_HAT = 100, 0.3, 1.05
+_LEAST_DRAWS, _MOST_ERROR = 100, 0.3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,7 @@ def evidence(
     share, calls = _prior_share(density, key)
     value, error = _distributed.gather([float(values.mean()), float(error)])[0]
     r_hat = max(mixing(x)[2] for x in np.moveaxis(drawn.x, -1, 0))
-    if _distributed.is_leader() and not (error < _MOST_ERROR and r_hat < _MOST_R_HAT):
+    if _distributed.is_leader() and not (error < _MOST_ERROR and r_hat < MOST_R_HAT):
         warnings.warn(
             f"The evidence may be off by more than its error of {error:.2g}: the draws are too "
             f"few for this posterior, or have not mixed (R-hat is {r_hat:.2f}). Use more draws.",
@@ -167,6 +167,8 @@ def _prior_share(density: Density, key: jax.Array) -> tuple[dict[str, float], in
     if density.likelihood.formula.max_variance is None:
         return {"prior_share_kept": 1.0, "prior_share_error": 0.0}, 0
     ensemble = Ensemble(SMC().particles)
-    while not ask(lambda: ensemble.tempering is not None and ensemble.tempering.level == 0):
+    while not _distributed.ask(
+        lambda: ensemble.tempering is not None and ensemble.tempering.level == 0
+    ):
         ensemble.step(density, key)
-    return ask(ensemble.prior_share), ensemble.calls
+    return _distributed.ask(ensemble.prior_share), ensemble.calls

@@ -3,8 +3,7 @@
 import contextlib
 import os
 import pathlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import filelock
 import numpy as np
@@ -16,11 +15,6 @@ from .._result_file import open_result
 from .checkpoint import Checkpoint
 
 CHECKPOINT, RESULT, _LOCK = "checkpoint.npz", "posterior.nc", "run.lock"
-
-
-def _as_leader(action: Callable[[], Any]) -> Any:
-    with _distributed.failing_together():
-        return action() if _distributed.is_leader() else None
 
 
 class Folder:
@@ -42,7 +36,7 @@ class Folder:
                     f"Another run is using {self.path}. Wait for it, or choose another folder."
                 ) from None
 
-        _as_leader(acquire)
+        _distributed.as_leader(acquire)
         try:
             yield
         finally:
@@ -59,7 +53,7 @@ class Folder:
                 )
             return None
 
-        content = None if self._discard else _as_leader(read)
+        content = None if self._discard else _distributed.as_leader(read)
         size = _distributed.gather(None if content is None else len(content))[0]
         if size is None:
             return None
@@ -78,7 +72,7 @@ class Folder:
             calls = result.attrs.get("likelihood_calls")
             return result["posterior"].sizes["draw"], None if calls is None else int(calls)
 
-        return _distributed.gather(_as_leader(count))[0]
+        return _distributed.ask(count)
 
     def save(self, checkpoint: Checkpoint) -> None:
         def write() -> None:
@@ -87,7 +81,7 @@ class Folder:
                 if self._discard:  # The old result must never be taken for this checkpoint's.
                     (self.path / RESULT).unlink(missing_ok=True)
 
-        _as_leader(write)
+        _distributed.as_leader(write)
         self._discard = False
 
     def finish(self, result: xr.DataTree) -> None:
@@ -96,4 +90,4 @@ class Folder:
                 # Built in memory, as HDF5 cannot recover from a write that fails.
                 draft.write_bytes(result.to_netcdf(engine="h5netcdf"))
 
-        _as_leader(write)
+        _distributed.as_leader(write)

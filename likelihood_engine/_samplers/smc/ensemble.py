@@ -1,7 +1,6 @@
 """The particle sampler's state, and its step: propose a batch, and learn from the likelihood."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -39,7 +38,7 @@ class Ensemble:
                 x, *rest = self._propose(density, key, random)  # type: ignore[assignment]
         batch, faults = evaluate(density, x)
         self.calls, self.faults = self.calls + len(x), self.faults + faults
-        if ask(lambda: self._learn(batch, random, *rest)):
+        if _distributed.ask(lambda: self._learn(batch, random, *rest)):
             nearest = _distributed.from_leader(batch.x[[np.argmin(batch.distance)]])
             found = density.survey(nearest.astype(density.likelihood.dtype)).diagnostics
             reason = blame(
@@ -66,10 +65,11 @@ class Ensemble:
             self.importance.add(batch, *rest)
         elif self.tempering is not None:
             self.tempering.accept(batch, random)
-            if self.tempering.has_mixed() and self.tempering.is_at_the_posterior:
+            has_mixed = self.tempering.has_mixed()
+            if has_mixed and self.tempering.is_at_the_posterior:
                 tempered = self.tempering.moved.shaped(-1)
                 self.importance = Importance.start(tempered, 2 * self.particles)
-            elif self.tempering.has_mixed():
+            elif has_mixed:
                 self.tempering.next_stage(random)
         elif self.calls == PRIOR_BATCHES * self.particles:
             self.tempering = Tempering.start(self.seen, random)
@@ -81,10 +81,3 @@ class Ensemble:
         kept = min(float(np.exp(self.tempering.log_usable - self.tempering.log_supported)), 1.0)
         error = kept * float(np.sqrt(self.tempering.share_variance))
         return {"prior_share_kept": kept, "prior_share_error": error}
-
-
-def ask(question: Callable[[], Any]) -> Any:
-    """The leading process's answer, in every process. It is anything that JSON holds."""
-    with _distributed.failing_together():
-        answer = question() if _distributed.is_leader() else None
-    return _distributed.gather(answer)[0]

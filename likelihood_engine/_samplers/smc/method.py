@@ -16,7 +16,7 @@ from ..convergence import MOST_PARETO_K, NEARLY_ALL
 from ..mixture import resample
 from ..saving import Saver
 from ..settings import SMC
-from .ensemble import Ensemble, ask
+from .ensemble import Ensemble
 from .importance import FIRST_ROUND, Round
 from .particles import evaluate
 from .storage import from_arrays, to_arrays
@@ -57,7 +57,9 @@ class ParticleMethod:
             return run
 
         def is_over() -> bool:
-            return ensemble.calls > last_start or ask(lambda: _is_enough(ensemble, wanted))
+            return ensemble.calls > last_start or _distributed.ask(
+                lambda: _is_enough(ensemble, wanted)
+            )
 
         bar = tqdm(initial=ensemble.calls, unit=" calls", desc="compiling", disable=not progress)
         with bar, saver:
@@ -70,7 +72,7 @@ class ParticleMethod:
                 bar.set_description(_describe(ensemble, wanted), refresh=False)
                 bar.update(ensemble.particles)
                 saver.pause(checkpoint, finished)
-        if ask(lambda: _best_round(ensemble, wanted) is None):
+        if _distributed.ask(lambda: _best_round(ensemble, wanted) is None):
             raise RuntimeError(
                 f"The {self._settings.max_calls:,} calls of max_calls ran out before the particles "
                 "reached the posterior. Raise it, and a stored run goes on. With many dimensions, "
@@ -92,7 +94,7 @@ class ParticleMethod:
             for name, x in _distributed.from_leader(record).items()
         }
         calls = {"likelihood_calls": run.calls_to_start + ensemble.calls}
-        return record, ask(lambda: _summary(ensemble, wanted)) | calls
+        return record, _distributed.ask(lambda: _summary(ensemble, wanted)) | calls
 
 
 def _pareto_k(draws: Round) -> float:
