@@ -15,7 +15,6 @@ from .._messages import listing
 from .._posterior import Posterior
 from .._result_file import open_result
 from .._samplers import convergence
-from .._samplers.evidence import evidence_line
 from .._samplers.folder import RESULT
 from .._samplers.run import SAMPLERS, ConvergenceWarning, sample
 from . import simulate as simulation
@@ -100,7 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
         f"a second){divergent}, likelihood variance up to {variance:.2g}"
     )
     if "log_evidence" in result.attrs:
-        _say(evidence_line(result.attrs))
+        _say(convergence.evidence_line(result.attrs))
     for concern in convergence.concerns(result, rows):
         _say(f"WARNING: {concern}")
     _say(f"The draws are in {arguments.output / RESULT}")

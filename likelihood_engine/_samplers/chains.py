@@ -15,7 +15,7 @@ from .sampler import LONGEST_ADVANCE, Arrays, run_advance
 from .saving import Saver
 
 _SECONDS_PER_ADVANCE = 1.0
-_NOT_IN_THE_RESULT = ("gradient", "extra_gradients")
+_NOT_IN_THE_RESULT = ("gradient", "extra_gradients", "jumps")
 
 
 class ChainMethod:

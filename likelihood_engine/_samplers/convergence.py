@@ -1,7 +1,8 @@
 """A table of the parameters, and plain warnings about the chains."""
 
 import json
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -151,6 +152,17 @@ def concerns(result: xr.DataTree, rows: list[Row]) -> list[str]:
             "shapes the result. Add samples or injections."
         )
     return found
+
+
+def evidence_line(attrs: Mapping[Any, Any]) -> str:
+    """A sentence on the evidence that a result's attributes hold."""
+    line = f"The log evidence is {attrs['log_evidence']:.3f} +- {attrs['log_evidence_error']:.3f}."
+    if (kept := attrs["prior_share_kept"]) < 1:
+        line += (
+            f" The variance limit keeps {100 * kept:.3g}% of the prior, and the rest counts as "
+            "zero likelihood."
+        )
+    return line
 
 
 def table(rows: list[Row], truth: dict[str, float]) -> str:

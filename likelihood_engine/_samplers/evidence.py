@@ -2,8 +2,6 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -90,17 +88,6 @@ def evidence(
             stacklevel=2,
         )
     return Evidence(value, error, **share, likelihood_calls=drawn.distance.size + 2 * count + calls)
-
-
-def evidence_line(attrs: Mapping[Any, Any]) -> str:
-    """A sentence on the evidence that a result's attributes hold."""
-    line = f"The log evidence is {attrs['log_evidence']:.3f} +- {attrs['log_evidence_error']:.3f}."
-    if (kept := attrs["prior_share_kept"]) < 1:
-        line += (
-            f" The variance limit keeps {100 * kept:.3g}% of the prior, and the rest counts as "
-            "zero likelihood."
-        )
-    return line
 
 
 def _require_its_own(

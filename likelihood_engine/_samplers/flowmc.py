@@ -15,8 +15,8 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from . import metric, tuning
-from .edges import calls_per_iteration
 from .gradient_sampler import GradientSampler
+from .metropolis import calls_per_iteration
 from .sampler import Arrays
 
 _TARGET_ACCEPT = 0.6

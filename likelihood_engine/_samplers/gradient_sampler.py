@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 
 from . import metric, tuning
-from .edges import move_edges
+from .metropolis import metropolis_steps
 from .sampler import Arrays, Sampler
 
-_PER_CHAIN = ("position", "averaging", "edge_steps", "lp", "gradient")
+_PER_CHAIN = ("position", "averaging", "edge_steps", "lp", "gradient", "jump_reach")
 
 
 class GradientSampler(Sampler):
@@ -67,20 +67,16 @@ class GradientSampler(Sampler):
         def chain(own: Arrays, key: jax.Array) -> tuple[Arrays, Arrays]:
             for_move, for_edges = jax.random.split(key)
             moved, shortfall, stats = self.move(state | own, for_move, warm)
-            start = moved, stats["lp"], own["edge_steps"]
-            x, value, steps = move_edges(self.density, self.edges, start, for_edges, warm)
-            after = {
-                "position": x,
-                "averaging": tuning.learn_step_size(own["averaging"], shortfall, warm),
-                "edge_steps": steps,
-                "lp": value,
-                "gradient": jnp.where((x == moved).all(), (own | stats)["gradient"], jnp.nan),
-            }
-            step_size = tuning.step_size(own["averaging"], warm)
-            return after, stats | {"position": x, "lp": value, "step_size": step_size}
+            after = own | {"position": moved, "lp": stats["lp"]}
+            after |= metropolis_steps(self.density, self.edges, state | after, for_edges, warm)
+            is_still = (after["position"] == moved).all()
+            after["gradient"] = jnp.where(is_still, (own | stats)["gradient"], jnp.nan)
+            after["averaging"] = tuning.learn_step_size(own["averaging"], shortfall, warm)
+            stats["step_size"] = tuning.step_size(own["averaging"], warm)
+            return after, stats | {"position": after["position"], "lp": after["lp"]}
 
         chains = len(state["position"])
-        inputs = {name: state[name] for name in _PER_CHAIN}, jax.random.split(key, chains)
+        inputs = {x: state[x] for x in _PER_CHAIN if x in state}, jax.random.split(key, chains)
         if self.in_turn(chains):
             own, stats = lax.map(lambda x: chain(*x), inputs)
         else:

@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
-from . import metric, tuning
-from .edges import calls_per_iteration
+from . import jumps, metric, tuning
 from .gradient_sampler import GradientSampler
+from .metropolis import calls_per_iteration
 from .sampler import Arrays, run_advance
 
 _ABOVE_ANY_ENERGY = 1e37
@@ -22,11 +22,17 @@ class NutsSampler(GradientSampler):
         return not self.density.likelihood.gains_from_a_batch(chains)
 
     def init(self, points: np.ndarray, key: jax.Array) -> Arrays:
-        return super().init(points, key) | self._depth_after(0)
+        state = super().init(points, key) | self._depth_after(0)
+        may_jump = len(self.moved) > 0 and points.shape[1] <= jumps.MOST_COORDINATES
+        return state | (jumps.no_jumps(*points.shape) if may_jump else {})
 
     def adapt(self, state: Arrays, record: Arrays, key: jax.Array) -> Arrays:
-        depth = {} if self.draws_alone else self._depth_after(len(record["lp"]))
-        return super().adapt(state, record, key) | depth
+        done = len(record["lp"])
+        learnt = {} if self.draws_alone else self._depth_after(done)
+        if "jumps" in state:
+            length = float(record["n_steps"][self.window_start(done) :].mean())
+            learnt |= jumps.fit_jumps(state, record["position"][done // 3 :], length)
+        return super().adapt(state, record, key) | learnt
 
     def _depth_after(self, iterations: int) -> Arrays:
         """Under the first, poor metrics a whole trajectory can take a thousand steps. Shorter ones
@@ -85,6 +91,7 @@ class NutsSampler(GradientSampler):
         }
         z, stats = lax.fori_loop(is_known.astype(int), 2, trajectory, (jnp.zeros(size), start))
         stats["extra_gradients"] = 1 - is_known.astype(int)
+        stats["jumps"] = jnp.asarray(state.get("jumps", 0), int)
         return self.shifted(state, z), self.settings.target_accept - stats["acceptance_rate"], stats
 
     def first_gradients(self, points: np.ndarray) -> np.ndarray:
@@ -103,4 +110,4 @@ class NutsSampler(GradientSampler):
     def calls(self, record: Arrays) -> tuple[int, int]:
         each = calls_per_iteration(self.density.prior, self.edges) + (not len(self.moved))
         gradients = sum(np.sum(record.get(name, 0)) for name in ("n_steps", "extra_gradients"))
-        return each * record["lp"].size, int(gradients)
+        return each * record["lp"].size + int(np.sum(record.get("jumps", 0))), int(gradients)

@@ -20,8 +20,8 @@ from .._posterior import Density, Posterior, density_of, given_starts, key_numbe
 from .chains import ChainMethod
 from .checkpoint import Checkpoint
 from .convergence import ConvergenceWarning, concerns, summarise
-from .edges import edge_coordinates
 from .folder import Folder
+from .metropolis import edge_coordinates
 from .nuts import NutsSampler
 from .result import build_result, require_storable_names
 from .sampler import Arrays

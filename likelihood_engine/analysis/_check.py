@@ -11,7 +11,7 @@ import numpy as np
 
 from .._messages import byte_size, listing
 from .._posterior import Density, Posterior, Survey, density_of, find_starts
-from .._samplers.edges import edge_coordinates
+from .._samplers.metropolis import edge_coordinates
 from ._agreement import disagreement
 
 _PRIOR_BATCHES, _POINTS = 4, 4

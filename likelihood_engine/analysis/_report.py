@@ -16,7 +16,6 @@ from .. import _distributed
 from .._files import replacing
 from .._likelihood import Likelihood, core_of
 from .._samplers import convergence
-from .._samplers.evidence import evidence_line
 from ._curves import NoCurves, population_curves
 from ._draws import diagnostics_of, parameter_draws
 from ._loo import leave_one_out
@@ -98,7 +97,9 @@ def _render(result: xr.DataTree, page: dict[str, Any], truth: Mapping[str, float
         sizes=result["posterior"].sizes,
         stats={name: float(x.mean()) for name, x in result["sample_stats"].data_vars.items()},
         attrs=result.attrs,
-        evidence=evidence_line(result.attrs) if "log_evidence" in result.attrs else None,
+        evidence=convergence.evidence_line(result.attrs)
+        if "log_evidence" in result.attrs
+        else None,
         settings=json.loads(result.attrs["settings"]),
         format_version=FORMAT_VERSION,
     )
