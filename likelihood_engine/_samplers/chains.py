@@ -1,6 +1,7 @@
 """A whole run of Markov chains, a short stretch at a time."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from .. import _distributed
 from .._posterior import find_starts, require_usable
 from .checkpoint import Checkpoint
 from .gradient_sampler import GradientSampler
-from .sampler import LONGEST_ADVANCE, Arrays, run_advance
+from .sampler import LONGEST_ADVANCE, Arrays, compile_ahead, run_advance
 from .saving import Saver
 
 _SECONDS_PER_ADVANCE = 1.0
@@ -26,11 +27,19 @@ class ChainMethod:
         self._for_starts, self._for_init, self._for_chains = keys
 
     def start(self, chains: int) -> tuple[np.ndarray, Arrays, int]:
-        density, gradients = self.density, self._sampler.first_gradients
-        if self._initial is None:
-            points, calls = find_starts(density, self._for_starts, chains, gradients)
-        else:
-            points, calls = require_usable(density, self._initial, gradients), chains
+        density, sampler = self.density, self._sampler
+        with ThreadPoolExecutor(1) as pool:
+            blank = sampler.init(np.zeros((chains, density.prior.size)), self._for_init)
+            compiled = compile_ahead(sampler, blank, pool)
+
+            def gradients(points: np.ndarray) -> np.ndarray:
+                compiled.result()
+                return sampler.first_gradients(points)
+
+            if self._initial is None:
+                points, calls = find_starts(density, self._for_starts, chains, gradients)
+            else:
+                points, calls = require_usable(density, self._initial, gradients), chains
         return points, self._sampler.init(points, self._for_init), calls
 
     def finish(

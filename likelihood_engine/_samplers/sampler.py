@@ -1,6 +1,7 @@
 """What the run loop asks of a sampler: ``init``, and ``step`` on the whole ensemble."""
 
 import abc
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import equinox as eqx
@@ -73,12 +74,22 @@ def advance(
     return lax.fori_loop(jnp.zeros_like(count), count, step, (state, record))
 
 
+def _inputs(sampler: Sampler, state: Arrays, key: jax.Array, first: int, count: int) -> Any:
+    state = {name: np.asarray(x, sampler.density.likelihood.dtype) for name, x in state.items()}
+    inputs = state, np.array(key_numbers(key), np.uint32), np.int32(first), np.int32(count)
+    return sampler.density.everywhere(inputs)
+
+
 def run_advance(
     sampler: Sampler, state: Arrays, key: jax.Array, first: int, count: int
 ) -> tuple[Arrays, Arrays]:
     """``advance`` from and to the host."""
-    state = {name: np.asarray(x, sampler.density.likelihood.dtype) for name, x in state.items()}
-    inputs = state, np.array(key_numbers(key), np.uint32), np.int32(first), np.int32(count)
-    outputs = advance(sampler, *sampler.density.everywhere(inputs))
+    outputs = advance(sampler, *_inputs(sampler, state, key, first, count))
     state, record = jax.tree.map(_distributed.to_host, outputs)
     return state, {name: x[:count].copy() for name, x in record.items()}
+
+
+def compile_ahead(sampler: Sampler, state: Arrays, pool: Executor) -> Future[Any]:
+    """Compile ``advance`` for such a state on another core. JAX keeps the result for its call."""
+    lowered = advance.lower(sampler, *_inputs(sampler, state, jax.random.key(0), 0, 0))
+    return pool.submit(lowered.compile)
