@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._data import Events, Injections
+from ._data import Events, Injections, Rows
 from ._data.params import stack, unstack
 from ._likelihood import Diagnostics, Likelihood
 
@@ -26,6 +26,7 @@ __all__ = [
     "Likelihood",
     "Maximum",
     "Posterior",
+    "Rows",
     "analysis",
     "evidence",
     "gw",

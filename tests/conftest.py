@@ -26,6 +26,11 @@ def pytest_runtest_setup(item):
         pytest.skip("this needs the eight virtual CPU devices: set JAX_PLATFORMS=cpu")
 
 
+@pytest.fixture(params=["compiled", "portable"])
+def kernel(request):
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def real_data():
     beside = pathlib.Path(__file__).parents[2] / "shared" / "data"

@@ -1,6 +1,7 @@
 """A Gaussian population, and its likelihood in plain float64 NumPy."""
 
 import jax
+import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -65,6 +66,17 @@ def finite_gradient(function, params, step=1e-4):
         / step
         for name, value in params.items()
     }
+
+
+def flat_gradient(function, params, step=1e-5):
+    """Central differences of a NumPy function of any pytree, in that pytree."""
+    flat, unflatten = jax.flatten_util.ravel_pytree(params)
+
+    def at(x):
+        return function(jax.tree.map(np.asarray, unflatten(x)))
+
+    steps = step * np.eye(len(flat))
+    return unflatten(np.array([(at(flat + h) - at(flat - h)) / (2 * step) for h in steps]))
 
 
 def assert_close(actual, expected, tolerance=1e-9):

@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     config, data = _open_config(arguments)
     options, truth = _sampling(config, arguments), _truth(config)
     posterior = build_posterior(config, data)
-    _say(posterior.likelihood)
+    _say(posterior if isinstance(posterior.likelihood, dict) else posterior.likelihood)
     paths = {"config": str(arguments.config.resolve()), "data": str(data)}
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         result = sample(

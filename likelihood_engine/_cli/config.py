@@ -14,15 +14,23 @@ from ..io._text import decode
 from .simulate import POPULATIONS
 
 NUMBER = (int, float)
+_ANY_NAME = "*"
 _READING = {
     "reader": ["table", "lvk"],
     "rename": dict,
     "ref_prior": str,
     "log_ref_prior": (str, *NUMBER),
     "spins": bool,
+    "weights": str,
+    "log_weights": (str, *NUMBER),
 }
 _RUN_LENGTH = {"chains": int, "draws": int}
-_KEYS: dict[str, Any] = {
+_TABLE = {"file": str, "label": str, "rename": dict}
+_LIKELIHOOD = {
+    **dict.fromkeys(["function", "selection", "selection_model", "event_term"], str),
+    **{"poisson": bool, "max_variance": NUMBER, "taper": bool},
+}
+DATA_TABLES: dict[str, Any] = {
     "events": {
         **_READING,
         **{
@@ -31,9 +39,12 @@ _KEYS: dict[str, Any] = {
             "event_column": str,
             "subsample": int,
             "seed": int,
+            "exact": bool,
         },
         **{"distance_prior": (str, dict), "mass_frame": ["detector", "source"]},
     },
+    "event_data": {**_TABLE, "event_column": str},
+    "rows": _TABLE,
     "injections": {
         **_READING,
         **{"file": str, "label": str, "total": (str, *NUMBER), "time": (str, *NUMBER)},
@@ -43,15 +54,13 @@ _KEYS: dict[str, Any] = {
         "population": list(POPULATIONS),
         **dict.fromkeys(["events", "samples", "injections", "seed"], int),
     },
-    "model": {
-        "function": str,
-        "selection": str,
-        "prior": str,
-        "hard_edges": list,
-        "poisson": bool,
-        "max_variance": NUMBER,
-        "taper": bool,
-    },
+}
+"""The tables that give one likelihood its data."""
+_KEYS: dict[str, Any] = {
+    **DATA_TABLES,
+    "datasets": {_ANY_NAME: {**DATA_TABLES, "model": _LIKELIHOOD}},
+    "model": {**_LIKELIHOOD, "prior": str, "hard_edges": list, "factors": (list, dict)},
+    "hyperparameters": dict,
     "priors": dict,
     "fixed": dict,
     "truth": dict,
@@ -127,9 +136,9 @@ class Section:
 
     def validate(self, allowed: Mapping[str, Any]) -> None:
         for key, value in self.values.items():
-            if key not in allowed:
+            if key not in allowed and _ANY_NAME not in allowed:
                 raise self.error(key, f"is not a known key. {choices(key, allowed)}")
-            rule = allowed[key]
+            rule = allowed[key if key in allowed else _ANY_NAME]
             if isinstance(rule, list):
                 if value not in rule:
                     raise self.error(key, f"is {value!r}. {choices(value, rule)}")
@@ -142,7 +151,7 @@ class Section:
                 raise self.error(key, f"is {value!r}. Give {wanted}.")
             if isinstance(rule, dict):
                 self.section(key).validate(rule)
-            elif type(value) in NUMBER and key != "log_ref_prior":
+            elif type(value) in NUMBER and key not in ("log_ref_prior", "log_weights"):
                 if not (value > 0 or (value == 0 and key in _MAY_BE_ZERO)):
                     raise self.error(key, f"is {value!r}. Give a positive number.")
             elif isinstance(value, list | dict) and self.keys:

@@ -2,32 +2,33 @@
 
 import glob
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import gw
-from .._data.events import Events, Injections, read_lazily
-from .._data.tables import Columns
+from .._data.events import Events, Injections, Rows, holding
+from .._data.sources import LazySource, Source
+from .._data.tables import Columns, is_logarithm
 from .._messages import choices
-from ..io._events import Reading, events_from
+from ..io._events import EventData, Reading, WeightsNotice, data_in, events_from
 from ..io._formats import choose, open_tables
-from ..io._table import Table, read_rows
+from ..io._table import Column, Table, read_rows
 from .config import Section
 from .names import ColumnsInUse
 from .simulate import POPULATIONS, simulate
 
-_TABLE_ONLY = ["rename", "ref_prior", "log_ref_prior", "event_column"]
+_TABLE_ONLY = ["rename", "ref_prior", "log_ref_prior", "event_column", "exact"]
 _LVK_ONLY = ["distance_prior", "mass_frame", "spins", "ifar_threshold", "snr_threshold"]
 
 
 def load_inputs(
-    config: Section, folder: pathlib.Path, columns: ColumnsInUse
-) -> tuple[Events, Injections | None]:
-    """``folder`` is where the paths start."""
+    config: Section, folder: pathlib.Path, columns: dict[str, ColumnsInUse]
+) -> tuple[Events | Rows, Injections | None]:
+    """``folder`` is where the paths start, and ``columns`` says what each function asks for."""
     if "simulation" in config:
-        config.refuse(["events", "injections"], "beside a simulation")
+        config.refuse(["events", "event_data", "rows", "injections"], "beside a simulation")
         sizes = config.section("simulation")
         mock = simulate(
             POPULATIONS[sizes["population"]],
@@ -37,12 +38,25 @@ def load_inputs(
             sizes["seed"],
         )
         return mock.as_events(), mock.as_injections()
-    if "events" not in config:
-        raise config.error("events", "is missing. Add an [events] or a [simulation] table.")
-    events = _events(config.section("events"), folder, columns)
-    return events, _injections(
-        config.section("injections"), folder, columns
-    ) if "injections" in config else None
+    events: Events | Rows
+    if "rows" in config:
+        config.refuse(["events", "event_data"], "beside rows")
+        table = _open(config.section("rows"), folder)
+        chosen = _in_use(config.section("rows"), table, columns["model"])
+        events = holding(Rows, _lazily(table.place, chosen, 0.0))
+    elif "events" in config:
+        data = (
+            _event_data(config.section("event_data"), folder, columns)
+            if "event_data" in config
+            else None
+        )
+        events = _events(config.section("events"), folder, columns["model"], data)
+    else:
+        raise config.error("events", "is missing. Add an [events], [rows] or [simulation] table.")
+    if "injections" not in config:
+        return events, None
+    weighing = columns.get("selection_model", columns["model"])
+    return events, _injections(config.section("injections"), folder, weighing)
 
 
 def _is_lvk(section: Section) -> bool:
@@ -57,32 +71,101 @@ def _reference(section: Section) -> tuple[list[str], Any]:
         raise section.error(
             "log_ref_prior", "or ref_prior must be given, but not both. Flat is log_ref_prior = 0."
         )
-    given = section.get("ref_prior", section.get("log_ref_prior"))
+    return _logarithm(section, "ref_prior")
+
+
+def _weights(section: Section) -> tuple[list[str], Any]:
+    """As ``_reference``. The logarithm is None where the config says nothing of weights."""
+    if "weights" in section:
+        section.refuse(["log_weights"], "beside weights")
+    return _logarithm(section, "weights")
+
+
+def _logarithm(section: Section, key: str) -> tuple[list[str], Any]:
+    given = section.get(key, section.get(f"log_{key}"))
 
     def logarithm(table: Columns) -> np.ndarray:
         with np.errstate(all="ignore"):  # Validation names the sample.
-            return np.log(table[given].astype(float)) if "ref_prior" in section else table[given]
+            return np.log(table[given].astype(float)) if key in section else table[given]
 
     return ([given], logarithm) if isinstance(given, str) else ([], given)
 
 
-def _planner(
-    section: Section, columns: ColumnsInUse, extra: list[str]
-) -> Callable[[str, Table], Reading]:
-    rename = section.get("rename", {})
-    in_file = {new: old for old, new in rename.items()}
-
-    def plan(_: str, table: Table) -> Reading:
-        every = [rename.get(n, n) for n in table.columns if n != section.get("event_column")]
-        in_use = columns(lambda name: table.find(in_file.get(name, name)) is not None)
-        names = [*(in_use or every), *extra]
-        chosen = table.select([in_file.get(name, name) for name in names])
-        return Reading({name: chosen[in_file.get(name, name)] for name in names})
-
-    return plan
+def _unused_weights(holder: str, name: str) -> str:
+    key = "log_weights" if is_logarithm(name) else "weights"
+    return (
+        f"{holder} a column {name!r}, but its rows count equally. If it holds their weights, set "
+        f'{key} = "{name}" in the config. If not, set log_weights = 0.'
+    )
 
 
-def _events(section: Section, folder: pathlib.Path, columns: ColumnsInUse) -> Events:
+def _open(section: Section, folder: pathlib.Path) -> Table:
+    path = folder / section["file"]
+    return choose(open_tables(path), section.get("label"), path)
+
+
+def _in_file(section: Section) -> Callable[[str], str]:
+    renamed = {new: old for old, new in section.get("rename", {}).items()}
+    return lambda name: renamed.get(name, name)
+
+
+def _every(section: Section, table: Table) -> list[str]:
+    naming = table.find(section.get("event_column", ""))
+    return [section.get("rename", {}).get(name, name) for name in table.columns if name != naming]
+
+
+def _select(section: Section, table: Table, names: list[str]) -> dict[str, Column]:
+    in_file = _in_file(section)
+    chosen = table.select(map(in_file, names))
+    return {name: chosen[in_file(name)] for name in names}
+
+
+def _in_use(
+    section: Section,
+    table: Table,
+    columns: ColumnsInUse,
+    extra: Sequence[str] = (),
+    elsewhere: Container[str] = (),
+) -> dict[str, Column]:
+    """The table's columns under the model's names. It may lack those that are ``elsewhere``."""
+
+    def has(name: str) -> bool:
+        return table.find(_in_file(section)(name)) is not None
+
+    asked = columns(lambda name: has(name) or name in elsewhere) or ()
+    names = [name for name in asked if has(name) or name not in elsewhere]
+    return _select(section, table, [*(names or _every(section, table)), *extra])
+
+
+def _lazily(owner: str, chosen: dict[str, Column], prior: Any) -> Source:
+    def read(_: int, start: int, stop: int) -> Columns:
+        return {name: read_rows(column, slice(start, stop)) for name, column in chosen.items()}
+
+    return LazySource([owner], [next(iter(chosen.values())).shape[0]], read, prior)
+
+
+def _event_data(
+    section: Section, folder: pathlib.Path, columns: dict[str, ColumnsInUse]
+) -> EventData:
+    table = _open(section, folder)
+
+    def has(name: str) -> bool:
+        return table.find(_in_file(section)(name)) is not None
+
+    of_model = columns["model"](lambda _: True)
+    of_term = columns["event_term"](has) if "event_term" in columns else []
+    if of_model is None or of_term is None:
+        names = _every(section, table)
+    else:
+        names = [*filter(has, of_model), *of_term]
+    chosen = _select(section, table, names) if names else {}
+    values = {name: read_rows(column, slice(None)) for name, column in chosen.items()}
+    return data_in(table, values, section.get("event_column"))
+
+
+def _events(
+    section: Section, folder: pathlib.Path, columns: ColumnsInUse, data: EventData | None
+) -> Events:
     files = section["files"]
     if isinstance(files, list):
         files = [folder / name for name in files]
@@ -93,25 +176,47 @@ def _events(section: Section, folder: pathlib.Path, columns: ColumnsInUse) -> Ev
             else pathlib.Path(glob.escape(str(folder)), files)
         )
     seed = section["seed"] if "subsample" in section else None
+    weights_in, weights = _weights(section)
+    # By its name, a column of logarithms is known to be allowed -inf.
+    weights = section.get("log_weights", weights)
     if _is_lvk(section):
         options = section.given("label", "mass_frame", "spins", "subsample")
-        return gw.read_events(files, distance_prior=section["distance_prior"], seed=seed, **options)
-    extra, prior = _reference(section)
+        options |= {"seed": seed, "log_weights": weights, "event_data": data}
+        return gw.read_events(files, distance_prior=section["distance_prior"], **options)
+    (extra, prior), notice_weights = _reference(section), WeightsNotice(_unused_weights)
+
+    def plan(_: str, table: Table) -> Reading:
+        chosen = _in_use(section, table, columns, extra + weights_in, data.table if data else ())
+        if weights is None:
+            notice_weights(
+                table, map(_in_file(section), [*(columns(chosen.__contains__) or ()), *extra])
+            )
+        return Reading(chosen)
+
     label, event_column, most = (section.get(key) for key in ("label", "event_column", "subsample"))
-    return events_from(
-        files, _planner(section, columns, extra), prior, label, event_column, most, seed
-    )
+    found = files, plan, prior, label, event_column, most, seed
+    return events_from(*found, log_weights=weights, data=data, exact=section.get("exact", False))
 
 
 def _injections(section: Section, folder: pathlib.Path, columns: ColumnsInUse) -> Injections:
     path = folder / section["file"]
     if _is_lvk(section):
-        section.refuse(["label"], 'with reader = "lvk"')
+        section.refuse(["label", "weights", "log_weights"], 'with reader = "lvk"')
         thresholds = {key: section[key] for key in ("ifar_threshold", "snr_threshold")}
         return gw.read_injections(path, **thresholds, **section.given("spins", "total", "time"))
-    table = choose(open_tables(path), section.get("label"), path)
-    extra, prior = _reference(section)
-    chosen = _planner(section, columns, extra)("", table).columns
+    table, (extra, prior), (weights_in, weights) = (
+        _open(section, folder),
+        _reference(section),
+        _weights(section),
+    )
+    chosen = _in_use(section, table, columns, extra + weights_in)
+    if weights is None:
+        WeightsNotice(_unused_weights)(table, map(_in_file(section), chosen))
+
+    def log_reference(rows: Columns) -> Any:
+        """An injection that counts twice is one that was drawn half as often."""
+        logs = [x(rows) if callable(x) else x or 0.0 for x in (prior, weights)]
+        return logs[0] - logs[1]
 
     def number(key: str) -> Any:
         value = section[key]
@@ -121,9 +226,5 @@ def _injections(section: Section, folder: pathlib.Path, columns: ColumnsInUse) -
             )
         return np.squeeze(table.scalars[value]) if isinstance(value, str) else value
 
-    def read(_: int, start: int, stop: int) -> Columns:
-        return {name: read_rows(column, slice(start, stop)) for name, column in chosen.items()}
-
-    count = next(iter(chosen.values())).shape[0]
-    source = [f"The injection set of {table.place}"], [count], read, prior
-    return read_lazily(Injections, *source, total=number("total"), time=number("time"))
+    source = _lazily(f"The injection set of {table.place}", chosen, log_reference)
+    return holding(Injections, source, number("total"), number("time"))

@@ -52,40 +52,52 @@ for _method in {*dir(dict)} - {*dir(object), *vars(_Watched), "__class_getitem__
         setattr(_Watched, _method, _seeing_all(_method))
 
 
-def columns_in_use(
-    config: Section, model: Callable[..., Any], selection: Any, example: dict[str, Any]
-) -> ColumnsInUse:
-    """A parameter that the model does not use is refused, since that is usually a misspelling."""
+def _watch(function: Callable[..., Any], example: dict[str, Any], has: Has) -> tuple[_Watched, ...]:
+    params, sample = _Watched(example, example.__contains__), _Watched({}, has)
+    try:
+        jax.eval_shape(lambda: function(params, sample))
+    except Exception:  # Building the likelihood on the real columns explains any true fault.
+        sample.saw_all = True
+    return params, sample
+
+
+def columns_in_use(function: Callable[..., Any], example: dict[str, Any]) -> ColumnsInUse:
+    """For a function of the parameters and one row of a table."""
     runs: list[tuple[dict[str, bool], list[str] | None]] = []
 
     def columns(has: Has) -> list[str] | None:
         for tested, found in runs:
             if all(has(name) == was_there for name, was_there in tested.items()):
                 return found
-        params, sample = _Watched(example, example.__contains__), _Watched({}, has)
-        try:
-            jax.eval_shape(lambda: (model(params, sample), selection and selection(params)))
-        except Exception:  # Building the likelihood on the real columns explains any true fault.
-            sample.saw_all = True
-        # Which parameters are used may depend on a column that only some tables have.
-        if not (sample.saw_all or params.saw_all or sample.tested):
-            _refuse_misspellings(config, list(params.asked), example)
-        runs.append((sample.tested, None if sample.saw_all else list(sample.asked) or None))
+        _, sample = _watch(function, example, has)
+        runs.append((sample.tested, None if sample.saw_all else list(sample.asked)))
         return runs[-1][1]
 
-    columns(lambda _: True)
     return columns
 
 
-def _refuse_misspellings(config: Section, asked: list[str], example: dict[str, Any]) -> None:
-    mentioned = str(config.get("priors"))
+def refuse_misspellings(
+    config: Section, functions: list[Callable[..., Any]], example: dict[str, Any]
+) -> None:
+    """A parameter that no function uses is refused, since that is usually a misspelling."""
+    runs = [_watch(function, example, lambda _: True) for function in functions]
+    # Which parameters are used may depend on a column that only some tables have.
+    if any(sample.saw_all or params.saw_all or sample.tested for params, sample in runs):
+        return
+    asked = list(dict.fromkeys(name for params, _ in runs for name in params.asked))
+    mentioned = {*jax.tree.leaves(config.get("priors"))}
+    may_use_any = any("function" in entry for entry in config.get("priors", {}).values())
     for section in (config.section("fixed"), config.section("priors")):
         for name in section.values:
-            if asked and name not in asked and f": {name!r}" not in mentioned:
+            if asked and name not in asked and name not in mentioned and not may_use_any:
                 raise section.error(
                     name, f"is not a parameter of the model. {choices(name, asked)}"
                 )
     for name in asked:
+        if name in config.section("hyperparameters"):
+            raise config.section("hyperparameters").error(
+                name, "is used by the model, which cannot see one. Move it to [priors]."
+            )
         if name not in example:
             raise config.section("priors").error(
                 name, "is missing. Give it a prior or a fixed value."

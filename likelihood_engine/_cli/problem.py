@@ -1,15 +1,14 @@
 """From a config to a posterior on the devices."""
 
 import contextlib
-import functools
 import json
 import os
 import pathlib
-import runpy
-import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from jax.sharding import Mesh
@@ -17,11 +16,11 @@ from jax.sharding import Mesh
 from .. import _distributed, gw
 from .._engine import CHAINS, DATA, offer_all_cores
 from .._likelihood import Likelihood
-from .._messages import choices
 from .._posterior import Posterior
-from .config import Section, parse_config
+from .config import DATA_TABLES, Section, parse_config
+from .functions import named_function
 from .inputs import load_inputs
-from .names import columns_in_use
+from .names import columns_in_use, refuse_misspellings
 from .priors import build_prior, example_params
 from .simulate import POPULATIONS
 
@@ -62,51 +61,75 @@ def stored_config(result: xr.DataTree) -> tuple[Section, pathlib.Path] | None:
 
 def build_posterior(config: Section, data_folder: pathlib.Path) -> Posterior:
     with _distributed.failing_together():
-        section = config.section("model")
-        model = _function(section, "function", _MODELS)
-        base = _function(section, "prior", _PRIORS)() if "prior" in section else {}
-        prior = build_prior(config, base)
+        section, compute = config.section("model"), config.section("compute")
+        data_sets = _data_sets(config)
+        options = {name: _options(own.section("model"), section) for name, own in data_sets.items()}
+        base = named_function(section, "prior", _PRIORS)() if "prior" in section else {}
+        hyperparameters, prior = build_prior(config, base)
         if not prior:
             raise config.error(
                 "priors", "is missing. Give each parameter a prior or a fixed value."
             )
-        example = example_params(prior)
-        selection = _function(section, "selection", {}) if "selection" in section else None
-        columns = columns_in_use(config, model, selection, example)
-        events, injections = load_inputs(config, data_folder, columns)
-        if injections is not None:
-            section.refuse(["selection"], "beside injections")
-        mesh = _mesh(config.section("compute"))
-    options = section.given("poisson", "max_variance", "taper")
-    options |= config.section("compute").given("memory_budget", "kernel")
-    likelihood = Likelihood(
-        model, events, example, selection=injections or selection, mesh=mesh, **options
-    )
-    return Posterior(likelihood, prior)
+        example = {n: x for n, x in example_params(hyperparameters | prior).items() if n in prior}
+        factors = _factors(section, data_sets)
+        functions = [x for own in options.values() for x in _watchable(own).values()]
+        functions += [lambda params, _, own=own: own(params) for own in factors.values()]
+        refuse_misspellings(config, functions, example)
+        for name, own in options.items():
+            in_use = {key: columns_in_use(x, example) for key, x in _watchable(own).items()}
+            own["events"], found = load_inputs(data_sets[name], data_folder, in_use)
+            if found is not None:
+                for table in (data_sets[name].section("model"), section):
+                    table.refuse(["selection"], "beside injections")
+                own["selection"] = found
+        shared = compute.given("memory_budget", "kernel") | {"mesh": _mesh(compute)}
+    built = {name: Likelihood(params=example, **own, **shared) for name, own in options.items()}
+    if "" in built and factors:
+        built = {"events": built[""]}
+    return Posterior(built.get("", built | factors), prior, hyperparameters=hyperparameters)
 
 
-def _function(section: Section, key: str, built_in: dict[str, Any]) -> Any:
-    text = section[key]
-    if text in built_in:
-        return built_in[text]
-    file, _, name = text.rpartition(":")
-    if not file:
+def _data_sets(config: Section) -> dict[str, Section]:
+    """The tables of each likelihood by name. A config of only one holds them itself."""
+    if "datasets" not in config:
+        return {"": config}
+    config.refuse(list(DATA_TABLES), "beside [datasets], each of which has its own")
+    table = config.section("datasets")
+    if not table.values or "" in table:
+        raise config.error("datasets", "needs named tables, such as [datasets.first.events].")
+    return {name: table.section(name) for name in table.values}
+
+
+def _options(own: Section, shared: Section) -> dict[str, Any]:
+    """A likelihood's arguments, from a data set's model table or else from the config's."""
+    settings = "poisson", "max_variance", "taper"
+    options = shared.given(*settings) | own.given(*settings)
+    options["model"] = named_function(own if "function" in own else shared, "function", _MODELS)
+    for key in ("selection", "selection_model", "event_term"):
+        if key in (section := own if key in own else shared):
+            options[key] = named_function(section, key, _MODELS if key == "selection_model" else {})
+    return options
+
+
+def _watchable(options: dict[str, Any]) -> dict[str, Callable[[Any, Any], Any]]:
+    """A likelihood's functions, each as one of the parameters and a table's row."""
+    functions = {key: options[key] for key in ("model", "selection_model") if key in options}
+    if term := options.get("event_term"):
+        functions["event_term"] = lambda params, event: term(params, jnp.zeros(()), event)
+    if selection := options.get("selection"):
+        functions["selection"] = lambda params, _: selection(params)
+    return functions
+
+
+def _factors(section: Section, data_sets: dict[str, Section]) -> dict[str, Any]:
+    given = section.get("factors", {})
+    pairs = given.items() if isinstance(given, dict) else [(x.rpartition(":")[2], x) for x in given]
+    names = [*(name or "events" for name in data_sets), *(name for name, _ in pairs)]
+    if len(set(names)) < len(names):
         raise section.error(
-            key, f'is {text!r}. Give "file.py:function", or one built in. {choices(text, built_in)}'
+            "factors", 'repeats a name. Give each its own, as in { first = "file.py:function" }.'
         )
-    path = (section.path.parent / file).resolve()
-    if not path.is_file():
-        raise section.error(key, f"names {path}, which does not exist. Paths start at the config.")
-    functions = {n: x for n, x in _load(path).items() if callable(x) and not n.startswith("_")}
-    if name not in functions:
-        raise section.error(key, f"names {name!r}, which {file} lacks. {choices(name, functions)}")
-    return functions[name]
-
-
-@functools.cache
-def _load(path: pathlib.Path) -> dict[str, Any]:
-    sys.path.append(str(path.parent))  # The file may import its neighbours.
-    return runpy.run_path(str(path))
+    return {name: named_function(section, "factors", text=text) for name, text in pairs}
 
 
 def _mesh(compute: Section) -> Mesh | None:

@@ -1,7 +1,7 @@
-"""Events, injections, their tables and the parameters: checked, and still on the host."""
+"""Events, rows, injections, their tables and the parameters: checked, and still on the host."""
 
 # Pickles of released versions name these classes here.
-from .events import Events, Injections
+from .events import Events, Injections, Rows
 from .sources import HeldSource, LazySource, Piece
 
-__all__ = ["Events", "HeldSource", "Injections", "LazySource", "Piece"]
+__all__ = ["Events", "HeldSource", "Injections", "LazySource", "Piece", "Rows"]

@@ -1,28 +1,32 @@
-"""Events and injections as one list of tables."""
+"""Events or rows, and injections, as one list of tables."""
 
 import zlib
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from .. import _distributed
-from .events import Events, Injections, source_of
+from .._messages import listing
+from .events import Events, Injections, Rows, data_of, source_of
+from .names import Numbered
 from .params import default_dtype
-from .sources import HeldSource, Source
-from .tables import describe, require_alike
+from .sources import LARGEST_READ, LazySource, Source
+from .tables import BARE, Columns, describe, require_alike
+from .weights import normalised, totals_of
 
-Name = str | None
+Name = str | int | None
 Shapes = dict[str, jax.ShapeDtypeStruct]
 
-LOG_REF_PRIOR = None
-"""The key of the reference prior among the columns, which no user's column can have."""
-_HASHED_TOGETHER = 2**18
+LOG_REF_PRIOR, OFFSET, LOG_WEIGHTS = None, 0, 1
+"""Keys among the columns that no user's column can have. See ``weights`` for the offset."""
 
 
 def describe_column(name: Name) -> str:
-    return "log_ref_prior" if name is LOG_REF_PRIOR else describe(name)
+    if isinstance(name, str):
+        return describe(name)
+    return "log_ref_prior" if name is LOG_REF_PRIOR else "log_weights"
 
 
 def is_about_the_data(fact: str) -> bool:
@@ -32,95 +36,162 @@ def is_about_the_data(fact: str) -> bool:
     )
 
 
+def shapes_of(example: Columns) -> Shapes:
+    """The shape and device type of one row of each column."""
+    return {
+        n: jax.ShapeDtypeStruct(x.shape[1:], default_dtype(x.dtype)) for n, x in example.items()
+    }
+
+
+class Kind(NamedTuple):
+    """How a set of groups is summed."""
+
+    is_weighted: bool = False
+    by_group: frozenset[str] = frozenset()
+    """The columns with one value for a whole group."""
+    is_plain_sum: bool = False
+    """Whether the model's values are added up as they are, and not as exponentials."""
+
+
 class Groups(NamedTuple):
     """Tables whose weights are each summed, and then divided by that table's normaliser."""
 
     source: Source
     normalisers: np.ndarray
+    data: Columns
+    """A row for each table."""
+    is_plain_sum: bool = False
 
-    def read(self, table: int, start: int, stop: int) -> dict[Name, np.ndarray]:
-        columns, log_ref_prior = self.source.read(table, start, stop)
-        return {LOG_REF_PRIOR: log_ref_prior, **columns}  # type: ignore[dict-item]
+    @property
+    def shared_with_samples(self) -> Columns:
+        """The data that a model sees. A sample that is a plain array has no room for any."""
+        return {} if BARE in {*self.data, *self.source.column_names} else self.data
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.source.is_weighted, frozenset(self.shared_with_samples), self.is_plain_sum)
+
+    def example(self) -> Columns:
+        return self.source.example() | {n: x[:1] for n, x in self.shared_with_samples.items()}
+
+    def read_run(self, start: int, stop: int) -> dict[Name, np.ndarray]:
+        """A range of all the samples as the engine takes them, with any weights in the prior."""
+        columns, log_ref_prior, logs = self.source.read_run(start, stop)
+        run: dict[Name, np.ndarray] = {LOG_REF_PRIOR: log_ref_prior, **columns}  # type: ignore[dict-item]
+        if logs is not None:
+            tables, bounds = self.source.overlaps(start, stop)
+            relative, run[OFFSET] = normalised(
+                self.source, logs, np.repeat(tables, np.diff(bounds))
+            )
+            run[LOG_REF_PRIOR] = log_ref_prior - relative
+        return run
 
 
 class Catalogue:
-    """``groups`` are the events, and then the injections as one group of their own."""
+    """``groups`` are the events or the rows, and then the injections as one group of their own."""
 
-    def __init__(self, events: Events, injections: Injections | None) -> None:
-        self.events, self.injections = events, injections
-        self.groups = [Groups(source_of(events), events.counts)]
+    def __init__(self, events: Events | Rows, injections: Injections | None) -> None:
+        self.events, self.injections, self.has_rows = events, injections, isinstance(events, Rows)
+        self.names: Sequence[str] = (
+            Numbered(len(events)) if isinstance(events, Rows) else events.names
+        )
+        source = source_of(events)
+        self.groups = [Groups(source, source.counts, data_of(events), self.has_rows)]
         if injections is not None:
-            self.groups.append(Groups(source_of(injections), np.array([injections.total])))
-        self._sources = [groups.source for groups in self.groups]
-        self.counts = np.concatenate([source.counts for source in self._sources])
+            self.groups.append(Groups(source_of(injections), np.array([injections.total]), {}))
+        self.counts = np.concatenate([groups.source.counts for groups in self.groups])
+        self.is_exact = isinstance(events, Rows) or events.exact
+        if source.is_weighted:
+            totals_of(source)
 
-    def _locate(self, table: int) -> tuple[Groups, int]:
-        return (self.groups[0], table) if table < len(self.events) else (self.groups[1], 0)
+    def locate(self, table: int) -> tuple[Groups, int]:
+        is_event = table < len(self.groups[0].normalisers)
+        return (self.groups[0], table) if is_event else (self.groups[1], 0)
 
     def owner(self, table: int) -> str:
-        groups, index = self._locate(table)
+        groups, index = self.locate(table)
         return groups.source.owners[index]
 
-    def read(self, table: int, start: int, stop: int) -> dict[Name, np.ndarray]:
-        groups, index = self._locate(table)
-        return groups.read(index, start, stop)
+    def read(self, table: int, start: int, stop: int) -> Columns:
+        """Samples as the model sees them, with their event's data."""
+        groups, index = self.locate(table)
+        own = groups.shared_with_samples.items()
+        data = {n: np.broadcast_to(x[index], (stop - start, *x.shape[1:])) for n, x in own}
+        return groups.source.read(index, start, stop).columns | data
 
-    def shapes(self) -> Shapes:
-        """The shape and device type of one sample of each of the events' columns."""
-        events, others = self._sources[0].example(), self._sources[-1].example()
-        return {
-            name: jax.ShapeDtypeStruct(
-                rows.shape[1:], default_dtype(np.result_type(rows, others.get(name, rows)))
+    def shapes(self, with_injections: bool) -> Shapes:
+        """Of the events' columns, in types that may also have to hold the injections'."""
+        groups = self.groups[0]
+        if both := [x for x in groups.shared_with_samples if x in groups.source.column_names]:
+            raise ValueError(
+                f"The samples and event_data both have {listing(both)}. Rename one of the two."
             )
-            for name, rows in events.items()
-        }
+        events, others = groups.example(), self.groups[-1].example() if with_injections else {}
+        return shapes_of(
+            {n: x.astype(np.result_type(x, others.get(n, x))) for n, x in events.items()}
+        )
 
     def require_in_injections(self, names: Iterable[Name]) -> None:
-        example = self._sources[0].example()
-        used = {name: example[name] for name in names if name is not LOG_REF_PRIOR}
-        owner = self._sources[-1].owners[0]
-        require_alike(self._sources[-1].example(), owner, used, "the events")
+        example, last = self.groups[0].example(), self.groups[-1]
+        used = {name: example[name] for name in names if isinstance(name, str)}
+        if lacking := [x for x in used if x in self.groups[0].data and x not in last.example()]:
+            raise ValueError(
+                f"The model uses {listing(lacking)} of event_data, which the injections lack. Give "
+                "each injection a value, or weigh them with a selection_model."
+            )
+        require_alike(last.example(), last.source.owners[0], used, "the events")
 
-    def facts(self, names: Iterable[Name], read_all: bool) -> dict[str, object]:
+    def facts(self, columns: Sequence[Iterable[Name]], read_all: bool) -> dict[str, object]:
         """Sizes and checksums that identify the data, whatever the mesh.
 
-        With ``read_all`` the processes share out the reading. Without it each process checks
-        what it holds, which for lazy tables is their first sample.
+        ``columns`` are those in use in each set of groups. With ``read_all`` the processes share
+        out the reading. Without it each checks what it holds: of lazy tables, the first sample.
         """
-        names = list(names)
+        counts, names = self.groups[0].source.counts, () if self.has_rows else self.names
         facts: dict[str, object] = {
             "the number of events": len(self.events),
-            "the events' names": zlib.crc32("\0".join(self.events.names).encode()),
-            "the events' sample counts": zlib.crc32(self.events.counts.astype("<i8").tobytes()),
+            "the events' names": zlib.crc32("\0".join(names).encode()),
+            "the events' sample counts": zlib.crc32(counts.astype("<i8").tobytes()),
+            "the events' being weighted": self.groups[0].source.is_weighted,
+            "the events' being exact": self.is_exact,
             "the injections": repr(self.injections),
         }
         if self.injections is not None:
             facts["the injections' total and time"] = [self.injections.total, self.injections.time]
-        for source, label in zip(self._sources, ("events", "injections")):
+        for groups, used, label in zip(self.groups, columns, ("events", "injections")):
+            own = [LOG_WEIGHTS if x == OFFSET else x for x in used if x not in groups.data]
             with _distributed.failing_together():
-                sums = _checksums(source, names, read_all)
+                sums = _checksums(groups.source, own, read_all)
             if read_all:
                 sums = np.sum(_distributed.gather(sums), axis=0).tolist()
-            for name, checksum in zip(names, sums):
+            for name, checksum in zip(own, sums):
                 facts[f"the checksum of {describe_column(name)} of the {label}"] = checksum
+            for name, values in groups.data.items():
+                facts[f"the checksum of {describe(name)} of event_data"] = _checksum(values, 0)
         return facts
+
+
+def _checksum(values: np.ndarray, start: int) -> int:
+    return zlib.crc32(np.ascontiguousarray(values, "<f8").data, start)
 
 
 def _checksums(source: Source, names: list[Name], share_out: bool) -> list[int]:
     ranges = [
-        (index, start, min(start + _HASHED_TOGETHER, count))
+        (index, start, min(start + LARGEST_READ, count))
         for index, count in enumerate(source.counts.tolist())
-        for start in range(0, count, _HASHED_TOGETHER)
+        for start in range(0, count, LARGEST_READ)
     ]
     numbered = list(
-        enumerate(ranges if share_out or isinstance(source, HeldSource) else [(0, 0, 1)])
+        enumerate(ranges if share_out or not isinstance(source, LazySource) else [(0, 0, 1)])
     )
     if share_out:
         numbered = numbered[jax.process_index() :: jax.process_count()]
     sums = [0] * len(names)
     for number, rows in numbered:
-        columns, log_ref_prior = source.read(*rows)
+        columns, log_ref_prior, log_weights = source.read(*rows)
+        piece: dict[Name, Any] = {LOG_REF_PRIOR: log_ref_prior, LOG_WEIGHTS: log_weights}
         for place, name in enumerate(names):
-            values = log_ref_prior if name is LOG_REF_PRIOR else columns[name]
-            sums[place] += zlib.crc32(np.ascontiguousarray(values, "<f8").data, number)
+            sums[place] += _checksum(
+                columns[name] if isinstance(name, str) else piece[name], number
+            )
     return sums

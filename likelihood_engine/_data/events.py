@@ -1,45 +1,31 @@
-"""Events and injections, validated on the host."""
+"""Events, rows and injections, validated on the host."""
 
-import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from .._arguments import positive
-from .._messages import listing
-from .sources import HeldSource, LazySource, Source
-from .tables import BARE, RefPrior, length, split
+from .event_data import event_columns
+from .joining import held
+from .names import Owners, event_names
+from .sources import HeldSource, LazySource, Source, are_weights
+from .tables import BARE, Columns, LogWeights, RefPrior, length, split
+from .weights import totals_of
 
 
-def event_names(names: Sequence[Any] | None, count: int) -> tuple[str, ...]:
-    if count == 0:
-        raise ValueError("There are no events. Give at least one table of samples.")
-    labels = tuple(map(str, range(count) if names is None else names))
-    if len(labels) != count or isinstance(names, str):
-        raise ValueError(f"There are {count} events, but names is {listing(labels)}. Name each.")
-    repeated = [name for name, times in collections.Counter(labels).items() if times > 1]
-    if repeated:
-        raise ValueError(f"Duplicate event names: {listing(repeated)}. Make each name unique.")
-    return labels
-
-
-def _owners(names: Sequence[str]) -> list[str]:
-    return [f"Event {name!r}" for name in names]
-
-
-def _prior_per_event(prior: Any, names: Sequence[str]) -> Sequence[Any]:
-    if isinstance(prior, Mapping):
-        by_name = {str(name): values for name, values in prior.items()}
+def _per_event(given: Any, what: str, names: Sequence[str]) -> Sequence[Any]:
+    if isinstance(given, Mapping):
+        by_name = {str(name): values for name, values in given.items()}
         return [by_name.get(name) for name in names]
-    if not isinstance(prior, Sequence) and np.ndim(prior) == 0:
-        return [prior] * len(names)
-    if len(prior) != len(names):
+    if isinstance(given, str) or (not isinstance(given, Sequence) and np.ndim(given) == 0):
+        return [given] * len(names)
+    if len(given) != len(names):
         raise ValueError(
-            f"There are {len(names)} events, but log_ref_prior has {len(prior)} entries. "
+            f"There are {len(names)} events, but {what} has {len(given)} entries. "
             "Give one array per event, one number, or a function of a table."
         )
-    return list(prior)
+    return list(given)
 
 
 class Events:
@@ -51,12 +37,28 @@ class Events:
         log_ref_prior: The log density that the samples were drawn under: one array per event,
             one number, or a function of a table.
         names: The events' names. The default is the mapping's keys, or the positions.
+        log_weights: The samples' log weights, as from a nested sampler: in the forms of
+            ``log_ref_prior``, or the name of a column. They need not be normalised.
+        event_data: A table with a row for each event. The model finds its columns in ``sample``.
+            Rows are matched by name if the table has the names, and otherwise by position.
+        exact: The samples are a quadrature or a set of discrete states, with no Monte Carlo error.
     """
 
     names: tuple[str, ...]
+    # A pickle of an earlier release has none of these.
+    exact: bool = False
+    _data: Columns | None = None
+    _weights_were_considered = False
 
     def __init__(
-        self, samples: Any, *, log_ref_prior: Any, names: Sequence[Any] | None = None
+        self,
+        samples: Any,
+        *,
+        log_ref_prior: Any,
+        names: Sequence[Any] | None = None,
+        log_weights: Any = None,
+        event_data: Any = None,
+        exact: bool = False,
     ) -> None:
         if hasattr(samples, "columns"):
             raise ValueError("samples is one table. Give a list of tables, one for each event.")
@@ -66,15 +68,34 @@ class Events:
             names, samples = list(samples), samples.values()
         tables = list(samples)
         labels = event_names(names, len(tables))
-        priors = _prior_per_event(log_ref_prior, labels)
-        self._hold(HeldSource(_owners(labels), tables, priors), labels)
+        priors = _per_event(log_ref_prior, "log_ref_prior", labels)
+        weights = (
+            _per_event(log_weights, "log_weights", labels) if are_weights(log_weights) else None
+        )
+        source = held(Owners(labels), tables, priors, weights)
+        if source.is_weighted:
+            totals_of(source)  # This refuses an event with no weight at all.
+        data = _matched(event_data, labels, names)
+        self._hold(source, labels, data, exact, log_weights is not None)
 
-    def _hold(self, source: Source, names: tuple[str, ...]) -> None:
-        self.names, self._source = names, source
+    def _hold(
+        self, source: Source, names: tuple[str, ...], data: Any, exact: bool, considered: bool
+    ) -> None:
+        if not isinstance(exact, bool | np.bool_):
+            raise TypeError(f"exact is {exact!r}. Give True or False.")
+        self.names, self._source, self._data, self.exact = names, source, data, bool(exact)
+        self._weights_were_considered = considered
 
     @classmethod
     def from_padded(
-        cls, samples: Any, *, log_ref_prior: Any, names: Sequence[Any] | None = None
+        cls,
+        samples: Any,
+        *,
+        log_ref_prior: Any,
+        names: Sequence[Any] | None = None,
+        log_weights: Any = None,
+        event_data: Any = None,
+        exact: bool = False,
     ) -> Self:
         """Events from an ``(E, M)`` or ``(E, M, D)`` array, or a dict of such arrays.
 
@@ -87,17 +108,27 @@ class Events:
         labels = event_names(names, length(columns))
         gaps = [np.isnan(v).all(axis=tuple(range(2, v.ndim))) for v in columns.values()]
         present = ~np.all(gaps, axis=0)
+        with_gaps = np.flatnonzero(~present.all(axis=1)).tolist()
 
-        def trim(values: Any, keep: np.ndarray) -> Any:
-            padded = np.shape(values)[:1] == keep.shape
-            return np.asarray(values)[keep] if padded and not keep.all() else values
+        def trimmed(entries: Any) -> list[Any]:
+            entries = list(entries)
+            for index in with_gaps:
+                if np.shape(entries[index])[:1] == present.shape[1:]:
+                    entries[index] = np.asarray(entries[index])[present[index]]
+            return entries
 
-        tables = [
-            {name: trim(values[index], keep) for name, values in columns.items()}
-            for index, keep in enumerate(present)
-        ]
-        priors = list(map(trim, _prior_per_event(log_ref_prior, labels), present))
-        return cls([t.get(BARE, t) for t in tables], log_ref_prior=priors, names=labels)
+        by_event = zip(*map(trimmed, columns.values()))
+        tables = [x[0] if BARE in columns else dict(zip(columns, x)) for x in by_event]
+        if are_weights(log_weights):
+            log_weights = trimmed(_per_event(log_weights, "log_weights", labels))
+        return cls(
+            tables,
+            log_ref_prior=trimmed(_per_event(log_ref_prior, "log_ref_prior", labels)),
+            names=None if names is None else labels,
+            log_weights=log_weights,
+            event_data=event_data,
+            exact=exact,
+        )
 
     @classmethod
     def lazy(
@@ -107,13 +138,18 @@ class Events:
         *,
         log_ref_prior: RefPrior,
         names: Sequence[Any] | None = None,
+        log_weights: LogWeights = None,
+        event_data: Any = None,
+        exact: bool = False,
     ) -> Self:
         """Events that are read a piece at a time, each process reading only its share.
 
         ``read(event, start, stop)`` returns that range of samples of the event at that position.
         """
         labels = event_names(names, len(counts))
-        return read_lazily(cls, _owners(labels), counts, read, log_ref_prior, names=labels)
+        source = LazySource(Owners(labels), counts, read, log_ref_prior, log_weights)
+        data = _matched(event_data, labels, names)
+        return holding(cls, source, labels, data, exact, log_weights is not None)
 
     @property
     def counts(self) -> np.ndarray:
@@ -124,7 +160,45 @@ class Events:
         return len(self.names)
 
     def __repr__(self) -> str:
-        return f"Events({len(self):,} events, {self.counts.sum():,} samples)"
+        return f"Events({len(self):,} events, {describe_samples(self)})"
+
+
+def describe_samples(events: Events) -> str:
+    kind = "exact " * events.exact + "weighted " * source_of(events).is_weighted
+    return f"{events.counts.sum():,} {kind}samples"
+
+
+def _matched(event_data: Any, labels: tuple[str, ...], names: Any) -> Columns | None:
+    if event_data is None:
+        return None
+    return event_columns(event_data, labels, "event_data", names is not None)
+
+
+class Rows:
+    """Independent observations. The log likelihood is the sum of ``model(params, row)``.
+
+    Args:
+        table: A dict of columns, a DataFrame, a structured array, or a plain array.
+    """
+
+    _OWNERS = ("The table of rows",)
+
+    def __init__(self, table: Any) -> None:
+        self._hold(HeldSource(self._OWNERS, [table], [0.0]))
+
+    def _hold(self, source: Source) -> None:
+        self._source = source
+
+    @classmethod
+    def lazy(cls, count: int, read: Callable[[int, int], Any]) -> Self:
+        """Rows that are read a piece at a time: ``read(start, stop)`` returns a table."""
+        return holding(cls, LazySource(cls._OWNERS, [count], lambda _, *rows: read(*rows), 0.0))
+
+    def __len__(self) -> int:
+        return int(self._source.counts[0])
+
+    def __repr__(self) -> str:
+        return f"Rows({len(self):,} rows)"
 
 
 class Injections:
@@ -167,8 +241,8 @@ class Injections:
         time: float = 1.0,
     ) -> Self:
         """Injections that are read a piece at a time: ``read(start, stop)`` returns a table."""
-        source = cls._OWNERS, [count], lambda _, *rows: read(*rows), log_ref_prior
-        return read_lazily(cls, *source, total=total, time=time)
+        source = LazySource(cls._OWNERS, [count], lambda _, *rows: read(*rows), log_ref_prior)
+        return holding(cls, source, total, time)
 
     def __len__(self) -> int:
         return int(self._source.counts[0])
@@ -177,26 +251,25 @@ class Injections:
         return f"Injections({len(self):,} found of {self.total:,.0f}, time={self.time:g})"
 
 
-Samples = TypeVar("Samples", bound=Events | Injections)
+Samples = TypeVar("Samples", bound=Events | Rows | Injections)
 
 
-def read_lazily(
-    kind: type[Samples],
-    owners: Sequence[str],
-    counts: Sequence[int],
-    read: Callable[[int, int, int], Any],
-    log_ref_prior: RefPrior,
-    **details: Any,
-) -> Samples:
-    """Events or injections whose samples stay where they are until a likelihood places them.
-
-    ``owners`` are what an error calls each table. ``details`` are the events' ``names``, or the
-    injections' ``total`` and ``time``.
-    """
+def holding(kind: type[Samples], source: Source, *details: Any) -> Samples:
+    """Events, rows or injections around a source. ``details`` are what their ``_hold`` takes."""
     made = object.__new__(kind)
-    made._hold(LazySource(owners, counts, read, log_ref_prior), **details)
+    made._hold(source, *details)
     return made
 
 
-def source_of(samples: Events | Injections) -> Source:
+def source_of(samples: Events | Rows | Injections) -> Source:
     return samples._source  # noqa: SLF001
+
+
+def data_of(events: Events | Rows) -> Columns:
+    """The columns with a value for each event."""
+    return getattr(events, "_data", None) or {}
+
+
+def may_overlook_weights(events: Events | Rows) -> bool:
+    """Whether the user has neither given weights nor been asked about them."""
+    return isinstance(events, Events) and not events._weights_were_considered  # noqa: SLF001

@@ -85,6 +85,19 @@ class Structure:
             )
         return cls(tree, leaves)
 
+    @classmethod
+    def from_tree(cls, tree_of_leaves: Any) -> "Structure":
+        leaves, tree = jax.tree.flatten(tree_of_leaves)
+        return cls(tree, tuple(leaves))
+
+    def as_tree(self) -> Any:
+        """The example, with a ``Leaf`` in the place of each value."""
+        return jax.tree.unflatten(self.tree, self.leaves)
+
+    @property
+    def is_a_dict(self) -> bool:
+        return (self.tree.node_data() or [None])[0] is dict
+
     def flatten(self, params: Any) -> Flat:
         values, tree = jax.tree.flatten(params)
         if tree != self.tree:
@@ -129,7 +142,7 @@ class Structure:
 
     def mismatch(self, given: Any, what: str) -> str:
         """Say how the structure of ``given`` differs from the example's."""
-        expected = jax.tree.unflatten(self.tree, self.leaves)
+        expected = self.as_tree()
         if isinstance(given, Mapping) and isinstance(expected, Mapping):
             for name in given:
                 if name not in expected:

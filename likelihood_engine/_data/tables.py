@@ -1,5 +1,7 @@
 """One table of samples, checked and turned into NumPy columns."""
 
+import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,22 +11,30 @@ from .._messages import choices, listing
 
 Columns = dict[str, np.ndarray]
 RefPrior = float | np.ndarray | Callable[[Any], Any]
+LogWeights = RefPrior | str | None
 
 BARE = ""
 """The name of the only column of a table that is a plain array."""
+_WEIGHT = re.compile(
+    r"(?:(?:sample|importance|posterior|mixture|nested)[ _]?)?"
+    r"(?:(?:log|ln)[ _]?(?:w|wt|wgt|weight)|wt|wgt|weight)s?"
+)
 
 
 def describe(column: str) -> str:
     return "the sample array" if column == BARE else f"column {column!r}"
 
 
+def column_names(table: Any) -> list[Any] | None:
+    """None for a plain array."""
+    if isinstance(table, Mapping) or hasattr(table, "columns"):
+        return list(table.keys() if isinstance(table, Mapping) else table.columns)
+    return list(getattr(getattr(table, "dtype", None), "names", None) or ()) or None
+
+
 def split(table: Any, owner: str) -> Columns:
     """The numeric columns of a table, of any length and with any values."""
-    if isinstance(table, Mapping) or hasattr(table, "columns"):
-        names = list(table.keys() if isinstance(table, Mapping) else table.columns)
-    elif getattr(getattr(table, "dtype", None), "names", None):
-        names = list(table.dtype.names)
-    else:
+    if (names := column_names(table)) is None:
         return {BARE: _numeric(table, owner, BARE)}
     if not names or len(set(names)) < len(names) or not all(isinstance(n, str) for n in names):
         raise ValueError(
@@ -55,7 +65,7 @@ def length(columns: Columns) -> int:
     return len(next(iter(columns.values())))
 
 
-def checked(table: Any, owner: str, first_row: int = 0) -> Columns:
+def checked(table: Any, owner: str, first_row: int = 0, weights: str | None = None) -> Columns:
     """The columns of a table that has samples, all of them whole and finite."""
     columns = split(table, owner)
     if len({len(values) for values in columns.values()}) > 1:
@@ -64,7 +74,8 @@ def checked(table: Any, owner: str, first_row: int = 0) -> Columns:
     if length(columns) == 0:
         raise ValueError(f"{owner} has no samples. Give it some, or leave it out.")
     for name, values in columns.items():
-        if not np.isfinite(values).all():
+        # A log weight is -inf for a weight of zero, and is checked by itself.
+        if name != weights and not np.isfinite(values).all():
             where = tuple(np.argwhere(~np.isfinite(values))[0])
             raise ValueError(
                 f"{owner}: {describe(name)} is {values[where]} at sample {first_row + where[0]}. "
@@ -99,28 +110,69 @@ def missing_column(asker: str, name: object, present: Any) -> MissingName:
     )
 
 
+def _per_sample(given: Any, what: str, table: Any, columns: Columns, owner: str) -> np.ndarray:
+    """One number, an array, or what a function makes of the table."""
+    if callable(given):
+        try:
+            given = given(columns.get(BARE, table))
+        except KeyError as error:
+            raise missing_column(f"{owner}: {what}", error.args[0], columns) from error
+    values, count = np.asarray(given), length(columns)
+    if values.dtype.kind not in "iuf" or values.shape not in ((), (count,)):
+        raise ValueError(
+            f"{owner} has {count} samples, but its {what} has shape {values.shape} and "
+            f"type {values.dtype}. Give one number, or one for each sample."
+        )
+    return np.broadcast_to(values, (count,))
+
+
 def log_reference(
     prior: RefPrior, table: Any, columns: Columns, owner: str, first_row: int = 0
 ) -> np.ndarray:
     """The log reference prior of each sample of one table."""
     if prior is None:
         raise ValueError(f"{owner} needs log_ref_prior. Give 0.0 for a flat reference prior.")
-    if callable(prior):
-        try:
-            prior = prior(columns.get(BARE, table))
-        except KeyError as error:
-            raise missing_column(f"{owner}: log_ref_prior", error.args[0], columns) from error
-    values, count = np.asarray(prior), length(columns)
-    if values.dtype.kind not in "iuf" or values.shape not in ((), (count,)):
-        raise ValueError(
-            f"{owner} has {count} samples, but its log_ref_prior has shape {values.shape} and "
-            f"type {values.dtype}. Give one number, or one for each sample."
-        )
+    values = _per_sample(prior, "log_ref_prior", table, columns, owner)
     if not np.isfinite(values).all():
         row = int(np.argmin(np.isfinite(values)))
         raise ValueError(
-            f"{owner}: log_ref_prior is {values.ravel()[row]} at sample {first_row + row}. "
+            f"{owner}: log_ref_prior is {values[row]} at sample {first_row + row}. "
             "No sample can come from a reference prior that is zero or undefined: "
             "check the prior, and that you gave its logarithm."
         )
-    return np.broadcast_to(values, (count,))
+    return values
+
+
+def log_sample_weights(
+    given: LogWeights, table: Any, columns: Columns, owner: str, first_row: int = 0
+) -> np.ndarray:
+    """The log weight of each sample of one table. Text names the column that holds them."""
+    if given is None:
+        raise ValueError(f"{owner} has no log_weights, as the others do. Give 0.0 for equal ones.")
+    function = operator.itemgetter(given) if isinstance(given, str) else given
+    with np.errstate(divide="ignore", invalid="ignore"):  # The log of a weight of zero, or below.
+        values = _per_sample(function, "log_weights", table, columns, owner)
+    if not (values < np.inf).all():
+        row = int(np.argmin(values < np.inf))
+        raise ValueError(
+            f"{owner}: log_weights is {values[row]} at sample {first_row + row}. A weight must "
+            "be a finite number that is not negative: mend it, or remove that sample."
+        )
+    return values
+
+
+def looks_like_a_weight(name: str) -> bool:
+    return bool(_WEIGHT.fullmatch(name.lower().strip()))
+
+
+def unused_weights(holder: str, name: str) -> str:
+    """The warning about a column that ``looks_like_a_weight``."""
+    given = repr(name) if is_logarithm(name) else f"lambda table: np.log(table[{name!r}])"
+    return (
+        f"{holder} a column {name!r}, but the samples count equally. If it holds their weights, "
+        f"give log_weights={given}. If not, give log_weights=0.0."
+    )
+
+
+def is_logarithm(weights_name: str) -> bool:
+    return bool(re.search("log|ln", weights_name.lower()))

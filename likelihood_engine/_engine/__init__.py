@@ -3,15 +3,25 @@
 The names here are all that the layers above may use.
 """
 
-from .engine import Engine, Placement, Plan
+from .engine import Engine
 from .kernels import KERNELS
 from .layout.mesh import CHAINS, DATA, offer_all_cores, usable_cores
+from .plan import Placement, Plan, Task
 from .reduce.collectives import Reduced
+from .reduce.finishing import LogSums
 from .reduce.meshes import enter, on_own_mesh
 from .reduce.reduction import Placed
 from .reduce.transforms import array_function, scalar_function
 from .trace.function import Function
-from .trace.tracing import Model, TracedModel, freeze, trace_model, trace_scalar
+from .trace.tracing import (
+    Model,
+    TracedModel,
+    freeze,
+    trace_event_term,
+    trace_model,
+    trace_scalar,
+    trace_selection,
+)
 
 __all__ = [
     "CHAINS",
@@ -19,11 +29,13 @@ __all__ = [
     "KERNELS",
     "Engine",
     "Function",
+    "LogSums",
     "Model",
     "Placed",
     "Placement",
     "Plan",
     "Reduced",
+    "Task",
     "TracedModel",
     "array_function",
     "enter",
@@ -31,7 +43,9 @@ __all__ = [
     "offer_all_cores",
     "on_own_mesh",
     "scalar_function",
+    "trace_event_term",
     "trace_model",
     "trace_scalar",
+    "trace_selection",
     "usable_cores",
 ]

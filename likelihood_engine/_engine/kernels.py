@@ -12,15 +12,13 @@ from .. import _distributed
 from .llvm.ir import Unsupported
 from .llvm.kernel import CompiledKernel, compile_loop, machine_for
 from .reduce.reduction import Kernel, Reducer
+from .reduce.sums import Job
 from .xla.kernel import PortableKernel
 
 KERNELS = ("auto", "compiled", "portable")
 
-_GRADIENTS_PER_SAMPLE = 32
-"""An event's derivatives are a dense vector, which does not pay for a far larger table."""
-
-Probe = Callable[[CompiledKernel, int], str | None]
-"""How a loop for that many moments differs from the portable kernel, if it does."""
+Probe = Callable[[CompiledKernel, Job], str | None]
+"""How a loop for that job differs from the portable kernel, if it does."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,13 +29,13 @@ class Kernels:
     """Why one of them is the portable kernel, if one is."""
 
 
-def choose_kernels(reducer: Reducer, moments: int, wanted: str, probe: Probe) -> Kernels:
-    """``wanted`` is one of ``KERNELS``, and ``moments`` what the gradient's pass computes."""
+def choose_kernels(reducer: Reducer, job: Job, wanted: str, probe: Probe) -> Kernels:
+    """``wanted`` is one of ``KERNELS``, and ``job`` that of the gradient's kernel."""
     portable = PortableKernel()
     if wanted == "portable":
         return Kernels(portable, portable, "as asked")
-    value, reason = _agreed(reducer, 0, wanted, probe)
-    gradient, reason = _agreed(reducer, moments, wanted, probe) if value else (None, reason)
+    value, reason = _agreed(reducer, Job(0), wanted, probe)
+    gradient, reason = _agreed(reducer, job, wanted, probe) if value else (None, reason)
     if reason and wanted == "compiled":
         raise ValueError(
             f'kernel="compiled" cannot run this model, because {reason}. Leave kernel at "auto", '
@@ -47,24 +45,22 @@ def choose_kernels(reducer: Reducer, moments: int, wanted: str, probe: Probe) ->
 
 
 def _agreed(
-    reducer: Reducer, moments: int, wanted: str, probe: Probe
+    reducer: Reducer, job: Job, wanted: str, probe: Probe
 ) -> tuple[CompiledKernel | None, str | None]:
     """A loop or the reason for none. Processes must run one program, so all or none have one."""
-    found = _attempt(reducer, moments, wanted, probe)
+    found = _attempt(reducer, job, wanted, probe)
     reasons = [x for x in _distributed.gather(found if isinstance(found, str) else None) if x]
     return (None, reasons[0]) if reasons or isinstance(found, str) else (found, None)
 
 
-def _attempt(reducer: Reducer, moments: int, wanted: str, probe: Probe) -> CompiledKernel | str:
+def _attempt(reducer: Reducer, job: Job, wanted: str, probe: Probe) -> CompiledKernel | str:
     model, width = reducer.model, reducer.planner.width
     if (machine := machine_for(reducer.mesh.local_devices)) is None:
         return "this is no CPU, and no NVIDIA GPU of compute capability 7.0 or later"
-    if moments and wanted == "auto" and model.gradient_size > _GRADIENTS_PER_SAMPLE * width:
-        return "the model's tables are far larger than a row"
     if (fault := machine.fallback_reason()) is None:
         try:
-            kernel = compile_loop(model, width, moments, machine, np.dtype(jnp.result_type(float)))
-            if not (fault := probe(kernel, moments) if machine.needs_probe else None):
+            kernel = compile_loop(model, width, job, machine, np.dtype(jnp.result_type(float)))
+            if not (fault := probe(kernel, job) if machine.needs_probe else None):
                 return kernel
         except Unsupported as error:
             return f"the model uses {error}"

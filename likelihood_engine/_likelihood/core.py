@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,12 +11,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from .. import _distributed
-from .._data.catalogue import LOG_REF_PRIOR, Catalogue
-from .._data.events import Events
+from .._data.catalogue import Catalogue
+from .._data.events import Events, Rows
 from .._data.params import Flat, Structure
-from .._engine import Model, Plan, TracedModel
+from .._engine import Model, Plan, Task
 from . import program as programs
-from .diagnostics import Diagnostics
+from .diagnostics import Diagnostics, Outline
 from .formulas import Formula
 from .host import Host, Label, host_of
 from .program import Inputs, Program
@@ -50,7 +51,7 @@ class Core:
         return self._host is None
 
     @property
-    def names(self) -> tuple[str, ...]:
+    def names(self) -> Sequence[str]:
         self._label.was_traced |= self.is_traced
         return self._label.names
 
@@ -59,7 +60,18 @@ class Core:
 
     def unnamed_diagnostics(self, params: Any) -> Diagnostics:
         """For compiled code that serves every catalogue. ``named`` completes them."""
-        return self._program.call(programs.diagnostics, params, self._inputs)
+        return self._program.call(programs.outline, params, self._inputs)[1]
+
+    def outline(self, params: Any, by_event: bool) -> tuple[Outline, Diagnostics | None]:
+        """With ``unnamed_diagnostics`` too, if they are wanted."""
+        is_short = self._program.has_rows and not by_event
+        function = programs.outline_of_rows if is_short else programs.outline
+        outline, diagnostics = self._program.call(function, params, self._inputs)
+        return outline, diagnostics if by_event else None
+
+    @property
+    def has_rows(self) -> bool:
+        return self._program.has_rows
 
     def named(self, diagnostics: Diagnostics) -> Diagnostics:
         return dataclasses.replace(diagnostics, names=self.names)
@@ -83,69 +95,77 @@ class Core:
     @property
     def columns(self) -> list[str]:
         """The names of those that the model uses."""
-        return [name for name in self.host.plan.columns if name is not LOG_REF_PRIOR]
-
-    def without_limit(self, d: Diagnostics) -> np.ndarray:
-        """The log likelihoods behind a batch of diagnostics on the host, had there been no limit.
-
-        It is ``-inf`` wherever a term has failed.
-        """
-        found, log_xi = self.catalogue.injections, np.asarray(d.log_selection)
-        with np.errstate(all="ignore"):
-            expected = np.exp(log_xi) * (found.time if found else 1)
-            selection = expected if self.formula.poisson else self.formula.events * log_xi
-            value = np.sum(d.event_log_likelihood, axis=-1) - selection
-        return np.where(np.isfinite(value), value, -np.inf)
+        return [name for name in self.host.plan.columns[0] if isinstance(name, str)]
 
     def log_weights(self, params: Any) -> np.ndarray:
         """Every sample's log weight on the host: the events in order, then the injections."""
         slots = self._program.call(programs.slot_weights, params, self._inputs)
         return self.host.placement.in_order(slots)
 
-    def event_terms(self, params: Any) -> tuple[np.ndarray, ...]:
-        """See ``program.event_terms``. An event without weight adds nothing to the gradient."""
-        return jax.device_get(self._program.call(programs.event_terms, params, self._inputs))
+    def log_sums(self, params: Any) -> tuple[np.ndarray, ...]:
+        """See ``program.log_sums``. An event without weight adds nothing to the gradient."""
+        return jax.device_get(self._program.call(programs.log_sums, params, self._inputs))
 
     def facts(self) -> dict[str, Any]:
         """What identifies the data and the settings, whatever the mesh."""
         data = self.catalogue.facts(self.host.plan.columns, read_all=True)
         return _settings(self.structure, self.formula) | data
 
-    def on(self, events: Events, same_loop: bool = False) -> "Core":
-        """The same frozen model on other samples of the same columns, with no selection."""
-        host, catalogue = self.host, Catalogue(events, None)
-        formula = Formula(len(events), taper=same_loop and self.formula.taper)
+    def on(self, events: Events | Rows, loop_of: int | None = None) -> "Core":
+        """The same frozen model on other samples of the same columns, with no selection.
+
+        With ``loop_of`` they take the model and the compiled loop of that set of groups.
+        """
+        host, catalogue, which = self.host, Catalogue(events, None), loop_of or 0
         with jax.set_mesh(None):
-            like = host.plan if same_loop else None
-            plan = Plan(host.traced, catalogue.groups, self.mesh, host.kernel, like)
-            frozen = host.model, host.traced, self.structure, host.example
-            return build_core(*frozen, catalogue, formula, host.kernel, plan, None)
+            task = Task(host.plan.tasks[which].model, catalogue.groups[0])
+            like = None if loop_of is None else host.plan.loops[which]
+            plan = Plan([task], self.mesh, host.plan.kernel, like)
+            frozen = [host.models[which]], self.structure, host.example
+            return build_core(*frozen, catalogue, Formula(len(events)), plan, None)
+
+    def beside(self, other: "Core") -> "Core":
+        """The same likelihood on the other's mesh, as one compiled program needs."""
+        if self.mesh == other.mesh:
+            return self
+        host = self.host
+        with jax.set_mesh(None):
+            plan = Plan(host.plan.tasks, other.host.plan.layout, host.plan.kernel)
+            frozen = host.models, self.structure, host.example
+            moved = build_core(*frozen, host.catalogue, self.formula, plan, host.budget)
+        moved.host.rate_volume = host.rate_volume
+        return moved
+
+
+def fingerprint(plan: Plan, formula: Formula) -> str:
+    """Of all the user's functions. It is the same in every process."""
+    models = [*dict.fromkeys(task.model for task in plan.tasks), formula.event_term]
+    functions = *(x and x.function for x in models), formula.selection_function
+    return "".join(function.fingerprint for function in functions if function)
 
 
 def build_core(
-    model: Model,
-    traced: TracedModel,
+    models: list[Model],
     structure: Structure,
     example: Flat,
     catalogue: Catalogue,
     formula: Formula,
-    kernel: str,
     plan: Plan,
     budget: float | None,
 ) -> Core:
     """Place the samples, once all processes are known to have the same."""
     if jax.process_count() > 1:
-        asked = {"the model": traced.function.fingerprint, "kernel": kernel}
+        asked = {"the model": plan.tasks[0].model.function.fingerprint, "kernel": plan.kernel}
+        asked["the selection or the event_term"] = fingerprint(plan, formula)
         _distributed.require_agreement(_settings(structure, formula) | asked)
-        selection = formula.selection_function and formula.selection_function.fingerprint
-        rest = {"the selection": selection, "the mesh": str(dict(plan.mesh.shape))}
+        rest = {"the mesh": str(dict(plan.mesh.shape))}
         _distributed.require_agreement(catalogue.facts(plan.columns, read_all=False) | rest)
-    engine, placed, placement = plan.build(budget, formula.taper, example)
-    host = Host(catalogue, model, traced, example, kernel, plan, placement)
+    engine, placed, placement = plan.build(budget, example)
+    host = Host(catalogue, models, example, plan, budget, placement)
     dtype, found = np.dtype(jnp.result_type(float)), catalogue.injections
     log_time = np.array(math.log(found.time), dtype) if found and formula.poisson else None
     log_time, serial = _distributed.replicate((log_time, np.int32(host.serial)), plan.mesh)
-    program = Program(structure, engine, formula, dtype)
+    program = Program(structure, engine, formula, dtype, catalogue.has_rows)
     return Core(Inputs(placed, log_time), serial, program, host.label)
 
 

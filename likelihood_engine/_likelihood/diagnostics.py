@@ -1,5 +1,8 @@
 """The parts of one likelihood value, by event name."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -14,6 +17,7 @@ class Diagnostics(eqx.Module):
 
     Without a selection ``log_selection`` is zero, and without injections ``selection_n_eff`` is
     infinite. ``variance`` is the sum of ``event_variance`` plus ``selection_variance``.
+    Exact events have no variance and an infinite ``event_n_eff``. So have ``Rows``.
     """
 
     log_likelihood: jax.Array
@@ -24,7 +28,13 @@ class Diagnostics(eqx.Module):
     log_selection: jax.Array
     selection_n_eff: jax.Array
     selection_variance: jax.Array
-    names: tuple[str, ...] = eqx.field(static=True)
+    names: Sequence[str] = eqx.field(static=True)
+    event_term: jax.Array | None = None
+    """What an ``event_term`` made of each event. ``event_variance`` is then its variance."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of an earlier release has no ``event_term``."""
+        vars(self).update({"event_term": None} | state)
 
     def __repr__(self) -> str:
         value = self.log_likelihood
@@ -35,6 +45,7 @@ class Diagnostics(eqx.Module):
         variance = np.asarray(self.event_variance)
         for bad, problem in [
             (np.isnan(log_z), "the model is NaN or +inf in"),
+            (np.isnan(added_terms(self)) & ~np.isnan(log_z), "the event_term is NaN or +inf in"),
             (np.isneginf(log_z), "no sample has weight in"),
         ]:
             if bad.any():
@@ -51,3 +62,27 @@ class Diagnostics(eqx.Module):
         if len(shown) < len(self.names):
             lines.append(f"and {len(self.names) - len(shown):,} events of smaller variance")
         return "\n".join(lines)
+
+
+class Outline(NamedTuple):
+    """What a sampler needs to know of one likelihood at a point, however many events there are."""
+
+    log_likelihood: Any
+    variance: Any
+    log_selection: Any
+    unlimited: Any
+    """The log likelihood with no variance limit, or ``-inf`` where a term has failed."""
+    failures: Any
+    """How many terms are not finite."""
+    known_variance: Any
+    """That of the terms which have not failed."""
+
+
+def added_terms(d: Diagnostics) -> Any:
+    """What each event adds to the log likelihood, before any selection that is taken from all."""
+    return d.event_log_likelihood if d.event_term is None else d.event_term
+
+
+def pointwise(d: Diagnostics) -> Any:
+    """Each event's own term, or else its log density given that it was detected."""
+    return added_terms(d) - (d.log_selection[..., None] if d.event_term is None else 0)

@@ -8,6 +8,7 @@ for ever. So the structure holds only a ``Label``, and a leaf holds the number o
 import dataclasses
 import itertools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ import numpy as np
 
 from .._data.catalogue import Catalogue
 from .._data.params import Flat
-from .._engine import Function, Model, Placement, Plan, TracedModel
+from .._engine import Function, Model, Placement, Plan
 
 _SERIALS = itertools.count()
 _HOSTS: weakref.WeakValueDictionary[int, "Host"] = weakref.WeakValueDictionary()
@@ -28,7 +29,7 @@ class Label:
     not serve a catalogue with other names, but one that returns a number may.
     """
 
-    def __init__(self, names: tuple[str, ...]) -> None:
+    def __init__(self, names: Sequence[str]) -> None:
         self.names, self.was_traced = names, False
 
     def __eq__(self, other: object) -> bool:
@@ -48,13 +49,11 @@ class Label:
 @dataclasses.dataclass(eq=False)
 class Host:
     catalogue: Catalogue
-    model: Model
-    """The user's own function, which may have changed since it was traced."""
-    traced: TracedModel
+    models: list[Model]
+    """The user's own function for each set of groups. It may have changed since it was traced."""
     example: Flat
-    kernel: str
-    """The one that was asked for."""
     plan: Plan
+    budget: float | None
     placement: Placement
     rate_volume: Function | None = None
     """What a marginalised rate is divided by, if the model says."""
@@ -62,7 +61,7 @@ class Host:
     """How to build the likelihood again, for a pickle."""
 
     def __post_init__(self) -> None:
-        self.label, self.serial = Label(self.catalogue.events.names), next(_SERIALS)
+        self.label, self.serial = Label(self.catalogue.names), next(_SERIALS)
         _HOSTS[self.serial] = self
 
 

@@ -1,6 +1,8 @@
 """The population likelihood, with its samples placed on the devices."""
 
+import dataclasses
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -12,12 +14,21 @@ from jax.sharding import Mesh
 
 from .. import _distributed
 from .._arguments import positive
-from .._data.catalogue import Catalogue
-from .._data.events import Events, Injections
+from .._data.catalogue import Catalogue, shapes_of
+from .._data.events import Events, Injections, Rows, describe_samples, may_overlook_weights
 from .._data.params import Flat, Structure
-from .._engine import Model, Plan, trace_model, trace_scalar
+from .._data.tables import looks_like_a_weight, unused_weights
+from .._engine import (
+    Model,
+    Plan,
+    Task,
+    trace_event_term,
+    trace_model,
+    trace_scalar,
+    trace_selection,
+)
 from .._snapshots import Snapshot, require_unchanged, unseal
-from .core import Core, build_core
+from .core import Core, build_core, fingerprint
 from .diagnostics import Diagnostics
 from .formulas import Formula
 
@@ -36,9 +47,10 @@ class Likelihood(eqx.Module):
 
     Args:
         model: ``model(params, sample)``, the log density of one sample, in plain JAX.
-        events: The posterior samples of the events.
+        events: The posterior samples of the events, or ``Rows``.
         params: An example that fixes the parameters' structure: any pytree.
-        selection: ``Injections``, or a function ``params -> log xi``.
+        selection: ``Injections``, or a function ``params -> log xi``. That may return
+            ``(log xi, its variance)``.
         poisson: Whether the model is a rate density. Otherwise the rate is marginalised.
         max_variance: The likelihood is ``-inf`` where its Monte Carlo variance exceeds this.
         taper: Subtract ``100 * max(variance - max_variance, 0)^2`` in place of that cut.
@@ -47,6 +59,10 @@ class Likelihood(eqx.Module):
             half of what an accelerator has free once the samples are placed.
         kernel: ``"auto"`` takes the compiled loop where it can. ``"compiled"`` refuses a model
             that the loop cannot take, with the reason. ``"portable"`` is plain JAX, and exports.
+        event_term: ``event_term(params, log_z, event)`` is what an event adds to the log
+            likelihood, in place of ``log_z``. ``event`` is its row of ``event_data``. Where the
+            rate is marginalised, ``log_z`` is the event's log density given that it was detected.
+        selection_model: Weighs the injections in place of ``model``.
     """
 
     _core: Core
@@ -54,7 +70,7 @@ class Likelihood(eqx.Module):
     def __init__(
         self,
         model: Model,
-        events: Events,
+        events: Events | Rows,
         params: Any,
         *,
         selection: Injections | Callable[[Any], Any] | None = None,
@@ -64,23 +80,30 @@ class Likelihood(eqx.Module):
         mesh: Mesh | None = None,
         memory_budget: float | None = None,
         kernel: str = "auto",
+        event_term: Callable[[Any, Any, Any], Any] | None = None,
+        selection_model: Model | None = None,
     ) -> None:
-        if not isinstance(events, Events):
-            raise TypeError("events must be Events(tables, log_ref_prior=...), not bare tables.")
+        if not isinstance(events, Events | Rows):
+            raise TypeError(
+                "events must be Events(tables, log_ref_prior=...) or Rows(table), not bare tables."
+            )
         catalogue = Catalogue(events, selection if isinstance(selection, Injections) else None)
         with jax.set_mesh(None):
             with _distributed.failing_together():
                 structure = Structure.of(params)
-                formula = _formula(len(events), structure, selection, poisson, max_variance, taper)
+                formula = _formula(catalogue, structure, selection, poisson, max_variance, taper)
+                formula = _with_event_term(formula, event_term, catalogue, structure)
                 budget = None if memory_budget is None else positive(memory_budget, "memory_budget")
-                traced = trace_model(model, structure, catalogue.shapes())
-                plan = Plan(traced, catalogue.groups, mesh, kernel)
-                catalogue.require_in_injections(plan.columns)
-                volume = getattr(model, "rate_volume", None) if not poisson and selection else None
+                tasks = _tasks(model, selection_model, catalogue, structure, formula)
+                plan, models = Plan(tasks, mesh, kernel), [model, selection_model or model]
+                has_rate = selection is not None and not poisson
+                volume = getattr(models[1], "rate_volume", None) if has_rate else None
                 volume = volume and trace_scalar("The model's rate_volume", volume, structure)
-            frozen = model, traced, structure, _on_host(structure, params)
-            self._core = build_core(*frozen, catalogue, formula, kernel, plan, budget)
-        functions = Snapshot((model, params, None if catalogue.injections else selection))
+            frozen = models, structure, _on_host(structure, params)
+            self._core = build_core(*frozen, catalogue, formula, plan, budget)
+        _warn_of_unused_weights(self._core)
+        function = None if catalogue.injections else selection
+        functions = Snapshot((model, params, function, event_term, selection_model))
         options = formula.settings | {"memory_budget": budget, "kernel": kernel}
         self._core.host.rate_volume = volume
         self._core.host.recipe = _Recipe(functions, options, mesh is not None)
@@ -120,14 +143,15 @@ class Likelihood(eqx.Module):
             "mesh": dict(core.mesh.shape) if has_own_mesh else None,
             "x64": core.dtype == np.float64,
         }
-        return _unpickle, (functions.sealed(_fingerprint(core), rest),)
+        return _unpickle, (functions.sealed(fingerprint(core.host.plan, core.formula), rest),)
 
     def __repr__(self) -> str:
         core, reason = self._core, self._core.fallback_reason
-        lines = [f"Likelihood of {core.formula.events:,} events"]
+        lines = [f"Likelihood of {core.formula.events:,} {'rows' if core.has_rows else 'events'}"]
         if not core.is_traced:
             found = core.catalogue.injections
-            lines[0] += f", {core.catalogue.events.counts.sum():,} samples"
+            if isinstance(events := core.catalogue.events, Events):
+                lines[0] += ", " + describe_samples(events)
             lines[0] += "" if found is None else f", {len(found):,} found injections"
             lines += core.host.placement.describe()
         lines.append(f"kernel: {f'portable ({reason})' if reason else 'compiled loop'}")
@@ -142,7 +166,7 @@ def core_of(likelihood: Likelihood) -> Core:
 
 
 def _formula(
-    events: int,
+    catalogue: Catalogue,
     structure: Structure,
     selection: Any,
     poisson: bool,
@@ -158,8 +182,53 @@ def _formula(
     limit = None if max_variance is None else positive(max_variance, "max_variance")
     function = None
     if callable(selection):
-        function = trace_scalar("The selection function", selection, structure)
-    return Formula(events, isinstance(selection, Injections), function, poisson, limit, taper)
+        function = trace_selection(selection, structure)
+    settings = function, poisson, limit, taper, None, catalogue.is_exact
+    return Formula(len(catalogue.events), isinstance(selection, Injections), *settings)
+
+
+def _with_event_term(
+    formula: Formula, function: Any, catalogue: Catalogue, structure: Structure
+) -> Formula:
+    if function is None:
+        return formula
+    if not callable(function):
+        raise TypeError("event_term must be a function of (params, log_z, event).")
+    if catalogue.has_rows:
+        raise ValueError("Rows have no event_term, as the model gives a row's term. Put it there.")
+    traced = trace_event_term(function, structure, shapes_of(catalogue.groups[0].data))
+    return dataclasses.replace(formula, event_term=traced)
+
+
+def _tasks(
+    model: Model, selection_model: Any, catalogue: Catalogue, structure: Structure, formula: Formula
+) -> list[Task]:
+    events, *found = catalogue.groups
+    if selection_model is not None and not (found and callable(selection_model)):
+        raise ValueError(
+            "selection_model is a function that weighs injections. Give one, with "
+            "selection=Injections(...), or leave it out."
+        )
+    shapes = catalogue.shapes(with_injections=selection_model is None)
+    traced = trace_model("The model", model, structure, shapes, not catalogue.has_rows)
+    finished_with = formula.event_term.used_columns if formula.event_term else None
+    tasks = [Task(traced, events, formula.taper and not formula.is_exact, finished_with)]
+    if found and selection_model is not None:
+        shapes = shapes_of(found[0].example())
+        traced = trace_model("The selection_model", selection_model, structure, shapes)
+    elif found:
+        catalogue.require_in_injections(traced.used_columns)
+        traced = (
+            trace_model("The model", model, structure, shapes) if catalogue.has_rows else traced
+        )
+    return tasks + [Task(traced, groups, formula.taper) for groups in found]
+
+
+def _warn_of_unused_weights(core: Core) -> None:
+    if may_overlook_weights(core.catalogue.events) and _distributed.is_leader():
+        unused = set(core.catalogue.groups[0].source.column_names) - set(core.columns)
+        for name in sorted(filter(looks_like_a_weight, unused)):
+            warnings.warn(unused_weights("The events have", name), stacklevel=4)
 
 
 def _on_host(structure: Structure, params: Any) -> Flat:
@@ -174,20 +243,17 @@ def _on_host(structure: Structure, params: Any) -> Flat:
     return Flat._make(x.astype(shape.dtype) for x, shape in zip(vectors, structure.abstract()))
 
 
-def _fingerprint(core: Core) -> str:
-    functions = core.host.traced.function, core.formula.selection_function
-    return "".join(function.fingerprint for function in functions if function)
-
-
 def _unpickle(sealed: dict[str, Any]) -> Likelihood:
     with jax.enable_x64(bool(sealed["rest"]["x64"])):
-        (model, params, function), rest = unseal(sealed, "likelihood")
+        (model, params, function, *more), rest = unseal(sealed, "likelihood")
         events, injections = cloudpickle.loads(rest["samples"])
         mesh, shape = None, rest["mesh"]
         if shape and math.prod(shape.values()) <= jax.device_count():
             devices = np.array(jax.devices()[: math.prod(shape.values())])
             mesh = Mesh(devices.reshape(*shape.values()), tuple(shape))
         selection = injections or function
-        built = Likelihood(model, events, params, selection=selection, mesh=mesh, **rest["options"])
-    require_unchanged(sealed, _fingerprint(core_of(built)), "likelihood")
+        options = rest["options"] | dict(zip(("event_term", "selection_model"), more))
+        built = Likelihood(model, events, params, selection=selection, mesh=mesh, **options)
+    core = core_of(built)
+    require_unchanged(sealed, fingerprint(core.host.plan, core.formula), "likelihood")
     return built

@@ -1,9 +1,9 @@
 """The posterior. The layers above use ``Posterior``, ``density_of`` one, and starting points."""
 
+from .blame import blame
 from .density import Density, Survey, quick_jit
 from .initial import (
     COST_OF_A_FAILURE,
-    blame,
     distance_from_usable,
     find_starts,
     given_starts,

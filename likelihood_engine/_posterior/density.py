@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _distributed
-from .._likelihood import Core, Diagnostics
+from .._likelihood import Outline
 from .prior import Prior
+from .product import Product
 
 BATCH, LARGE_BATCH = 32, 256
 """Points are surveyed this many at a time, so that one compiled program serves every count."""
-_MOST_EVENT_TERMS = 2**22
+_MOST_EVENT_TERMS, _FEW_EVENTS = 2**22, 2**12
 
 # JAX 0.10 has two code generators for the CPU. The older one compiles our programs in two thirds
 # of the time, and they run as fast.
@@ -27,7 +28,12 @@ quick_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
 
 class Survey(NamedTuple):
-    diagnostics: Diagnostics
+    log_likelihood: Any
+    """Of all the likelihoods and factors together."""
+    outlines: list[Outline]
+    diagnostics: list[Any]
+    """Each likelihood's ``Diagnostics``, or None."""
+    factors: dict[str, Any]
     log_prior: Any
     values: dict[str, Any]
     """The parameters by name."""
@@ -36,9 +42,14 @@ class Survey(NamedTuple):
 class Density(eqx.Module):
     """Pass it to ``jit`` as an argument, so that its samples are not copied into the program."""
 
-    likelihood: Core
+    likelihood: Product
     prior: Prior = eqx.field(static=True)
     batch: int = eqx.field(static=True, default=BATCH)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the prior and the factors."""
+        return self.prior.fingerprint + "".join(x.fingerprint for _, x in self.likelihood.factors)
 
     def with_probits(self) -> "Density":
         """The same posterior in the coordinates of ``Prior.with_probits``."""
@@ -46,7 +57,8 @@ class Density(eqx.Module):
 
     def in_large_batches(self) -> "Density":
         """For surveys of many thousands of points, which should fill an accelerator."""
-        fitting = _MOST_EVENT_TERMS // self.likelihood.formula.events
+        events = sum(core.formula.events for core in self.likelihood.cores if not core.has_rows)
+        fitting = _MOST_EVENT_TERMS // max(events, 1)
         return dataclasses.replace(self, batch=LARGE_BATCH if fitting >= LARGE_BATCH else BATCH)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -58,17 +70,35 @@ class Density(eqx.Module):
         """Host arrays, which are the same in every process, on all of the samples' devices."""
         return _distributed.replicate(arrays, self.likelihood.mesh)
 
-    def surveys(self, points: np.ndarray) -> Iterator[Survey]:
-        """Everything about each of the points, on the host, a batch at a time."""
+    def surveys(self, points: np.ndarray, by_event: Sequence[bool] = ()) -> Iterator[Survey]:
+        """Everything about each of the points, on the host, a batch at a time.
+
+        ``by_event`` says which likelihoods' diagnostics are needed. Those of few events always
+        come, so that one compiled program serves every survey.
+        """
+        cores = self.likelihood.cores
+        wanted = tuple(
+            is_needed or (core.formula.events <= _FEW_EVENTS and not core.has_rows)
+            for core, is_needed in zip(cores, by_event or [False] * len(cores))
+        )
         for start in range(0, len(points), self.batch):
             batch = points[start : start + self.batch]
             padded = self.everywhere(np.resize(batch, (self.batch, self.prior.size)))
-            survey = jax.device_get(_survey(self, padded))
+            survey = jax.device_get(_survey(self, padded, wanted))
             survey = jax.tree.map(operator.itemgetter(slice(len(batch))), survey)
-            yield survey._replace(diagnostics=self.likelihood.named(survey.diagnostics))
+            named = [d and core.named(d) for core, d in zip(cores, survey.diagnostics)]
+            yield survey._replace(diagnostics=named)
 
-    def survey(self, points: np.ndarray) -> Survey:
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.surveys(points))
+    def survey(self, points: np.ndarray, by_event: Sequence[bool] = ()) -> Survey:
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.surveys(points, by_event))
+
+    def at(self, point: np.ndarray) -> Survey:
+        """One point, with every likelihood's diagnostics."""
+        alone = dataclasses.replace(self, batch=1)
+        point = point[None].astype(self.likelihood.dtype)
+        return jax.tree.map(
+            lambda x: x[0], alone.survey(point, [True] * len(self.likelihood.cores))
+        )
 
     def gradients(self, points: np.ndarray) -> np.ndarray:
         return np.asarray(_gradients(self, self.everywhere(points)))
@@ -81,12 +111,17 @@ class Density(eqx.Module):
         return np.asarray(_prior_draws(self.prior, self.batch, key))
 
 
-@quick_jit
-def _survey(density: Density, points: jax.Array) -> Survey:
+@functools.partial(quick_jit, static_argnums=2)
+def _survey(density: Density, points: jax.Array, by_event: tuple[bool, ...]) -> Survey:
     def one(x: jax.Array) -> Survey:
-        params, log_prior = density.prior.constrain(x)
-        values = density.prior.structure.by_name(params)
-        return Survey(density.likelihood.unnamed_diagnostics(params), log_prior, values)
+        (params, log_prior), product = density.prior.constrain(x), density.likelihood
+        found = [
+            x.outline(product.own(x, params), each) for x, each in zip(product.cores, by_event)
+        ]
+        outlines, diagnostics = map(list, zip(*found))
+        factors, values = product.log_factors(params), density.prior.structure.by_name(params)
+        total = sum([*(x.log_likelihood for x in outlines), *factors.values()])
+        return Survey(total, outlines, diagnostics, factors, log_prior, values)
 
     return jax.vmap(one)(points)
 

@@ -5,10 +5,37 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from numpyro import distributions as dist
 
-from .._data.params import Leaf, Structure
+from .._data.params import Leaf, Structure, default_dtype
 from .._messages import choices
+
+
+def hyperparameter_leaves(hyperparameters: Any, taken: Structure) -> dict[str, Leaf]:
+    """They are in no example, so each takes its shape from its prior."""
+    if not isinstance(hyperparameters, Mapping):
+        raise TypeError("hyperparameters must be a dict from each name to its prior.")
+    in_use = {
+        *(taken.as_tree() if taken.is_a_dict else ["params"]),
+        *(x.name for x in taken.leaves),
+    }
+    for name in hyperparameters:
+        if not isinstance(name, str) or name in in_use:
+            raise ValueError(
+                f"A hyperparameter cannot be named {name!r}. Give a name that no parameter has."
+            )
+
+    def examples() -> dict[str, Any]:
+        earlier: dict[str, Any] = {}
+        for name, entry in hyperparameters.items():
+            entry = _resolved(name, entry, dict(earlier))
+            is_law = isinstance(entry, dist.Distribution)
+            earlier[name] = jnp.ones(entry.shape()) if is_law else _array(name, entry)
+        return earlier
+
+    shapes = jax.eval_shape(examples)
+    return {n: Leaf(n, shapes[n].shape, default_dtype(shapes[n].dtype)) for n in hyperparameters}
 
 
 class Entries:
@@ -32,33 +59,39 @@ class Entries:
                 values[index] = leaf.value
                 continue
             if callable(entry) and not isinstance(entry, dist.Distribution):
-                entry = self._given_earlier(leaf, entry, values)
+                entry = _resolved(leaf.name, entry, self._earlier(values))
             if isinstance(entry, dist.Distribution):
                 values[index] = choose(leaf, _shaped(leaf, entry))
             else:
-                values[index] = _fixed(leaf, entry)
+                values[index] = leaf.convert(_array(leaf.name, entry))
         return self.structure.by_name(jax.tree.unflatten(self.structure.tree, values))
 
-    def _given_earlier(self, leaf: Leaf, function: Callable[[Any], Any], values: list[Any]) -> Any:
+    def _earlier(self, values: list[Any]) -> Any:
         earlier = jax.tree.unflatten(self.structure.tree, values)
         if isinstance(earlier, Mapping):
-            earlier = {name: value for name, value in earlier.items() if value is not None}
-        try:
-            return function(earlier)
-        except KeyError as error:
-            raise ValueError(
-                f"The prior of {leaf.name!r} asks for {error.args[0]!r}, which is not an earlier "
-                f"parameter. List it first. {choices(error.args[0], earlier)}"
-            ) from error
+            return {name: value for name, value in earlier.items() if value is not None}
+        return earlier
 
 
-def _fixed(leaf: Leaf, value: Any) -> jax.Array:
+def _resolved(name: str, entry: Any, earlier: Any) -> Any:
+    if not callable(entry) or isinstance(entry, dist.Distribution):
+        return entry
+    try:
+        return entry(earlier)
+    except KeyError as error:
+        raise ValueError(
+            f"The prior of {name!r} asks for {error.args[0]!r}, which is not an earlier "
+            f"parameter. List it first. {choices(error.args[0], earlier)}"
+        ) from error
+
+
+def _array(name: str, value: Any) -> Any:
     if not eqx.is_array_like(value):
         raise TypeError(
-            f"The prior of {leaf.name!r} is {value!r}. Give a NumPyro distribution, a fixed "
+            f"The prior of {name!r} is {value!r}. Give a NumPyro distribution, a fixed "
             "value, or a function of the earlier parameters."
         )
-    return leaf.convert(value)
+    return value
 
 
 def _shaped(leaf: Leaf, law: dist.Distribution) -> dist.Distribution:

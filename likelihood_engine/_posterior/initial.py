@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 
 from .._data.params import stack
-from .._likelihood import Diagnostics
 from .._messages import listing
+from .blame import blame
 from .density import BATCH, Density, Survey
 from .points import from_params, from_result
 
@@ -26,15 +26,13 @@ def key_numbers(key: jax.Array) -> list[int]:
     return np.asarray(jax.random.key_data(key)).tolist()
 
 
-def distance_from_usable(survey: Survey, limit: float | None) -> np.ndarray:
+def distance_from_usable(density: Density, survey: Survey) -> np.ndarray:
     """Zero for a usable point. Else it counts the failed terms, then the excess variance."""
-    d = survey.diagnostics
-    failures = np.sum(~np.isfinite(d.event_log_likelihood), axis=1) + ~np.isfinite(d.log_selection)
-    variance = np.nan_to_num(d.event_variance, posinf=0).sum(axis=1)
-    variance += np.nan_to_num(d.selection_variance, posinf=0)
-    excess = np.log(np.maximum(variance / (limit or np.inf), 1))
-    distance = COST_OF_A_FAILURE * failures + excess
-    unexplained = (distance == 0) & ~np.isfinite(d.log_likelihood)
+    distance = COST_OF_A_FAILURE * sum(~np.isfinite(x) for x in survey.factors.values())
+    for core, outline in zip(density.likelihood.cores, survey.outlines):
+        excess = outline.known_variance / (core.formula.max_variance or np.inf)
+        distance = distance + COST_OF_A_FAILURE * outline.failures + np.log(np.maximum(excess, 1))
+    unexplained = (distance == 0) & ~np.isfinite(survey.log_likelihood)
     return np.where(unexplained | ~np.isfinite(survey.log_prior), np.inf, distance)
 
 
@@ -47,7 +45,7 @@ def find_starts(
     already gives its own ``gradients``.
     """
     gradients = gradients or density.gradients
-    random, limit = np.random.default_rng(key_numbers(key)), density.likelihood.formula.max_variance
+    random = np.random.default_rng(key_numbers(key))
     points = np.zeros((0, density.prior.size), density.likelihood.dtype)
     distance, score, rough = np.zeros(0), np.zeros(0), None
     from_prior = -(-2 * chains // BATCH)
@@ -57,8 +55,8 @@ def find_starts(
             new = _offspring(points[: max(_PARENTS, np.sum(distance == 0))], new, random)
         survey = density.survey(new)
         points = np.concatenate([points, new])
-        distance = np.concatenate([distance, distance_from_usable(survey, limit)])
-        score = np.concatenate([score, survey.log_prior + survey.diagnostics.log_likelihood])
+        distance = np.concatenate([distance, distance_from_usable(density, survey)])
+        score = np.concatenate([score, survey.log_prior + survey.log_likelihood])
         best = np.lexsort((-np.nan_to_num(score, nan=-np.inf), distance))[: 4 * max(chains, BATCH)]
         points, distance, score = points[best], distance[best], score[best]
         if round_ + 1 >= from_prior and distance[chains - 1] == 0:
@@ -68,9 +66,8 @@ def find_starts(
             distance[:chains][~finite.all(axis=1)], rough = np.inf, points[:chains]
     if rough is not None:
         raise ValueError(f"No starting point has a finite gradient in {_rough(density, rough)}")
-    nearest = jax.tree.map(lambda x: x[0], density.survey(points[:1]).diagnostics)
     raise ValueError(
-        f"No starting point was found. At the best point tried, {blame(nearest, limit)}"
+        f"No starting point was found. At the best point tried, {blame(density, points[0])}"
     )
 
 
@@ -100,9 +97,8 @@ def given_starts(density: Density, initial: Any, chains: int) -> np.ndarray:
 
 def require_usable(density: Density, points: np.ndarray, gradients: Gradients) -> np.ndarray:
     survey = density.survey(points)
-    for index in np.flatnonzero(~np.isfinite(survey.diagnostics.log_likelihood)):
-        at = jax.tree.map(lambda x, index=index: x[index], survey.diagnostics)
-        reason = blame(at, density.likelihood.formula.max_variance)
+    for index in np.flatnonzero(~np.isfinite(survey.log_likelihood)):
+        reason = blame(density, points[index])
         raise ValueError(f"Chain {index} cannot start from initial. There, {reason}")
     if not np.isfinite(gradients(points)).all():
         raise ValueError(f"At initial there is no finite gradient in {_rough(density, points)}")
@@ -115,28 +111,3 @@ def _offspring(parents: np.ndarray, fresh: np.ndarray, random: np.random.Generat
     reach = 10 ** random.uniform(-2, 0, (len(fresh), 1))
     steps = random.uniform(size=reach.shape) * (plus - minus) + reach * (fresh - fresh[::-1])
     return (base + steps).astype(parents.dtype)
-
-
-def blame(d: Diagnostics, limit: float | None) -> str:
-    """Why one point is not usable, and the remedy."""
-
-    def events(which: np.ndarray) -> str:
-        return listing(d.names[index] for index in np.flatnonzero(which))
-
-    if np.isnan(d.event_log_likelihood).any():
-        where = events(np.isnan(d.event_log_likelihood))
-        return f"the model is NaN or +inf in the events {where}. Return -inf outside its support."
-    if np.isneginf(d.event_log_likelihood).any():
-        where = events(np.isneginf(d.event_log_likelihood))
-        return f"no sample has weight in the events {where}. Widen the prior, or leave them out."
-    if not np.isfinite(d.log_selection):
-        return f"the log of the selection is {d.log_selection}. Check that it covers the model."
-    if limit is None or d.variance <= limit:
-        return f"the log likelihood is {d.log_likelihood}. Check the prior and the model's scale."
-    worst = np.argsort(d.event_variance)[::-1][:3]
-    shares = ", ".join(f"{d.event_variance[i]:.3g} from event {d.names[i]!r}" for i in worst)
-    return (
-        f"the variance is {d.variance:.3g}, above the limit of {limit:g}: "
-        f"{d.selection_variance:.3g} "
-        f"from the injections, {shares}. Add samples or injections there, or raise max_variance."
-    )

@@ -7,12 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from .._arguments import whole_number
+from .._data.params import Structure
 from .._likelihood import Likelihood, core_of
+from .._messages import listing
 from .._snapshots import Snapshot, require_unchanged, unseal
 from . import points
 from .density import Density
+from .entries import hyperparameter_leaves
 from .initial import find_starts, key_numbers
 from .prior import Prior
+from .product import Product, by_name
 
 _DATA_KEY = "likelihood"
 
@@ -23,20 +27,34 @@ class Posterior:
     Like a likelihood, it is fixed when it is built, and can be pickled and copied.
 
     Args:
-        likelihood: The likelihood.
+        likelihood: A likelihood. Or a list or dict of likelihoods and of plain functions
+            ``params -> log factor``, which are multiplied. A dict's keys name them in the result.
         prior: For each parameter a NumPyro distribution, a fixed value, or a function of the
             earlier parameters that returns either. It has the parameters' own structure.
+        hyperparameters: The priors of further parameters, by name. They are sampled and stored,
+            and entries of ``prior`` may depend on them, but no model or factor sees them.
     """
 
-    def __init__(self, likelihood: Likelihood, prior: Any) -> None:
-        core = core_of(likelihood)
-        with jax.enable_x64(bool(core.dtype == jnp.float64)):
-            self._density = Density(core, Prior(core.structure, prior))
-            self._likelihood, self._prior = likelihood, Snapshot(prior)
+    def __init__(
+        self, likelihood: Any, prior: Any, *, hyperparameters: Mapping[str, Any] | None = None
+    ) -> None:
+        named, hyperparameters = by_name(likelihood), hyperparameters or {}
+        self._likelihoods = {n: x for n, x in named.items() if isinstance(x, Likelihood)}
+        with _precision_of(self._likelihoods):
+            product = Product.of(named, list(hyperparameters))
+            leaves = hyperparameter_leaves(hyperparameters, product.structure)
+            if isinstance(prior, Mapping) and (twice := [x for x in leaves if x in prior]):
+                raise ValueError(f"{listing(twice)} is in prior and hyperparameters. Keep one.")
+            whole = product.beside_hyperparameters(leaves, product.structure.as_tree())
+            entries = product.beside_hyperparameters(hyperparameters, prior)
+            self._density = Density(product, Prior(Structure.from_tree(whole), entries))
+        factors = {name: x for name, x in named.items() if name not in self._likelihoods}
+        self._functions = Snapshot((prior, factors, hyperparameters))
 
     @property
-    def likelihood(self) -> Likelihood:
-        return self._likelihood
+    def likelihood(self) -> Any:
+        """The likelihood. In a joint analysis it is a dict of them by name, without the factors."""
+        return self._likelihoods.get("", dict(self._likelihoods))
 
     @property
     def dim(self) -> int:
@@ -64,12 +82,23 @@ class Posterior:
         return jnp.asarray(find_starts(self._density, key, count)[0])
 
     def to_params(self, x: jax.Array) -> Any:
-        """The parameters at ``x``, which may have leading batch axes."""
+        """The parameters at ``x``, which may have leading batch axes.
+
+        Here and below, any hyperparameters are further entries of the parameters' dict.
+        Parameters that are no dict then stand beside them, under ``"params"``.
+        """
         return points.to_params(self._density.prior, x)
 
     def from_params(self, params: Any) -> jax.Array:
         """The inverse of ``to_params``. The parameters may have leading batch axes."""
         return points.from_params(self._density.prior, params)
+
+    def log_likelihood(self, params: Any) -> jax.Array:
+        """The sum of all the log likelihoods and factors, for one set of parameters."""
+        product = self._density.likelihood
+        if product.hyperparameters and isinstance(params, Mapping):
+            params = dict.fromkeys(product.hyperparameters) | dict(params)
+        return product.log_likelihood(params)
 
     def log_prior(self, params: Any) -> jax.Array:
         """The log prior density of the parameters themselves, with no Jacobian.
@@ -97,10 +126,14 @@ class Posterior:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._prior.sealed(self._density.prior.fingerprint, self._likelihood),)
+        return _unpickle, (self._functions.sealed(self._density.fingerprint, self._likelihoods),)
 
     def __repr__(self) -> str:
-        return f"Posterior of {', '.join(self._density.prior.places)} on a {self.likelihood!r}"
+        lead = f"Posterior of {', '.join(self._density.prior.places)} on"
+        if not self._density.likelihood.is_joint:
+            return f"{lead} a {self.likelihood!r}"
+        factors = [f"{name}: a factor" for name, _ in self._density.likelihood.factors]
+        return "\n".join([lead, *(f"{n}: {x!r}" for n, x in self._likelihoods.items()), *factors])
 
 
 def density_of(posterior: Posterior) -> Density:
@@ -110,9 +143,14 @@ def density_of(posterior: Posterior) -> Density:
     return posterior._density  # noqa: SLF001
 
 
+def _precision_of(likelihoods: Mapping[str, Likelihood]) -> Any:
+    return jax.enable_x64(bool(core_of(next(iter(likelihoods.values()))).dtype == jnp.float64))
+
+
 def _unpickle(sealed: dict[str, Any]) -> Posterior:
-    with jax.enable_x64(bool(core_of(sealed["rest"]).dtype == jnp.float64)):
-        prior, likelihood = unseal(sealed, "posterior")
-    built = Posterior(likelihood, prior)
-    require_unchanged(sealed, density_of(built).prior.fingerprint, "posterior")
+    with _precision_of(sealed["rest"]):
+        (prior, factors, hyperparameters), likelihoods = unseal(sealed, "posterior")
+    given = likelihoods.get("", likelihoods | factors)
+    built = Posterior(given, prior, hyperparameters=hyperparameters)
+    require_unchanged(sealed, density_of(built).fingerprint, "posterior")
     return built

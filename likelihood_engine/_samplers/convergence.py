@@ -9,6 +9,7 @@ import xarray as xr
 from arviz_stats.base import array_stats
 
 from .._messages import listing
+from .._result_file import parts_of
 
 MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.01
 _MOST_VARIANCE, _NEAR_LIMIT, _MOST_NEAR_LIMIT = 1.0, 0.9, 0.1
@@ -135,8 +136,14 @@ def concerns(result: xr.DataTree, rows: list[Row]) -> list[str]:
             f"{share:.1%} of the draws diverged. List parameters that set an edge in hard_edges, "
             "taper the variance limit, or raise target_accept."
         )
-    variance = np.asarray(stats["likelihood_variance"])
-    limit = json.loads(result.attrs["settings"])["max_variance"]
+    for part in parts_of(result):
+        variance = np.asarray(stats[part.variable("likelihood_variance")])
+        found += map(part.says, _of_variance(variance, part.settings["max_variance"]))
+    return found
+
+
+def _of_variance(variance: np.ndarray, limit: float | None) -> list[str]:
+    found = []
     if limit is None and (share := float(np.mean(variance > _MOST_VARIANCE))) > _MOST_NEAR_LIMIT:
         found.append(
             f"The likelihood's variance exceeds {_MOST_VARIANCE:g} in {share:.0%} of the draws, so "

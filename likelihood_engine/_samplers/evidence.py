@@ -151,7 +151,7 @@ def _effective(chains: np.ndarray) -> float:
 
 def _prior_share(density: Density, key: jax.Array) -> tuple[dict[str, float], int]:
     """By the particle sampler's first stages, which find it however small it is."""
-    if density.likelihood.formula.max_variance is None:
+    if not density.likelihood.has_a_limit:
         return {"prior_share_kept": 1.0, "prior_share_error": 0.0}, 0
     ensemble = Ensemble(SMC().particles)
     while not _distributed.ask(

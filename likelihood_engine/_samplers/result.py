@@ -9,8 +9,9 @@ import numpy as np
 import xarray as xr
 
 from .. import __version__
-from .._posterior import Density
-from .._result_file import FORMAT_VERSION
+from .._likelihood import Core, pointwise
+from .._posterior import Density, Survey
+from .._result_file import FORMAT_VERSION, Part, parts_in
 from .sampler import Arrays
 
 _MOST_POINTWISE = 10**8
@@ -21,11 +22,8 @@ def require_storable_names(density: Density) -> None:
     for leaf in density.prior.structure.leaves:
         if leaf.name in _DRAWS or "/" in leaf.name:
             raise ValueError(f"A result cannot hold a parameter named {leaf.name!r}. Rename it.")
-
-
-def rate_name(density: Density) -> str:
-    taken = any(leaf.name == "rate" for leaf in density.prior.structure.leaves)
-    return "marginalised_rate" if taken else "rate"
+    for name in set(density.likelihood.names) & set(_DRAWS):
+        raise ValueError(f"A result cannot hold a likelihood named {name!r}. Rename it.")
 
 
 def build_result(
@@ -33,26 +31,23 @@ def build_result(
 ) -> xr.DataTree:
     """``record`` holds the kept iterations, as ``(draws, chains, ...)`` arrays."""
     draws, chains, size = record["position"].shape
-    names, formula = density.likelihood.names, density.likelihood.formula
-    by_event = draws * chains * len(names) <= _MOST_POINTWISE
-    parts = []
+    parts = list(zip(parts_in(density.likelihood.settings()), density.likelihood.cores))
+    by_event = [draws * chains * core.formula.events <= _MOST_POINTWISE for _, core in parts]
     distinct, repeats = np.unique(record["position"].reshape(-1, size), axis=0, return_inverse=True)
-    for d, _, values in density.surveys(distinct):
-        stats = {"total_log_likelihood": d.log_likelihood, "likelihood_variance": d.variance}
-        pointwise = d.event_log_likelihood - d.log_selection[:, None] if by_event else None
-        parts.append((values, stats | {"log_selection": d.log_selection}, pointwise))
-    values, stats, pointwise = jax.tree.map(lambda *x: np.concatenate(x)[repeats], *parts)
+    batches = [_stored(x, parts, by_event) for x in density.surveys(distinct, by_event)]
+    values, stats, terms = jax.tree.map(lambda *x: np.concatenate(x)[repeats], *batches)
 
     sampled = {name: values[name] for name in density.prior.places}
     for name, value in values.items():
         if name not in sampled and (value != value[0]).any():
             sampled[name] = value  # It is a function of the others.
     fixed = {name: value[0] for name, value in values.items() if name not in sampled}
-    if formula.has_selection and not formula.poisson:
-        counts = np.random.default_rng(seed).gamma(len(names), size=draws * chains)
-        found = density.likelihood.catalogue.injections
-        exposure = np.exp(stats["log_selection"].astype(np.float64)) * (found.time if found else 1)
-        sampled[rate_name(density)] = counts / (exposure * _rate_volume(density, values))
+    random = np.random.default_rng(seed)
+    for part, core in parts:
+        # With an event_term, the number of events that are of the population is not known.
+        if core.formula.has_selection and not core.formula.poisson and not core.formula.event_term:
+            name = part.variable("marginalised_rate" if part.variable("rate") in values else "rate")
+            sampled[name] = _rate(core, stats[part.variable("log_selection")], values, random)
 
     def by_chain(flat: np.ndarray) -> np.ndarray:
         return flat.reshape(draws, chains, *flat.shape[1:]).swapaxes(0, 1)
@@ -64,21 +59,39 @@ def build_result(
         "posterior": _dataset({k: by_chain(x) for k, x in sampled.items()}, _DRAWS, coords),
         "sample_stats": _dataset({k: by_chain(x) for k, x in stats.items()}, _DRAWS, coords),
     }
-    if by_event:
-        variables = {"events": ((*_DRAWS, "event"), by_chain(pointwise))}
-        groups["log_likelihood"] = xr.Dataset(variables, coords | {"event": list(names)})
+    if kept := [(part, core) for part, core in parts if part.name in terms]:
+        variables = {
+            x.pointwise: ((*_DRAWS, x.dimension), by_chain(terms[x.name])) for x, _ in kept
+        }
+        events = {part.dimension: list(core.names) for part, core in kept}
+        groups["log_likelihood"] = xr.Dataset(variables, coords | events)
     if fixed:
         groups["constant_data"] = _dataset(fixed, (), {})
     return xr.DataTree.from_dict(groups)
 
 
-def _rate_volume(density: Density, values: Arrays) -> Any:
-    """What a model's optional ``rate_volume(params)`` divides the rate by."""
-    volume, structure = density.likelihood.host.rate_volume, density.prior.structure
-    if volume is None:
-        return 1.0
-    flat = jax.vmap(lambda one: volume(*structure.flatten(structure.from_names(one))))
-    return np.asarray(jax.jit(flat)(values))
+def _stored(survey: Survey, parts: list[tuple[Part, Core]], by_event: list[bool]) -> Any:
+    """The parameters, the statistics, and each likelihood's terms by event."""
+    stats = {f"log_factor_{name}": value for name, value in survey.factors.items()}
+    terms = {}
+    for (part, _), outline, d, is_kept in zip(parts, survey.outlines, survey.diagnostics, by_event):
+        stats[part.variable("total_log_likelihood")] = outline.log_likelihood
+        stats[part.variable("likelihood_variance")] = outline.variance
+        stats[part.variable("log_selection")] = outline.log_selection
+        terms |= {part.name: pointwise(d)} if is_kept else {}
+    stats["total_log_likelihood"] = survey.log_likelihood
+    stats["likelihood_variance"] = sum(outline.variance for outline in survey.outlines)
+    return survey.values, stats, terms
+
+
+def _rate(core: Core, log_xi: np.ndarray, values: Arrays, random: np.random.Generator) -> Any:
+    """Draws of the marginalised rate, over a model's optional ``rate_volume(params)``."""
+    found, volume, structure = core.catalogue.injections, core.host.rate_volume, core.structure
+    exposure = np.exp(log_xi.astype(np.float64)) * (found.time if found else 1)
+    if volume is not None:
+        flat = jax.vmap(lambda one: volume(*structure.flatten(structure.from_names(one))))
+        exposure = exposure * np.asarray(jax.jit(flat)(values))
+    return random.gamma(core.formula.events, size=len(log_xi)) / exposure
 
 
 def _dataset(arrays: Arrays, leading: tuple[str, ...], coords: Arrays) -> xr.Dataset:

@@ -93,7 +93,7 @@ def sample(
         settings["whether initial is given"] = initial is not None
         *keys, for_rate = jax.random.split(key, 4)
         method, starts = _method(density.with_probits(), chosen, edges, initial, chains, keys)
-    asked = {"draws": draws, "the prior": density.prior.fingerprint, "overwrite": overwrite}
+    asked = {"draws": draws, "the prior": density.fingerprint, "overwrite": overwrite}
     _distributed.require_agreement(settings | asked | {"whether there is an output": bool(output)})
 
     folder = Folder(output, overwrite) if output else None
@@ -118,7 +118,7 @@ def sample(
         saver, show = Saver(folder, checkpoint_seconds), progress and _distributed.is_leader()
         kept, found = method.finish(run, chains, draws, saver, show)
 
-        settings |= density.likelihood.formula.settings
+        settings |= density.likelihood.settings()
         notes = {**(attrs or {}), "settings": json.dumps(settings), "sampling_time": run.seconds}
         if folder:
             notes["data"] = json.dumps({n: x for n, x in facts.items() if is_about_the_data(n)})
@@ -167,15 +167,22 @@ def _method(
 
 
 def _probes(density: Density, points: np.ndarray, initial: np.ndarray | None) -> Arrays:
-    survey = density.survey(points)
-    return {
+    product = density.likelihood
+    survey = density.survey(points, [not core.has_rows for core in product.cores])
+    probes = {
         "points": points,
         **({} if initial is None else {"initial": initial}),
         **{f"the prior of {name!r}": value for name, value in survey.values.items()},
         "the prior": survey.log_prior,
-        "the model": survey.diagnostics.event_log_likelihood[:4],
-        "the model or the selection": survey.diagnostics.log_selection,
+        **{f"the factor {name!r}": value for name, value in survey.factors.items()},
     }
+    for name, outline, d in zip(product.names, survey.outlines, survey.diagnostics):
+        own = {"the model": d.event_log_likelihood[:4]} if d else {}
+        own["the model or the selection"] = outline.log_selection
+        own["the event_term" if d else "the model"] = outline.unlimited
+        own["the selection's variance"] = outline.variance
+        probes |= {product.label(name)(what): x for what, x in own.items()}
+    return probes
 
 
 def _require_the_same_run(

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from .._data.catalogue import LOG_REF_PRIOR
-from .._data.events import Events
+from .._data.catalogue import Kind
+from .._data.events import Events, Rows
 from .._data.params import Flat
-from .._data.tables import BARE
+from .._data.tables import BARE, Columns
 from .._likelihood import Core
 
 _TABLES, _SAMPLES_OF_A_TABLE = 16, 8
@@ -25,47 +25,86 @@ class Disagreement(NamedTuple):
 
 
 def disagreement(core: Core, parameter_sets: list[Any]) -> Disagreement | None:
-    """The first difference in value or gradient, beyond rounding.
+    """The first difference in value or gradient, beyond rounding."""
+    plan, counts = core.host.plan, core.catalogue.counts
+    if len({*plan.loops}) == 1 and core.host.models[0] is core.host.models[1]:
+        return _in_one_loop(core, 0, range(len(counts)), parameter_sets)
+    ranges = [range(len(core.catalogue.groups[0].normalisers)), range(len(counts) - 1, len(counts))]
+    found = (_in_one_loop(core, i, ranges[i], parameter_sets) for i in range(len(plan.loops)))
+    return next(filter(None, found), None)
 
-    The samples go through the same compiled loop as in the run. Each is an event by itself, which
-    shows its own log weight and gives its gradient full weight, however unlikely it is. One more
-    event has them all, which tests the sums.
+
+def _in_one_loop(
+    core: Core, loop: int, tables: range, parameter_sets: list[Any]
+) -> Disagreement | None:
+    """The samples go through the same compiled loop as in the run.
+
+    Each is an event by itself, which shows its own log weight and gives its gradient full weight,
+    however unlikely it is. One more event has them all, which tests the sums.
     """
-    table, places = _some_samples(core)
-    prior = table.pop(LOG_REF_PRIOR)
-    groups = [*(slice(row, row + 1) for row in range(len(prior))), slice(None)]
-    tables = [{name: values[rows] for name, values in table.items()} for rows in groups]
-    events = Events([x.get(BARE, x) for x in tables], log_ref_prior=[prior[x] for x in groups])
-    engine, plain = core.on(events, same_loop=True), _Plain(core, table, prior)
+    task = core.host.plan.tasks[loop]
+    table, prior, places = _some_samples(core, loop, tables)
+    events, together = _as_events(task.groups.kind, table, prior)
+    engine, plain = core.on(events, loop_of=loop), _Plain(core, loop, table, prior)
+    has_rows = task.groups.is_plain_sum
     for params in parameter_sets:
         flat = jax.device_get(core.structure.flatten(params))
-        *by_both_passes, gradient = engine.event_terms(params)
-        for log_z in by_both_passes:
+        *by_both_passes, gradient = engine.log_sums(params)
+        for log_z in (x if has_rows else x[:-1] for x in by_both_passes):
             values, gradients = plain.terms(flat, log_z[:-1])
             with np.errstate(all="ignore"):
-                expected = np.append(values, logsumexp(values) - np.log(len(values)))
+                mean = logsumexp(values[together]) - np.log(len(together))
+                expected = np.append(values, values.sum() if has_rows else mean)
             if (differs := _differ(log_z, expected)).any():
                 row = int(np.argmax(differs))
-                where = [*places, "The mean weight of some samples"][row]
+                where = [*places, "Over some samples together"][row]
                 found = f"the engine's log weight is {log_z[row]:.9g}"
                 return Disagreement(f"{where}: {found} and the model's {expected[row]:.9g}", params)
-        if message := plain.gradient_fault(flat, values, gradients, gradient):
+        weights = np.ones(len(values))
+        if not has_rows and np.isfinite(values[together].max()):
+            weights[together] += softmax(values[together])
+        is_comparable = not has_rows or np.isfinite(values).all()
+        if is_comparable and (
+            message := plain.gradient_fault(flat, values, weights, gradients, gradient)
+        ):
             return Disagreement(message, params)
     return None
 
 
-def _some_samples(core: Core) -> tuple[dict[Any, np.ndarray], list[str]]:
-    """Samples from tables spread over the catalogue, and how a message names each."""
-    catalogue, example = core.catalogue, core.catalogue.read(0, 0, 1)
-    rows, places = [], []
-    for table in np.unique(np.linspace(0, len(catalogue.counts) - 1, _TABLES).astype(int)).tolist():
-        last = catalogue.counts[table] - 1
-        for row in np.unique(np.linspace(0, last, _SAMPLES_OF_A_TABLE).astype(int)).tolist():
-            # The injections may lack columns that the model names and does not use.
+def _as_events(kind: Kind, table: Columns, prior: np.ndarray) -> tuple[Events | Rows, np.ndarray]:
+    """Events of the same kind as the run's, and the samples that the last one has."""
+    if kind.is_plain_sum:
+        return Rows(table.get(BARE, table)), np.arange(len(prior))
+    data = {name: table[name] for name in table if name in kind.by_group}
+    alike = [(x == x[:1]).reshape(len(x), -1).all(axis=1) for x in data.values()]
+    together = np.flatnonzero(np.all([np.ones(len(prior), bool), *alike], axis=0))
+    groups = [*np.arange(len(prior))[:, None], together]
+    tables = [{n: x[rows] for n, x in table.items() if n not in data} for rows in groups]
+    return Events(
+        [x.get(BARE, x) for x in tables],
+        log_ref_prior=[prior[rows] for rows in groups],
+        log_weights=[np.zeros(len(rows)) for rows in groups] if kind.is_weighted else None,
+        event_data={n: np.concatenate([x, x[:1]]) for n, x in data.items()} or None,
+    ), together
+
+
+def _some_samples(core: Core, loop: int, tables: range) -> tuple[Columns, np.ndarray, list[str]]:
+    """Samples from tables spread over the catalogue, their prior, and how a message names each."""
+    catalogue, task = core.catalogue, core.host.plan.tasks[loop]
+    # The injections may lack columns that the model names and does not use.
+    named = catalogue.groups[0].example() | task.groups.example()
+    example = {name: named[name] for name in task.model.columns}
+    rows, priors, places = [], [], []
+    for table in np.unique(np.linspace(tables[0], tables[-1], _TABLES).astype(int)).tolist():
+        (groups, index), last = catalogue.locate(table), catalogue.counts[table] - 1
+        count = _SAMPLES_OF_A_TABLE * (_TABLES if len(tables) == 1 else 1)
+        for row in np.unique(np.linspace(0, last, count).astype(int)).tolist():
             own = catalogue.read(table, row, row + 1)
-            rows.append(example | {name: own[name] for name in [LOG_REF_PRIOR, *core.columns]})
+            rows.append(example | {name: own[name] for name in task.model.used_columns})
+            priors.append(groups.source.read(index, row, row + 1).log_ref_prior[0])
             places.append(f"{catalogue.owner(table)}, sample {row}")
-    return {name: np.concatenate([row[name] for row in rows]) for name in example}, places
+    columns = {name: np.concatenate([row[name] for row in rows]) for name in example}
+    return columns, np.array(priors), places
 
 
 def _differ(ours: np.ndarray, plain: np.ndarray) -> np.ndarray:
@@ -80,8 +119,12 @@ class _Plain:
     ``jit`` itself is sometimes the one that is wrong, so a difference is confirmed another way.
     """
 
-    def __init__(self, core: Core, table: dict[str, np.ndarray], prior: np.ndarray) -> None:
-        shapes, model, self._structure = core.catalogue.shapes(), core.host.model, core.structure
+    def __init__(self, core: Core, loop: int, table: Columns, prior: np.ndarray) -> None:
+        traced, model = core.host.plan.tasks[loop].model, core.host.models[loop]
+        shapes, self._structure = (
+            dict(zip(traced.columns, traced.function.inputs[3:])),
+            core.structure,
+        )
         columns = {name: values.astype(shapes[name].dtype) for name, values in table.items()}
         self._samples = columns, prior.astype(core.dtype)
 
@@ -107,13 +150,18 @@ class _Plain:
         return values, gradients
 
     def gradient_fault(
-        self, flat: Flat, values: np.ndarray, gradients: np.ndarray, ours: np.ndarray
+        self,
+        flat: Flat,
+        values: np.ndarray,
+        weights: np.ndarray,
+        gradients: np.ndarray,
+        ours: np.ndarray,
     ) -> str | None:
         """Where the model's own gradient is NaN, there is nothing to compare."""
         if not (values < np.inf).all() or not np.isfinite(values).any():
             return None
         live = values > -np.inf
-        weights = 1 + softmax(values[live])
+        weights = weights[live]
 
         def compare(gradients: np.ndarray, ours: Any) -> tuple[Any, Any]:
             with np.errstate(all="ignore"):

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from .._likelihood import Core, Diagnostics, Outline, added_terms, pointwise
 from .._messages import byte_size, listing
 from .._posterior import Density, Posterior, Survey, density_of, find_starts
+from .._result_file import Part
 from .._samplers.metropolis import edge_coordinates
 from ._agreement import disagreement
 
@@ -51,60 +53,83 @@ def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = (
     density = density_of(posterior)
     known = edge_coordinates(density.prior, hard_edges)
     draws = np.concatenate([density.prior_draws(k) for k in jax.random.split(key, _PRIOR_BATCHES)])
-    survey = density.survey(draws)
-    findings = [Finding("ok", repr(posterior.likelihood))]
-    findings += [
-        *_faults(density, draws, survey),
-        *_support(survey),
-        *_variance(density, survey),
-    ]
+    product, findings = density.likelihood, list[Finding]()
+    survey = density.survey(draws, [not core.has_rows for core in product.cores])
+    likelihoods = posterior.likelihood if product.is_joint else {"": posterior.likelihood}
+    for index, (name, core) in enumerate(zip(product.names, product.cores)):
+        outline, d = survey.outlines[index], survey.diagnostics[index]
+        own = [Finding("ok", repr(likelihoods[name])), _faults(density, index, draws, survey)]
+        own += [_support(outline, d), *_variance(core, outline, d)]
+        findings += [_named(name, finding) for finding in own]
+    findings += _factors(survey)
     try:
         starts = find_starts(density, key, _POINTS)[0]
     except ValueError as error:
         message, _, remedy = str(error).rpartition(". ")
         stop = Finding("stop", message + ".", remedy)
-        return Check((*findings, _agreement(density, draws[:_POINTS]), stop))
-    findings.append(_agreement(density, np.concatenate([starts[:2], draws[:2]])))
+        return Check((*findings, *_agreements(density, draws[:_POINTS]), stop))
+    findings += _agreements(density, np.concatenate([starts[:2], draws[:2]]))
     steps = _STEP * np.minimum(np.subtract(*np.nanquantile(draws, [0.84, 0.16], axis=0)) / 2, 2)
     return Check((*findings, _edges(density, starts, steps, known), _speed(density, starts)))
 
 
-def _agreement(density: Density, points: np.ndarray) -> Finding:
-    core = density.likelihood
-    sets = [jax.device_get(density.prior.constrain(x)[0]) for x in points]
+def _named(name: str, finding: Finding) -> Finding:
+    return finding._replace(message=Part(name, {}).says(finding.message))
+
+
+def _agreements(density: Density, points: np.ndarray) -> Iterator[Finding]:
+    product, sets = (
+        density.likelihood,
+        [jax.device_get(density.prior.constrain(x)[0]) for x in points],
+    )
+    for name, core in zip(product.names, product.cores):
+        yield _named(name, _agreement(core, [product.own(core, params) for params in sets]))
+
+
+def _agreement(core: Core, sets: list[Any]) -> Finding:
     if (found := disagreement(core, sets)) is None:
         message = "The engine agrees with the plain model on real samples, in value and gradient."
         return Finding("ok", message)
     remedy = "If the model, or an array that it uses, has changed, build the likelihood again."
-    if core.host.kernel != "portable":
+    if core.host.plan.kernel != "portable":
         remedy += ' Otherwise set kernel="portable" (in a config, under [compute]), and report it.'
     at = _values(core.structure.by_name(found.params))
     return Finding("stop", f"{found.message}, for {at}.", remedy)
 
 
-def _faults(density: Density, draws: np.ndarray, survey: Survey) -> Iterator[Finding]:
-    faulty = np.isnan(survey.diagnostics.log_likelihood) & np.isfinite(survey.log_prior)
+def _faults(density: Density, index: int, draws: np.ndarray, survey: Survey) -> Finding:
+    faulty = np.isnan(survey.outlines[index].log_likelihood) & np.isfinite(survey.log_prior)
     if not faulty.any():
-        yield Finding("ok", f"The model is never NaN or +inf in {len(draws)} draws from the prior.")
-        return
-    first, catalogue = np.argmax(faulty), density.likelihood.catalogue
-    logs = density.likelihood.log_weights(density.prior.constrain(draws[first])[0])
-    where = "The selection function is NaN or +inf"
+        return Finding(
+            "ok", f"The model is never NaN or +inf in {len(draws)} draws from the prior."
+        )
+    first, core = np.argmax(faulty), density.likelihood.cores[index]
+    logs = core.log_weights(density.likelihood.own(core, density.prior.constrain(draws[first])[0]))
+    catalogue, d = core.catalogue, survey.diagnostics[index]
+    where = "The selection function is NaN or +inf, or its variance is negative"
     if (bad := np.flatnonzero(~(logs < np.inf))).size:
         ends = np.cumsum(catalogue.counts)
         table = int(np.searchsorted(ends, bad[0], side="right"))
         row = int(bad[0] - ends[table] + catalogue.counts[table])
-        values = {
-            n or "value": x[0]
-            for n, x in catalogue.read(table, row, row + 1).items()
-            if n is not None
-        }
+        values = {n or "value": x[0] for n, x in catalogue.read(table, row, row + 1).items()}
         where = f"{catalogue.owner(table)}: the model is {logs[bad[0]]} at sample {row}"
         where += f" ({_values(values)})"
-    yield Finding(
+    elif d and d.log_selection[first] < np.inf and np.isnan(terms := added_terms(d)[first]).any():
+        where = f"{catalogue.owner(int(np.argmax(np.isnan(terms))))}: the event_term is NaN or +inf"
+    return _fault(where, faulty, survey)
+
+
+def _factors(survey: Survey) -> Iterator[Finding]:
+    for name, values in survey.factors.items():
+        if (faulty := np.isnan(values) & np.isfinite(survey.log_prior)).any():
+            yield _fault(f"The factor {name!r} is NaN or +inf", faulty, survey)
+
+
+def _fault(where: str, faulty: np.ndarray, survey: Survey) -> Finding:
+    at = _values({name: x[np.argmax(faulty)] for name, x in survey.values.items()})
+    return Finding(
         "stop",
-        f"{where}, for {_values({n: x[first] for n, x in survey.values.items()})}. "
-        f"{faulty.mean():.0%} of the prior has such a fault.",
+        f"{where}, for {at}. {faulty.mean():.0%} of the prior has such a fault.",
         "Return -inf outside the model's support, or leave those parameters out of the prior.",
     )
 
@@ -116,31 +141,37 @@ def _values(named: dict[str, Any]) -> str:
     )
 
 
-def _support(survey: Survey) -> Iterator[Finding]:
-    d = survey.diagnostics
-    empty = np.isneginf(d.event_log_likelihood).mean(axis=0)
-    if rare := [d.names[i] for i in np.flatnonzero(empty > 0.95)]:
-        yield Finding(
+def _support(outline: Outline, d: Diagnostics | None) -> Finding:
+    if d is None:
+        alive = np.mean(outline.failures == 0)
+        message = f"Every row has support at once in {alive:.0%} of the prior."
+        remedy = "Check the rows' units, or widen the prior."
+        return Finding("ok", message) if alive >= 0.05 else Finding("warning", message, remedy)
+    empty = np.isneginf(added_terms(d))
+    if rare := [d.names[i] for i in np.flatnonzero(empty.mean(axis=0) > 0.95)]:
+        return Finding(
             "warning",
             f"These events have no support in over 95% of the prior: {listing(rare)}.",
             "Check their units and frame, widen the prior, or leave them out.",
         )
-    else:
-        alive = 1 - np.isneginf(d.event_log_likelihood).any(axis=1).mean()
-        yield Finding("ok", f"Every event has support at once in {alive:.0%} of the prior.")
+    alive = 1 - empty.any(axis=1).mean()
+    return Finding("ok", f"Every event has support at once in {alive:.0%} of the prior.")
 
 
-def _variance(density: Density, survey: Survey) -> Iterator[Finding]:
-    d, limit = survey.diagnostics, density.likelihood.formula.max_variance
-    finite = np.flatnonzero(np.isfinite(d.variance) & (d.variance > 0))
-    passing = np.mean(d.variance <= (limit or 1))
+def _variance(core: Core, outline: Outline, d: Diagnostics | None) -> Iterator[Finding]:
+    limit, variance = core.formula.max_variance, outline.variance
+    finite = np.flatnonzero(np.isfinite(variance) & (variance > 0))
+    if core.formula.is_exact and not finite.size:
+        yield Finding("ok", "The sums are exact, so there is no Monte Carlo variance.")
+        return
+    passing = np.mean(variance <= (limit or 1))
     bound = f"the limit of {limit:g}" if limit else "1 (there is no limit)"
     message = f"The variance is within {bound} in {passing:.0%} of the prior."
-    if finite.size:
+    if finite.size and d is not None and not core.formula.is_exact:
         # The most probable draws say most about the region that the sampler will visit.
-        fit = d.event_log_likelihood.sum(axis=1) - len(d.names) * d.log_selection
-        best = finite[np.argsort(-fit[finite])[:16]]
-        shares = np.mean(d.event_variance[best] / d.variance[best, None], axis=0)
+        with np.errstate(invalid="ignore"):
+            best = finite[np.argsort(-pointwise(d).sum(axis=1)[finite])[:16]]
+        shares = np.mean(d.event_variance[best] / variance[best, None], axis=0)
         worst = ", ".join(
             f"{shares[i]:.0%} from event {d.names[i]!r}" for i in np.argsort(-shares)[:3]
         )
@@ -160,7 +191,8 @@ def _edges(
     density: Density, starts: np.ndarray, steps: np.ndarray, known: tuple[int, ...]
 ) -> Finding:
     """Compare the change over a step with the integral of the gradient, so curvature cancels."""
-    places, limit = density.prior.places, density.likelihood.formula.max_variance or np.inf
+    places = density.prior.places
+    limits = np.array([[x.formula.max_variance or np.inf] for x in density.likelihood.cores])
     suspects = []
     for name, place in places.items():
         for coordinate in range(density.prior.size)[place][:_ELEMENTS_PER_PARAMETER]:
@@ -168,15 +200,17 @@ def _edges(
             line = np.repeat(starts[None], 5, axis=0)
             line[..., coordinate] += np.linspace(0, 1, 5)[:, None] * step
             survey = density.survey(line.reshape(-1, density.prior.size))
-            values = (survey.log_prior + survey.diagnostics.log_likelihood).reshape(5, -1)
-            variance = survey.diagnostics.variance.reshape(5, -1)
+            values = (survey.log_prior + survey.log_likelihood).reshape(5, -1)
+            variance = np.array([outline.variance for outline in survey.outlines])
             gradients = (
                 np.array([density.gradients(points)[:, coordinate] for points in line]) * step
             )
             fine, coarse = np.array([[1, 4, 2, 4, 1], [2, 0, 8, 0, 2]]) @ gradients / 12
             miss = np.abs(values[-1] - values[0] - fine)
             allowed = 0.02 + 0.02 * np.abs(fine) + 3 * np.abs(fine - coarse)
-            at_the_limit = ((variance > limit) & (variance < np.inf)).any(axis=0)
+            at_the_limit = (
+                ((variance > limits) & (variance < np.inf)).reshape(-1, len(starts)).any(axis=0)
+            )
             wall = np.isneginf(values[-1])
             if coordinate not in known and (~at_the_limit & (wall | (miss > allowed))).any():
                 suspects.append(name)

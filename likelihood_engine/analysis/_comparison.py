@@ -1,6 +1,5 @@
 """Runs of different models on the same data, side by side."""
 
-import json
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from .._messages import listing
+from .._result_file import Part, parts_of
 from .._samplers import convergence
 from .._samplers.evidence import Evidence
 from ._loo import leave_one_out
@@ -27,7 +27,7 @@ def require_the_same_data(facts: Mapping[str, Mapping[str, Any]]) -> None:
     """Each run has checksums only of the columns that its model reads, so those in common count."""
     first: dict[str, tuple[str, Any]] = {}
     for run, own in facts.items():
-        for fact, value in own.items():
+        for fact, value in ({"the events' data sets": []} | dict(own)).items():
             other, expected = first.setdefault(fact, (run, value))
             if value != expected:
                 raise ValueError(
@@ -38,9 +38,9 @@ def require_the_same_data(facts: Mapping[str, Mapping[str, Any]]) -> None:
 
 def comparison(runs: list[Run]) -> str:
     """A table, best first, and what to know before trusting it."""
-    scores = {run.name: leave_one_out(run.result) for run in runs}
+    scores = {run.name: _scores(run.result) for run in runs}
     known = {run.name: run.evidence for run in runs if run.evidence}
-    forms = {json.loads(run.result.attrs["settings"])["poisson"] for run in runs}
+    forms = {tuple(part.settings["poisson"] for part in _in_order(run.result)) for run in runs}
     favoured = max(known, key=lambda name: known[name].log_evidence, default=None)
     totals = {name: float(x[0].sum()) for name, x in scores.items() if x is not None}
     best = scores[max(totals, key=totals.__getitem__)] if totals else None
@@ -73,6 +73,16 @@ def comparison(runs: list[Run]) -> str:
             "evidence leaves out the number of events. Run all in one form."
         ]
     return "\n".join([*lines, *(f"WARNING: {note}" for note in notes)])
+
+
+def _in_order(result: xr.DataTree) -> list[Part]:
+    return sorted(parts_of(result), key=lambda part: part.name)
+
+
+def _scores(result: xr.DataTree) -> np.ndarray | None:
+    """Of the events of all its likelihoods."""
+    scores = [x for part in _in_order(result) if (x := leave_one_out(result, part)) is not None]
+    return np.concatenate(scores, axis=1) if len(scores) == len(parts_of(result)) else None
 
 
 def _kept(evidence: Evidence) -> str:
@@ -109,7 +119,8 @@ def _run_notes(runs: list[Run], scores: Mapping[str, np.ndarray | None]) -> list
         if (score := scores[name]) is None:
             notes += [f"{name} has too few draws or too many events for leave-one-out scores."]
         elif (heavy := score[1] > convergence.MOST_PARETO_K).any():
-            events = listing(np.asarray(result["log_likelihood"]["event"])[heavy].tolist())
+            names = [result["log_likelihood"][x.dimension].values for x in _in_order(result)]
+            events = listing(np.concatenate(names)[heavy].tolist())
             notes += [
                 f"{name}: the leave-one-out scores of {events} are unreliable (Pareto k above "
                 f"{convergence.MOST_PARETO_K}). Refit without them."

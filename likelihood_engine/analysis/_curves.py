@@ -15,8 +15,8 @@ from scipy.stats import qmc
 from .._data import Events
 from .._data.tables import BARE, Columns, describe
 from .._likelihood import Likelihood, core_of
-from .._messages import choices
-from ._draws import diagnostics_of, parameter_draws, used_columns
+from .._messages import choices, listing
+from ._draws import NotApplicable, diagnostics_of, parameter_draws, require_events, used_columns
 
 _GRID, _QUADRATURE_POINTS, _BINS, _ROUGH_DRAWS = 100, 1024, 16, 16
 
@@ -33,10 +33,6 @@ class Curve(NamedTuple):
         )
 
 
-class NoCurves(ValueError):
-    pass
-
-
 def population_curves(
     likelihood: Likelihood,
     result: xr.DataTree,
@@ -49,7 +45,17 @@ def population_curves(
     Each column is drawn and integrated over its entry in ``ranges``, or else over the range of
     the samples and injections. Population outside those ranges is left out.
     """
+    require_events(likelihood, "A population curve")
+    core = core_of(likelihood)
+    if own := [name for name in core.columns if name in core.catalogue.groups[0].data]:
+        raise NotApplicable(
+            f"There are no population curves, as each event has its own {listing(own)}."
+        )
     columns, ranges = used_columns(likelihood), ranges or {}
+    if lacking := [name for name in core.columns if name not in columns]:
+        raise NotApplicable(
+            f"There are no population curves, as the injections lack {listing(lacking)}."
+        )
     for name in ranges:
         if name not in columns:
             raise ValueError(
@@ -57,11 +63,11 @@ def population_curves(
             )
     for name, values in columns.items():
         if values.ndim > 1 or values.dtype.kind != "f" or np.ptp(values) == 0:
-            raise NoCurves(
+            raise NotApplicable(
                 f"Curves need continuous scalar columns, and {describe(name)} is not one."
             )
     if not columns:
-        raise NoCurves("Curves need a model that uses a column.")
+        raise NotApplicable("Curves need a model that uses a column.")
     edges = {name: _bin_edges(values, ranges.get(name)) for name, values in columns.items()}
     grids = {name: _spread((np.arange(_GRID) + 0.5) / _GRID, x)[0] for name, x in edges.items()}
     sets = parameter_draws(likelihood, result, draws)
@@ -80,7 +86,7 @@ def _integrate(
     points = {name: _spread(u, edges[name]) for name, u in zip(grids, unit)}
     # The model may name columns that do not affect it.
     example = core_of(likelihood).catalogue.read(0, 0, 1)
-    table = {name: np.repeat(x, count, axis=0) for name, x in example.items() if name is not None}
+    table = {name: np.repeat(x, count, axis=0) for name, x in example.items()}
     table |= {name: values for name, (values, _) in points.items()}
     tables, priors = [], []
     for name, grid in grids.items():

@@ -47,19 +47,35 @@ def diagnostics_of(core: Core, points: list[Any]) -> Diagnostics:
 
 
 def used_columns(likelihood: Likelihood) -> dict[str, np.ndarray]:
-    """The columns that the model uses: all events in order, then the injections."""
-    catalogue, names = core_of(likelihood).catalogue, core_of(likelihood).columns
+    """The columns that the model uses: all events in order, then the injections.
+
+    One that injections with a model of their own lack is left out.
+    """
+    catalogue = core_of(likelihood).catalogue
+    names = [x for x in core_of(likelihood).columns if x in catalogue.groups[-1].example()]
     tables = (catalogue.read(index, 0, count) for index, count in enumerate(catalogue.counts))
     parts = [[table[name] for name in names] for table in tables]
     return {name: np.concatenate(column) for name, column in zip(names, zip(*parts))}
 
 
 def normalised_weights(likelihood: Likelihood, params: Any) -> np.ndarray:
-    """Every sample's share of its event's weight, and likewise for the injections."""
+    """Every sample's share of its event's weight, and likewise for the injections.
+
+    It is zero throughout an event that has none, which an ``event_term`` can allow.
+    """
     logs, counts = (
         core_of(likelihood).log_weights(params).astype(np.float64),
         core_of(likelihood).catalogue.counts,
     )
     starts = np.cumsum(counts) - counts
-    weights = np.exp(logs - np.repeat(np.maximum.reduceat(logs, starts), counts))
-    return weights / np.repeat(np.add.reduceat(weights, starts), counts)
+    weights = np.exp(logs - np.repeat(np.nan_to_num(np.maximum.reduceat(logs, starts)), counts))
+    return weights / np.repeat(np.maximum(np.add.reduceat(weights, starts), 1), counts)
+
+
+class NotApplicable(ValueError):
+    """The likelihood is of a kind for which this has no meaning."""
+
+
+def require_events(likelihood: Likelihood, what: str) -> None:
+    if core_of(likelihood).has_rows:
+        raise NotApplicable(f"{what} needs events with samples, and this likelihood has rows.")

@@ -6,15 +6,20 @@ import numpy as np
 import xarray as xr
 from arviz_stats.base import array_stats
 
+from .._result_file import Part
+
 _LEAST_DRAWS = 100
 
 
-def leave_one_out(result: xr.DataTree, names: list[str] | None = None) -> np.ndarray | None:
+def leave_one_out(
+    result: xr.DataTree, part: Part, names: list[str] | None = None
+) -> np.ndarray | None:
     """The events' scores and their Pareto k, as two rows, if the result has enough for them."""
-    if "log_likelihood" not in result:
+    if "log_likelihood" not in result or part.pointwise not in result["log_likelihood"].data_vars:
         return None
-    terms = result["log_likelihood"]["events"]
-    terms = (terms if names is None else terms.sel(event=names)).transpose("event", "chain", "draw")
+    terms = result["log_likelihood"][part.pointwise]
+    terms = terms if names is None else terms.sel({part.dimension: names})
+    terms = terms.transpose(part.dimension, "chain", "draw")
     if terms.sizes["chain"] * terms.sizes["draw"] < _LEAST_DRAWS:
         return None
     scores = []

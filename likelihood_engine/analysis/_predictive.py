@@ -9,8 +9,8 @@ from scipy.integrate import cumulative_trapezoid
 
 from .._likelihood import Likelihood, core_of
 from .._posterior import key_numbers
-from ._curves import NoCurves, population_curves
-from ._draws import normalised_weights, parameter_draws, used_columns
+from ._curves import population_curves
+from ._draws import NotApplicable, normalised_weights, parameter_draws, require_events, used_columns
 
 
 class Prediction(NamedTuple):
@@ -26,8 +26,14 @@ def predictive_check(
     likelihood: Likelihood, result: xr.DataTree, *, key: jax.Array, draws: int = 100
 ) -> dict[str, Prediction]:
     """Catalogues in each column. A model that fits gives both kinds the same distribution."""
+    require_events(likelihood, "The predictive check")
+    if core_of(likelihood).formula.event_term is not None:
+        raise NotApplicable(
+            "There is no predictive check, since with an event_term an event need not come from "
+            "the population."
+        )
     if core_of(likelihood).formula.selection_function is not None:
-        raise NoCurves(
+        raise NotApplicable(
             "A selection function does not say which sources are detectable. Give Injections."
         )
     random, catalogue = np.random.default_rng(key_numbers(key)), core_of(likelihood).catalogue

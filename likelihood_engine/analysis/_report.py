@@ -15,9 +15,10 @@ import xarray as xr
 from .. import _distributed
 from .._files import replacing
 from .._likelihood import Likelihood, core_of
+from .._result_file import Part, parts_of
 from .._samplers import convergence
-from ._curves import NoCurves, population_curves
-from ._draws import diagnostics_of, parameter_draws
+from ._curves import population_curves
+from ._draws import NotApplicable, parameter_draws
 from ._loo import leave_one_out
 from ._predictive import predictive_check
 from ._weights import INJECTIONS, variance_advice
@@ -30,46 +31,53 @@ def write_report(
     result: xr.DataTree,
     path: str | os.PathLike[str],
     *,
-    likelihood: Likelihood | None = None,
+    likelihood: Likelihood | Mapping[str, Likelihood] | None = None,
     truth: Mapping[str, float] | None = None,
 ) -> None:
     """Write the verdict, tables and figures as one HTML file.
 
     The curves, the predictive check and the events' variances need the ``likelihood`` that was
-    sampled. ``truth`` holds known values to mark.
+    sampled, which is ``posterior.likelihood``. ``truth`` holds known values to mark.
     """
-    page = _from_samples(likelihood, result)
+    named = likelihood if isinstance(likelihood, Mapping) else {"": likelihood}
+    sections = [_from_samples(named.get(part.name), part, result) for part in parts_of(result)]
     # The other processes wait here, or they would leave while the leader is still drawing.
     with _distributed.failing_together():
         if _distributed.is_leader():
             with replacing(pathlib.Path(path)) as draft:
-                draft.write_text(_render(result, page, truth or {}), encoding="utf-8")
+                draft.write_text(_render(result, sections, truth or {}), encoding="utf-8")
 
 
-def _from_samples(likelihood: Likelihood | None, result: xr.DataTree) -> dict[str, Any]:
+def _from_samples(likelihood: Likelihood | None, part: Part, result: xr.DataTree) -> dict[str, Any]:
     """The parts that need the engine, in which every process takes part."""
     from . import _figures
 
-    page: dict[str, Any] = {"notes": [], "advice": None, "curves": None, "predictive": None}
-    if likelihood is None or not _gave(likelihood, result):
+    page: dict[str, Any] = {"part": part, "notes": [], "advice": None}
+    if likelihood is None or not _gave(likelihood, part, result):
         note = "This run's samples and model are not at hand, so what needs them is left out."
         return page | {"notes": [note]}
+    if core_of(likelihood).has_rows:
+        return page | {
+            "notes": [
+                "Rows have no population curves or predictive check, and no Monte Carlo noise."
+            ]
+        }
     page["advice"] = variance_advice(likelihood, result)
     try:
         curves = list(population_curves(likelihood, result).items())[:_MOST_PANELS]
         page["curves"] = _image(_figures.curve_plot(dict(curves)))
-    except NoCurves as error:
+    except NotApplicable as error:
         page["notes"].append(str(error))
     try:
         checks = predictive_check(likelihood, result, key=jax.random.key(0))
         scalar = [(name, x) for name, x in checks.items() if x.observed.ndim == 2][:_MOST_PANELS]
         page["predictive"] = _image(_figures.predictive_plot(dict(scalar))) if scalar else None
-    except NoCurves as error:
+    except NotApplicable as error:
         page["notes"].append(str(error))
     return page
 
 
-def _render(result: xr.DataTree, page: dict[str, Any], truth: Mapping[str, float]) -> str:
+def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[str, float]) -> str:
     import jinja2
 
     from . import _figures
@@ -79,11 +87,11 @@ def _render(result: xr.DataTree, page: dict[str, Any], truth: Mapping[str, float
     traced = {row.name for row in by_r_hat[:_MOST_TRACES]}
     joint = dict([(row.name, draws[row.name]) for row in rows if row.sd > 0][:_MOST_IN_CORNER])
     has_corner = joint and result["posterior"].sizes["draw"] > _MOST_IN_CORNER
-    events, scores = _events(result, page["advice"])
+    sections = [page | _events(result, page["part"], page["advice"]) for page in sections]
     loader = jinja2.FileSystemLoader(pathlib.Path(__file__).parent)
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")
     return template.render(
-        page,
+        sections=sections,
         concerns=convergence.concerns(result, rows),
         rows=rows,
         truth=truth,
@@ -91,9 +99,7 @@ def _render(result: xr.DataTree, page: dict[str, Any], truth: Mapping[str, float
         in_corner=len(joint),
         traces=_image(_figures.trace_plot({n: x for n, x in draws.items() if n in traced})),
         traced=len(traced),
-        events=events[:_MOST_EVENTS],
-        event_count=len(events),
-        surprising=[name for name, (_, k) in scores.items() if k > convergence.MOST_PARETO_K],
+        surprising=[name for page in sections for name in page["surprising"]],
         sizes=result["posterior"].sizes,
         stats={name: float(x.mean()) for name, x in result["sample_stats"].data_vars.items()},
         attrs=result.attrs,
@@ -105,12 +111,10 @@ def _render(result: xr.DataTree, page: dict[str, Any], truth: Mapping[str, float
     )
 
 
-def _gave(likelihood: Likelihood, result: xr.DataTree) -> bool:
+def _gave(likelihood: Likelihood, part: Part, result: xr.DataTree) -> bool:
     """Whether the likelihood still has the value that was stored for the first draw."""
-    stored = np.asarray(result["sample_stats"]["total_log_likelihood"])[0, 0]
-    now = diagnostics_of(
-        core_of(likelihood), parameter_draws(likelihood, result, 1)
-    ).log_likelihood[0]
+    stored = np.asarray(result["sample_stats"][part.variable("total_log_likelihood")])[0, 0]
+    now = likelihood(parameter_draws(likelihood, result, 1)[0])
     tolerance = 1e-8 if stored.dtype == np.float64 else 1e-3
     return bool(np.isclose(now, stored, tolerance, tolerance))
 
@@ -124,21 +128,24 @@ def _image(figure: Any) -> dict[str, Any]:
     }
 
 
-def _events(
-    result: xr.DataTree, advice: xr.Dataset | None
-) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """The table's rows, and leave-one-out scores with their Pareto k by event name."""
-    pointwise: Any = result.get("log_likelihood")
-    if advice is None:
-        rows = [
-            {"name": str(name)} for name in (() if pointwise is None else pointwise["event"].values)
-        ]
-    else:
-        columns = {"name": advice["source"].values.tolist()} | {
-            str(n): x.values for n, x in advice.items()
-        }
-        rows = [dict(zip(columns, values)) for values in zip(*columns.values())]
-    names = [row["name"] for row in rows[:_MOST_EVENTS] if row["name"] != INJECTIONS]
-    found = leave_one_out(result, names)
+def _events(result: xr.DataTree, part: Part, advice: xr.Dataset | None) -> dict[str, Any]:
+    """The table's rows, how many there could be, and the events that sway the result."""
+    stored: Any = result.get("log_likelihood")
+    columns: dict[str, Any] = {"name": []}
+    if advice is not None:
+        columns = {"name": advice["source"].values} | {str(n): x.values for n, x in advice.items()}
+    elif stored is not None and part.pointwise in stored.data_vars:
+        columns["name"] = stored[part.dimension].values
+        if part.settings.get("rows"):  # Those that the model fits worst come first.
+            fit = stored[part.pointwise].mean(("chain", "draw")).values
+            columns["name"] = columns["name"][np.argsort(fit, kind="stable")]
+    shown = (np.asarray(values[:_MOST_EVENTS]).tolist() for values in columns.values())
+    rows = [dict(zip(columns, values)) for values in zip(*shown)]
+    names = [row["name"] for row in rows if row["name"] != INJECTIONS]
+    found = leave_one_out(result, part, names)
     scores = {} if found is None else dict(zip(names, found.T.tolist()))
-    return [row | {"score": scores.get(row["name"])} for row in rows], scores
+    return {
+        "events": [row | {"score": scores.get(row["name"])} for row in rows],
+        "event_count": len(columns["name"]),
+        "surprising": [name for name, (_, k) in scores.items() if k > convergence.MOST_PARETO_K],
+    }

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from .._data.catalogue import LOG_REF_PRIOR
 from .._data.tables import BARE
 from .._likelihood import Likelihood, core_of
-from ._draws import diagnostics_of, normalised_weights, parameter_draws
+from ._draws import diagnostics_of, normalised_weights, parameter_draws, require_events
 
 INJECTIONS = "(injections)"
 
@@ -24,17 +23,15 @@ def reweighted_samples(
     likelihood: Likelihood, result: xr.DataTree, *, draws: int = 200
 ) -> dict[str, Reweighted]:
     """Each event's samples, with weights averaged over that many draws of the population."""
+    require_events(likelihood, "Reweighting")
     points, catalogue = parameter_draws(likelihood, result, draws), core_of(likelihood).catalogue
-    mean = sum(normalised_weights(likelihood, params) for params in points) / np.float64(
-        len(points)
-    )
-    events = {}
+    totals = np.asarray(sum(normalised_weights(likelihood, params) for params in points))
+    source, events = catalogue.groups[0].source, {}
     for index, (name, weights) in enumerate(
-        zip(catalogue.events.names, np.split(mean, np.cumsum(catalogue.counts)))
+        zip(catalogue.names, np.split(totals, source.starts[1:]))
     ):
-        table = catalogue.read(index, 0, len(weights))
-        del table[LOG_REF_PRIOR]
-        events[name] = Reweighted(table.get(BARE, table), weights)
+        table = source.read(index, 0, len(weights)).columns
+        events[name] = Reweighted(table.get(BARE, table), weights / (weights.sum() or 1))
     return events
 
 
@@ -45,6 +42,7 @@ def variance_advice(likelihood: Likelihood, result: xr.DataTree, *, draws: int =
     variance that twice the ``samples`` would remove, and ``cut_per_sample`` is what one more
     would remove, which ranks the sources when every sample costs the same.
     """
+    require_events(likelihood, "Advice on the variance")
     d = diagnostics_of(core_of(likelihood), parameter_draws(likelihood, result, draws))
     counts = core_of(likelihood).catalogue.counts
     names = [*d.names, INJECTIONS][: len(counts)]

@@ -1,15 +1,16 @@
 """The LVK's posterior samples, as source-frame columns with their reference prior."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from .._data import Events
-from .._data.tables import Columns
+from .._data.tables import Columns, LogWeights, looks_like_a_weight, unused_weights
 from .._messages import choices
-from ..io._events import Files, Reading, events_from
+from ..io._events import Files, Reading, WeightsNotice, data_from, events_from
 from ..io._formats import Label
 from ..io._table import Table
 
@@ -45,6 +46,8 @@ def read_events(
     spins: bool = True,
     subsample: int | None = None,
     seed: int | None = None,
+    log_weights: LogWeights = None,
+    event_data: Any = None,
 ) -> Events:
     """Events with the columns of the standard models, from parameter-estimation files.
 
@@ -56,6 +59,8 @@ def read_events(
             ``"euclidean"`` is ``dL^2``, and ``"comoving"`` is ``dVc/dz / (1 + z)``.
         mass_frame: ``"detector"`` or ``"source"``, for files whose columns do not say.
         spins: False leaves the spins out, so that their population is the reference prior.
+        log_weights: A column's name, or a function of a table that also has the file's columns
+            whose names suggest weights.
     """
     if mass_frame not in (None, *_FRAMES):
         raise ValueError(f"mass_frame is {mass_frame!r}. {choices(mass_frame, _FRAMES)}")
@@ -68,12 +73,21 @@ def read_events(
                 f"{choices(prior, _DISTANCE_PRIORS)}"
             )
         roles = _mass_and_distance(table, mass_frame) | (_spin_columns(table) if spins else {})
-        columns = table.select(roles.values())
-        return Reading(
-            {role: columns[own] for role, own in roles.items()}, functools.partial(_convert, prior)
-        )
+        if log_weights is None:
+            notice_weights(table, ())
+        kept = list(filter(looks_like_a_weight, table.columns)) if callable(log_weights) else []
+        kept += [log_weights] if isinstance(log_weights, str) else []
+        columns = table.select([*roles.values(), *kept])
 
-    return events_from(files, plan, lambda t: t["log_ref_prior"], label, None, subsample, seed)
+        def convert(rows: Columns) -> Columns:
+            return _convert(prior, rows) | {name: rows[name] for name in kept}
+
+        chosen = roles | {name: name for name in kept}
+        return Reading({role: columns[own] for role, own in chosen.items()}, convert)
+
+    notice_weights = WeightsNotice(unused_weights)
+    found = files, plan, operator.itemgetter("log_ref_prior"), label, None, subsample, seed
+    return events_from(*found, log_weights=log_weights, data=data_from(event_data))
 
 
 def _mass_and_distance(table: Table, frame: str | None) -> dict[str, str]:

@@ -3,15 +3,20 @@
 import glob
 import os
 import pathlib
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import _distributed
 from .._arguments import whole_number
-from .._data.events import Events, event_names, read_lazily
-from .._data.tables import Columns, RefPrior
+from .._data.event_data import event_columns
+from .._data.events import Events, holding
+from .._data.names import event_names
+from .._data.sources import LazySource
+from .._data.tables import Columns, LogWeights, RefPrior, looks_like_a_weight, unused_weights
 from ._formats import Label, Path, choose, open_tables
 from ._table import Column, Table, read_rows
 
@@ -41,6 +46,9 @@ def read_events(
     event_column: str | None = None,
     subsample: int | None = None,
     seed: int | None = None,
+    log_weights: LogWeights = None,
+    event_data: Any = None,
+    exact: bool = False,
 ) -> Events:
     """Events from files. Samples of binary files are read when a likelihood places them.
 
@@ -52,14 +60,64 @@ def read_events(
         label: Which table of each file, as for ``read_table``.
         event_column: The column that names each row's event.
         subsample: Keep at most this many samples of each event, chosen by ``seed``.
+        log_weights: The column of the samples' log weights, or a function of a table of the
+            columns read. ``0.0`` says that they count equally, whatever columns there are.
+        event_data: A table, or a file of one, with a row for each event. A column ``event`` or
+            ``name`` says which event a row is of.
+        exact: As for ``Events``.
     """
     wanted = columns if columns is None or isinstance(columns, str) else list(columns)
 
     def plan(_: str, table: Table) -> Reading:
         naming = table.require(event_column) if event_column else None
-        return Reading(table.select(wanted or [name for name in table.columns if name != naming]))
+        chosen = table.select(wanted or [name for name in table.columns if name != naming])
+        if log_weights is None:
+            notice_weights(table, chosen if wanted else ())
+        return Reading(chosen | (table.select(log_weights) if isinstance(log_weights, str) else {}))
 
-    return events_from(files, plan, log_ref_prior, label, event_column, subsample, seed)
+    notice_weights = WeightsNotice(unused_weights)
+    data = data_from(event_data)
+    found = files, plan, log_ref_prior, label, event_column, subsample, seed
+    return events_from(*found, log_weights=log_weights, data=data, exact=exact)
+
+
+class WeightsNotice:
+    """Warns of each column that may hold weights, once for all the files that have it."""
+
+    def __init__(self, message: Callable[[str, str], str]) -> None:
+        self._message, self._told = message, set[str]()
+
+    def __call__(self, table: Table, in_use: Iterable[str]) -> None:
+        known = {table.find(name) for name in in_use} | self._told
+        for name in filter(looks_like_a_weight, table.columns):
+            if name not in known and _distributed.is_leader():
+                self._told.add(name)
+                warnings.warn(self._message(f"{table.place} has", name), stacklevel=5)
+
+
+class EventData(NamedTuple):
+    table: Any
+    owner: str
+    """What an error calls it."""
+
+
+def data_from(given: Any) -> EventData | None:
+    """From a table, or from a file with all its columns."""
+    if given is None or isinstance(given, EventData):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        return EventData(given, "event_data")
+    table = choose(open_tables(given), None, given)
+    return data_in(table, table.read(None))
+
+
+def data_in(table: Table, columns: Columns, naming: str | None = None) -> EventData:
+    """The events' names are taken as they were written, so that ``007`` is not the number 7."""
+    own = table.require(naming) if naming else table.find("event", "name", "event_name")
+    if own is None:
+        return EventData(columns, table.place)
+    rest = {name: values for name, values in columns.items() if name != own}
+    return EventData({"event": _labels(table, own)} | rest, table.place)
 
 
 def events_from(
@@ -70,7 +128,13 @@ def events_from(
     event_column: str | None,
     subsample: int | None,
     seed: int | None,
+    *,
+    log_weights: LogWeights = None,
+    data: EventData | None = None,
+    exact: bool = False,
 ) -> Events:
+    if exact and subsample is not None:
+        raise ValueError("A subsample of an exact sum is not exact. Leave out one of the two.")
     events = []
     for name, table in _tables(files, label, by_group=event_column is None):
         reading = plan(name, table)
@@ -95,7 +159,9 @@ def events_from(
     names = event_names([event.name for event in events], len(events))
     owners = [f"Event {event.name!r} of {event.place}" for event in events]
     counts = [len(event.rows) for event in events]
-    return read_lazily(Events, owners, counts, read, log_ref_prior, names=names)
+    source = LazySource(owners, counts, read, log_ref_prior, log_weights)
+    matched = data and event_columns(data.table, names, data.owner, by_position=False)
+    return holding(Events, source, names, matched, exact, True)
 
 
 def _tables(files: Files, label: Label, by_group: bool) -> Iterable[tuple[str, Table]]:
@@ -124,10 +190,13 @@ def _stem(path: Path) -> str:
     return pathlib.Path(str(path).removesuffix(".gz")).stem
 
 
+def _labels(table: Table, column: str) -> np.ndarray:
+    return table.as_text(column) if table.as_text else table.read([column])[column]
+
+
 def _groups(table: Table, event_column: str) -> dict[str, range | np.ndarray]:
     """Each event's rows, with the events in the order that they first appear."""
-    own = table.require(event_column)
-    labels = table.as_text(own) if table.as_text else table.read([own])[own]
+    labels = _labels(table, table.require(event_column))
     names, firsts, counts = np.unique(labels, return_index=True, return_counts=True)
     together = np.count_nonzero(labels[1:] != labels[:-1]) + 1 == len(names)
     scattered = [] if together else np.split(np.argsort(labels, kind="stable"), np.cumsum(counts))

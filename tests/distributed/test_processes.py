@@ -7,9 +7,10 @@ import socket
 import subprocess
 import sys
 
+import forms
 import numpy as np
 import pytest
-from oracle import PARAMS, assert_close, finite_gradient, gaussian_reference
+from oracle import PARAMS, assert_close, finite_gradient, gaussian_numpy, gaussian_reference
 from worker import COUNTS, TABLES
 
 HERE = pathlib.Path(__file__).parent
@@ -48,7 +49,7 @@ def results(outcomes, task):
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    return workers("value,faults,draws", 2, tmp_path_factory.mktemp("run"))
+    return workers("value,faults,draws,joint", 2, tmp_path_factory.mktemp("run"))
 
 
 @pytest.mark.parametrize(("count", "devices"), [(1, 64), (2, 1), (4, 1)])
@@ -60,6 +61,17 @@ def test_same_answer_anywhere_from_each_process_its_own_share(count, devices, pa
         found[0]["gradient"], finite_gradient(lambda p: gaussian_reference(TABLES, p), PARAMS)
     )
     assert max(one["read"] for one in found) < 1.25 * sum(COUNTS) / count
+
+
+def test_a_joint_analysis_of_every_form(pair):
+    def expected(p):
+        p = forms.POINT | p
+        sky = forms.expected(p, **forms.ALL, form="marginalised", limit=0.01)[0]
+        return sky + gaussian_numpy(p, TABLES[0]).sum()
+
+    first, second = results(pair, "joint")
+    assert first == second
+    assert_close(first, [expected({}), finite_gradient(expected, {"mu": 0.3})["mu"]], 1e-8)
 
 
 def test_each_sampler_gives_every_process_the_same_draws(pair):

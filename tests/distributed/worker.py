@@ -1,11 +1,14 @@
 """One process of a test: ``worker.py TASKS PORT PROCESSES INDEX DEVICES FOLDER``."""
 
+import functools
 import gc
 import json
 import os
 import sys
 
+import forms
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Uniform
 from oracle import PARAMS, gaussian, ragged
@@ -35,6 +38,32 @@ def value(index, folder):
     likelihood = build(reads)
     total, gradient = jax.value_and_grad(likelihood)(PARAMS)
     return {"value": float(total), "gradient": jax.tree.map(float, gradient), "read": sum(reads)}
+
+
+def joint(index, folder):
+    """Lazy weighted events with data and a term of their own, beside lazy rows."""
+
+    def read(event, start, stop):
+        rows = slice(start, stop)
+        return {
+            "x": forms.X[event][rows],
+            "r": forms.PRIORS[event][rows],
+            "u": forms.LOG_U[event][rows],
+        }
+
+    options = {
+        "log_ref_prior": lambda table: table["r"],
+        "log_weights": "u",
+        "event_data": forms.DATA,
+    }
+    model, term = (functools.partial(x, xp=jnp) for x in (forms.model, forms.term))
+    events = le.Events.lazy(forms.COUNTS, read, **options)
+    limit = {"max_variance": 0.01, "taper": True, "selection": forms.injections()}
+    sky = le.Likelihood(model, events, forms.POINT, event_term=term, **limit)
+    rows = le.Likelihood(gaussian, le.Rows.lazy(4000, lambda *x: TABLES[0][slice(*x)]), PARAMS)
+    posterior = le.Posterior([sky, rows], forms.POINT | {"mu": Uniform(-2.0, 2.0)})
+    total, gradient = jax.value_and_grad(posterior.log_likelihood)(forms.POINT)
+    return [float(total), float(gradient["mu"])]
 
 
 def draws(index, folder):

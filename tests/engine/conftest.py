@@ -3,7 +3,7 @@ import dataclasses
 import jax
 import pytest
 
-from likelihood_engine._engine import engine, kernels
+from likelihood_engine._engine import kernels, plan
 
 
 @pytest.fixture(autouse=True)
@@ -12,18 +12,11 @@ def no_implicit_promotion():
         yield
 
 
-@pytest.fixture(params=["compiled", "portable"])
-def kernel(request):
-    return request.param
-
-
 @pytest.fixture
 def planned_as_for_a_gpu(monkeypatch):
     """Large blocks, no scatter, and the compiled loop's rows shared among workers."""
-    planner, compile_loop = engine._planner, kernels.compile_loop
-    monkeypatch.setattr(
-        engine, "_planner", lambda *x: dataclasses.replace(planner(*x), on_cpu=False)
-    )
+    planner, compile_loop = plan._planner, kernels.compile_loop
+    monkeypatch.setattr(plan, "_planner", lambda *x: dataclasses.replace(planner(*x), on_cpu=False))
     monkeypatch.setattr(
         kernels, "compile_loop", lambda *x: dataclasses.replace(compile_loop(*x), at_once=33)
     )

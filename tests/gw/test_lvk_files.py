@@ -13,7 +13,7 @@ CUTS = {"ifar_threshold": 1, "snr_threshold": 10}
 
 
 def first_table(source):
-    return source._source.read(0, 0, source._source.counts[0])
+    return source._source.read(0, 0, source._source.counts[0])[:2]
 
 
 def compound(**columns):

@@ -27,12 +27,11 @@ def test_a_model_that_the_loop_cannot_take():
         likelihood(TABLES, kernel="compile")
 
 
-def test_a_large_table_takes_the_loop_when_asked():
+def test_a_table_far_larger_than_its_events_takes_the_loop():
     heights = np.linspace(0, 1, 500)
-    for kernel, taken in [("auto", "portable"), ("compiled", "compiled")]:
-        built = likelihood([[3], [400]], lambda h, x: h[x], heights, kernel=kernel)
-        assert built.kernel == taken
-        assert_close(jax.grad(built)(heights), np.bincount([3, 400], minlength=500))
+    built = likelihood([[3], [400]], lambda h, x: h[x], heights)
+    assert built.kernel == "compiled"
+    assert_close(jax.grad(built)(heights), np.bincount([3, 400], minlength=500))
 
 
 def test_the_portable_kernel_exports():

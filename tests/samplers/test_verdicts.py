@@ -10,6 +10,7 @@ from problems import normal_mean, of_function
 from scipy import stats
 
 import likelihood_engine as le
+from likelihood_engine._result_file import parts_of
 from likelihood_engine._samplers.convergence import concerns, summarise
 from likelihood_engine.analysis._loo import leave_one_out
 
@@ -57,4 +58,4 @@ def test_arviz_scores_a_stored_result_as_the_manual_says(tmp_path):
     result = le.sample(normal_mean(), output=tmp_path, **OPTIONS)
     loo = arviz.loo(arviz.from_netcdf(tmp_path / "posterior.nc"))
     total = loo.elpd_loo if hasattr(loo, "elpd_loo") else loo.elpd
-    np.testing.assert_allclose(leave_one_out(result)[0].sum(), total, atol=0.02)
+    np.testing.assert_allclose(leave_one_out(result, *parts_of(result))[0].sum(), total, atol=0.02)

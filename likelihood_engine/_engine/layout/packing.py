@@ -7,23 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._data.sources import LARGEST_READ
+
 _WIDEST_ROW, _WIDEST_WARP_ROW = 1024, 256
 _ROW_COST = 12
 """The bookkeeping for one row, in units of the work on one sample."""
-_LARGEST_READ = 2**18
 
 
 class Span(NamedTuple):
-    """Samples ``start:stop`` of a table, which go to a shard's slots from ``slot`` on.
+    """Samples ``start:stop`` of all the tables, laid end to end, and the rows that they fill."""
 
-    The last of them is repeated, with zero weight, over the next ``padding`` slots.
-    """
-
-    table: int
     start: int
     stop: int
-    slot: int
-    padding: int
+    rows: slice
+    samples: np.ndarray
+    """``(rows, width)``: each slot's sample, counted from ``start``. Padding repeats the last."""
+    is_padding: np.ndarray
 
 
 def best_width(counts: Sequence[np.ndarray], shards: int, in_warps: bool) -> int:
@@ -63,33 +62,54 @@ class Packing:
     def slots(self) -> int:
         return self.rows * self.width
 
-    def row_labels(self, shard: int, normalisers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's table, and that table's normaliser on its last row (zero on the others).
+    @functools.cached_property
+    def _starts(self) -> np.ndarray:
+        return np.cumsum(self.counts) - self.counts
 
-        Spare rows belong to one more table, which has no weight and never ends.
-        """
-        rows = np.arange(shard * self.rows, (shard + 1) * self.rows)
-        table = np.searchsorted(self.first_rows, rows, side="right") - 1
-        real = np.minimum(table, len(self.counts) - 1)
+    def _tables(self, rows: np.ndarray) -> np.ndarray:
+        """Spare rows belong to one more table, which has no weight and never ends."""
+        return np.searchsorted(self.first_rows, rows, side="right") - 1
+
+    def _rows(self, shard: int) -> np.ndarray:
+        return np.arange(shard * self.rows, (shard + 1) * self.rows)
+
+    def real_tables(self, shard: int) -> np.ndarray:
+        """Each row's table, and the last table for a spare row."""
+        return np.minimum(self._tables(self._rows(shard)), len(self.counts) - 1)
+
+    def row_labels(self, shard: int, normalisers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's table, and that table's normaliser on its last row (zero on the others)."""
+        rows, real = self._rows(shard), self.real_tables(shard)
         ends = rows == self.first_rows[real + 1] - 1
-        return table.astype(np.int32), np.where(ends, normalisers[real], 0)
+        return self._tables(rows).astype(np.int32), np.where(ends, normalisers[real], 0)
+
+    def samples_in_rows(self, shard: int) -> np.ndarray:
+        real = self.real_tables(shard)
+        before = (self._rows(shard) - self.first_rows[real]) * self.width
+        return np.clip(self.counts[real] - before, 0, self.width)
+
+    @functools.cached_property
+    def reach(self) -> int:
+        """The most tables that have rows on one shard."""
+        firsts = np.arange(self.shards) * self.rows
+        return int(np.max(self._tables(firsts + self.rows - 1) - self._tables(firsts))) + 1
+
+    def tables_in_reach(self, shard: int) -> np.ndarray:
+        """``reach`` tables from the shard's first on. Those that it has no part of are -1."""
+        first, last = self._tables(np.array([shard, shard + 1]) * self.rows - [0, 1])
+        tables = first + np.arange(self.reach)
+        return np.where(tables <= min(last, len(self.counts) - 1), tables, -1)
 
     def spans(self, shard: int) -> Iterator[Span]:
         """The reads that fill a shard, in order."""
-        low, high = shard * self.slots, (shard + 1) * self.slots
-        firsts, last = self.first_rows * self.width, len(self.counts) - 1
-        table = min(int(np.searchsorted(firsts, low, side="right")) - 1, last)
-        while table <= last and firsts[table] < high:
-            first, count = int(firsts[table]), int(self.counts[table])
-            end = high if table == last else min(int(firsts[table + 1]), high)
-            begin, finish = max(low - first, 0), min(high - first, count)
-            if begin >= count:  # A shard of spare rows still needs a sample to repeat.
-                yield Span(table, count - 1, count, -1, self.slots)
-            for start in range(begin, finish, _LARGEST_READ):
-                stop = min(start + _LARGEST_READ, finish)
-                padding = end - first - stop if stop == finish else 0
-                yield Span(table, start, stop, first + start - low, padding)
-            table += 1
+        real, step = self.real_tables(shard), max(LARGEST_READ // self.width, 1)
+        before = (self._rows(shard) - self.first_rows[real]) * self.width
+        firsts, lasts = self._starts[real] + before, self._starts[real] + self.counts[real] - 1
+        for rows in (slice(row, row + step) for row in range(0, self.rows, step)):
+            wanted = firsts[rows, None] + np.arange(self.width)
+            samples = np.minimum(wanted, lasts[rows, None])
+            start, stop = int(samples[0, 0]), int(samples[-1, -1]) + 1
+            yield Span(start, stop, rows, samples - start, wanted > samples)
 
     def samples_per_shard(self) -> np.ndarray:
         edges = np.arange(self.shards + 1)[:, None] * self.slots
@@ -97,6 +117,5 @@ class Packing:
 
     def unpack(self, slots: np.ndarray) -> np.ndarray:
         """The entries of all shards' slots that belong to samples, in the order given."""
-        starts = np.cumsum(self.counts) - self.counts
-        offsets = np.repeat(self.first_rows[:-1] * self.width - starts, self.counts)
+        offsets = np.repeat(self.first_rows[:-1] * self.width - self._starts, self.counts)
         return slots.ravel()[offsets + np.arange(len(offsets))]

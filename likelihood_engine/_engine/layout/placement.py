@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
 from ... import _distributed
-from ..._data.catalogue import LOG_REF_PRIOR, Groups, Name, describe_column
+from ..._data.catalogue import LOG_REF_PRIOR, OFFSET, Groups, Name, describe_column
 from ..._data.params import default_dtype
 from ..._messages import byte_size
 from ..trace.graph import Value
@@ -31,12 +32,34 @@ class PlacedRows(NamedTuple):
     """Samples on the devices. See ``Packing.row_labels`` for ``event`` and ``ending``."""
 
     stored: list[jax.Array]
+    """``(rows, width, ...)`` each, or ``(rows, 1, ...)`` for one that belongs to the event."""
     event: jax.Array
     ending: jax.Array
+    """In a plain sum, which has no events to end, it is each row's number of samples."""
+    groups: "PlacedGroups | None" = None
+    """Only where the groups are finished by a function of the caller's."""
+
+
+class PlacedGroups(NamedTuple):
+    """The groups that each device has a part of. See ``Packing.tables_in_reach``."""
+
+    normalisers: jax.Array
+    """Zero in a spare place, which otherwise repeats the device's first group."""
+    data: dict[str, jax.Array]
+
+
+def each_sample(function: Callable[..., Any], arrays: Sequence[jax.Array], width: int) -> Any:
+    """Apply a function of one sample to a row."""
+    spread = [jnp.broadcast_to(x, (width, *x.shape[1:])) for x in arrays]
+    return jax.vmap(function, axis_size=width)(spread)
 
 
 def sample_bytes(values: Sequence[Value]) -> int:
     return sum(value.size * value.dtype.itemsize for value in values)
+
+
+def row_bytes(model: StagedModel, values: Sequence[Value], width: int) -> int:
+    return sum(sample_bytes([x]) * (1 if x in model.by_event else width) for x in values)
 
 
 def place(
@@ -44,13 +67,14 @@ def place(
 ) -> tuple[tuple[PlacedRows, ...], list[jax.Array]]:
     """The rows of each set of groups, and the columns that they were derived from."""
     shared = [_PLACED.setdefault(x.source, weakref.WeakValueDictionary()) for x in all_groups]
-    keys = {name: (mesh, packings[0].width, name, x.dtype) for name, x in model.columns.items()}
+    width = packings[0].width
+    keys = {name: (mesh, width, name, x.dtype) for name, x in model.columns.items()}
     columns = [{name: earlier.get(key) for name, key in keys.items()} for earlier in shared]
     missing = [{n: x for n, x in model.columns.items() if own[n] is None} for own in columns]
     derived = [value for value in model.stored if value.op is not None]
     with _distributed.failing_together():
-        sizes = [sample_bytes([*absent.values(), *derived]) for absent in missing]
-        _require_room(sum(size * packing.slots for size, packing in zip(sizes, packings)), mesh)
+        sizes = [row_bytes(model, [*absent.values(), *derived], width) for absent in missing]
+        _require_room(sum(size * packing.rows for size, packing in zip(sizes, packings)), mesh)
         for groups, packing, own, absent in zip(all_groups, packings, columns, missing):
             if absent:
                 fill = functools.partial(_fill, groups, absent, packing)
@@ -59,7 +83,9 @@ def place(
     for groups, packing, own, earlier in zip(all_groups, packings, columns, shared):
         earlier.update({keys[name]: array for name, array in own.items()})
         arrays = dict(zip(model.columns.values(), own.values()))
-        arrays.update(zip(derived, _derive(model, mesh, list(own.values())) if derived else ()))
+        arrays.update(
+            zip(derived, _derive(model, mesh, width, list(own.values())) if derived else ())
+        )
         labels = _distribute(functools.partial(_labels, groups, packing), mesh)
         placed.append(PlacedRows([arrays[value] for value in model.stored], *labels))
     return tuple(placed), [array for own in columns for array in own.values()]
@@ -67,7 +93,28 @@ def place(
 
 def _labels(groups: Groups, packing: Packing, shard: int) -> list[np.ndarray]:
     event, ending = packing.row_labels(shard, groups.normalisers)
+    ending = packing.samples_in_rows(shard) if groups.is_plain_sum else ending
     return [event, ending.astype(default_dtype(float))]
+
+
+def place_groups(
+    groups: Groups, packing: Packing, names: Sequence[str], mesh: Mesh
+) -> PlacedGroups:
+    """``names`` are the columns of the groups' data that are wanted."""
+    with _distributed.failing_together():
+        owner = groups.source.owners.__getitem__
+        data = [
+            _narrow(groups.data[x], default_dtype(groups.data[x].dtype), owner, x) for x in names
+        ]
+
+    def build(shard: int) -> list[np.ndarray]:
+        tables = packing.tables_in_reach(shard)
+        normalisers = np.where(tables < 0, 0, groups.normalisers[tables])
+        rows = np.where(tables < 0, tables[0], tables)
+        return [normalisers.astype(default_dtype(float)), *(values[rows] for values in data)]
+
+    normalisers, *placed = _distribute(build, mesh)
+    return PlacedGroups(normalisers, dict(zip(names, placed)))
 
 
 def _require_room(per_device: int, mesh: Mesh) -> None:
@@ -108,36 +155,56 @@ def _distribute(build: Callable[[int], list[np.ndarray]], mesh: Mesh) -> list[ja
 def _fill(
     groups: Groups, columns: dict[Name, Value], packing: Packing, shard: int
 ) -> list[np.ndarray]:
-    slots = {n: np.empty((packing.slots, *v.shape), v.dtype) for n, v in columns.items()}
-    for span in packing.spans(shard):
-        piece = groups.read(span.table, span.start, span.stop)
-        end = span.slot + span.stop - span.start
+    owners, filled = groups.source.owners, dict[Name, np.ndarray]()
+    for name, values in groups.shared_with_samples.items():
+        if name in columns:
+            values = _narrow(values, columns[name].dtype, owners.__getitem__, name)
+            filled[name] = values[packing.real_tables(shard), None]
+    slots = {
+        name: np.empty((packing.rows, packing.width, *value.shape), value.dtype)
+        for name, value in columns.items()
+        if name not in filled
+    }
+    for span in packing.spans(shard) if slots else ():
+        run = groups.read_run(span.start, span.stop)
+
+        def owner(sample: int, start: int = span.start) -> str:
+            return owners[groups.source.overlaps(start + sample, start + sample + 1)[0][0]]
+
         for name, target in slots.items():
-            values = piece[name]
-            if values.dtype != target.dtype:
-                values = _narrow(values, target.dtype, groups.source.owners[span.table], name)
-            if span.slot >= 0:
-                target[span.slot : end] = values
-            if span.padding:
-                target[end : end + span.padding] = np.inf if name is LOG_REF_PRIOR else values[-1]
-    return [x.reshape(packing.rows, packing.width, *x.shape[1:]) for x in slots.values()]
+            values = _narrow(run[name], target.dtype, owner, name)
+            np.take(values, span.samples, axis=0, out=target[span.rows], mode="clip")
+            if name in (LOG_REF_PRIOR, OFFSET):
+                target[span.rows][span.is_padding] = np.inf
+    return [(filled | slots)[name] for name in columns]
 
 
-def _narrow(values: np.ndarray, dtype: np.dtype, owner: str, name: Name) -> np.ndarray:
+def _narrow(values: np.ndarray, dtype: Any, owner: Callable[[int], str], name: Name) -> np.ndarray:
+    if values.dtype == dtype:
+        return values
     with np.errstate(over="ignore", invalid="ignore"):
         narrowed = values.astype(dtype)
-    if not (np.isfinite(narrowed) if dtype.kind == "f" else narrowed == values).all():
+    kept = np.isfinite(narrowed) == np.isfinite(values) if dtype.kind == "f" else narrowed == values
+    if not kept.all():
         raise ValueError(
-            f"{owner}: {describe_column(name)} has values that {dtype} cannot hold. Give it as "
-            "floats in every table, rescale it, or turn on jax_enable_x64."
+            f"{owner(int(np.argwhere(~kept)[0, 0]))}: {describe_column(name)} has values that "
+            f"{dtype} cannot hold. Give it as floats in every table, rescale it, or turn on "
+            "jax_enable_x64."
         )
     return narrowed
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _derive(model: StagedModel, mesh: Mesh, columns: list[jax.Array]) -> list[jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _derive(
+    model: StagedModel, mesh: Mesh, width: int, columns: list[jax.Array]
+) -> list[jax.Array]:
+    derived = [value for value in model.stored if value.op is not None]
+
+    def one_row(columns: list[jax.Array]) -> list[jax.Array]:
+        results = each_sample(model.derive, columns, width)
+        return [x[:1] if value in model.by_event else x for value, x in zip(derived, results)]
+
     def on_device(columns: list[jax.Array]) -> list[jax.Array]:
-        rows = max(1, _DERIVED_TOGETHER // columns[0].shape[1])
-        return lax.map(jax.vmap(model.derive), columns, batch_size=rows)
+        return lax.map(one_row, columns, batch_size=max(1, _DERIVED_TOGETHER // width))
 
     return on_mesh(on_device, mesh, (BY_ROW,), BY_ROW)(columns)

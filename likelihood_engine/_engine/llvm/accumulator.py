@@ -22,17 +22,24 @@ class Accumulator(NamedTuple):
     """Like ``first``, a ``Sums``: of numbers, or of the loop's values or variables."""
 
     @classmethod
-    def blank(cls, dtype: Any) -> "Accumulator":
-        zero = np.zeros((), dtype)
-        return cls(zero, zero, zero, Sums.empty(dtype), zero, Sums.empty(dtype))
+    def blank(cls, dtype: Any, weighted: bool) -> "Accumulator":
+        zero, empty = np.zeros((), dtype), Sums.empty(dtype, weighted)
+        return cls(zero, zero, zero, empty, zero, empty)
 
     @classmethod
     def of(cls, numbers: Any) -> "Accumulator":
-        return jax.tree.unflatten(_TREE, numbers)
+        blank = cls.blank(np.float32, len(numbers) > cls.size(False))
+        return jax.tree.unflatten(jax.tree.structure(blank), numbers)
+
+    @classmethod
+    def size(cls, weighted: bool) -> int:
+        return len(jax.tree.leaves(cls.blank(np.float32, weighted)))
 
 
-_LEAVES, _TREE = jax.tree.flatten(Accumulator.blank(np.float32))
-ACCUMULATOR_SIZE = len(_LEAVES)
+def compensated(total: jax.Array, excess: jax.Array, term: jax.Array) -> tuple[Any, Any]:
+    """Kahan's sum: the new total, and what rounding has added to it."""
+    term -= excess
+    return total + term, jnp.where(jnp.isfinite(total + term), (total + term - total) - term, 0)
 
 
 class Closing(NamedTuple):
@@ -40,29 +47,20 @@ class Closing(NamedTuple):
     is_first: Any
     factors: list[Any]
     """``Sums.gradient_factors``, or those that change nothing for the worker's first event."""
-    terms: list[Any]
 
 
 def close(accumulator: Accumulator, count: jax.Array) -> Closing:
     """End the open event. A worker's first may have begun elsewhere, so it is only set aside."""
     is_first = accumulator.first_count == 0
     terms = list(accumulator.open.terms(jnp.where(is_first, 0, count)))
-    term = terms[0] - accumulator.excess
-    log_z = accumulator.log_z + term
     after = Accumulator(
-        log_z,
-        jnp.where(jnp.isfinite(log_z), (log_z - accumulator.log_z) - term, 0),
+        *compensated(accumulator.log_z, accumulator.excess, terms[0]),
         accumulator.variance + terms[1],
-        Sums(
-            *(
-                jnp.where(is_first, new, old)
-                for new, old in zip(accumulator.open, accumulator.first)
-            )
-        ),
+        jax.tree.map(lambda *x: jnp.where(is_first, *x), accumulator.open, accumulator.first),
         jnp.where(is_first, count, accumulator.first_count),
-        Sums.empty(count.dtype),
+        Sums.empty(count.dtype, accumulator.open.cross is not None),
     )
     factors = [
         jnp.where(is_first, x, y) for x, y in zip((1, 1, 0), accumulator.open.gradient_factors())
     ]
-    return Closing(after, is_first, factors, terms)
+    return Closing(after, is_first, factors)

@@ -16,12 +16,14 @@ from jax import lax
 from ..layout.blocks import Block, BlockPlanner
 from ..layout.placement import PlacedRows
 from ..reduce.stream import merge
-from ..reduce.sums import GROUPS, Pass, State
+from ..reduce.sums import GROUPS, Added, Job, Pass, State
 from ..trace.staging import Prepared, StagedModel
-from .accumulator import ACCUMULATOR_SIZE, Accumulator
+from .accumulator import Accumulator
+from .adding_loop import SCALARS, AddingLoop
 from .cpu import Cpu
 from .cuda import Cuda
-from .row_loop import RowLoop, state_size
+from .event_loop import EventLoop
+from .row_loop import RowLoop
 
 Machine = Cpu | Cuda
 
@@ -45,15 +47,37 @@ def machine_for(devices: Sequence[Any]) -> Machine | None:
 class CompiledKernel:
     target: str
     """The loop's name in XLA, which is a hash of its text."""
-    state_bytes: int
+    state_size: int
+    itemsize: int
     at_once: int
     constants: list[np.ndarray] = dataclasses.field(compare=False)
     """The model's constant tables. They are the same wherever the model is."""
 
     def plan(self, planner: BlockPlanner, chains: int, rows: int) -> Block:
-        return planner.plan_workers(chains, rows, self.state_bytes, self.at_once)
+        return planner.plan_workers(chains, rows, self.state_size * self.itemsize, self.at_once)
 
     def __call__(self, plan: Pass, prepared: Prepared, rows: PlacedRows) -> State:
+        blank = jnp.zeros((4 + plan.is_weighted, plan.events), rows.ending.dtype)
+        states, per_event = self._launch(plan, prepared, rows, blank)
+        scalars = Accumulator.size(plan.is_weighted)
+        sums = Accumulator.of(jnp.unstack(states[:, :scalars], axis=1))
+        gradients = states[:, scalars:].reshape(
+            len(states), len(GROUPS), plan.moments, plan.model.gradient_size
+        )
+        totals = jnp.stack([sums.log_z, sums.variance], axis=1)
+        shares = State(totals, sums.first, sums.first_count, sums.open, gradients, per_event)
+        return merge(plan, shares, rows)
+
+    def add_up(
+        self, plan: Pass, prepared: Prepared, rows: PlacedRows, factors: jax.Array | None
+    ) -> Added:
+        given = jnp.zeros((4, 0), rows.ending.dtype) if factors is None else factors
+        sums = self._launch(plan, prepared, rows, given)[0].sum(axis=0)
+        return Added(sums[:2], sums[SCALARS:])
+
+    def _launch(
+        self, plan: Pass, prepared: Prepared, rows: PlacedRows, per_event: jax.Array
+    ) -> list[jax.Array]:
         """One chain's pass, shared among workers that each take up to ``plan.block_rows``."""
         workers, dtype = -(-len(rows.ending) // plan.block_rows), rows.ending.dtype
         # The spare word at the end keeps the vector from being empty.
@@ -61,52 +85,49 @@ class CompiledKernel:
         vector = jnp.concatenate([_words(part, dtype) for part in parts])
 
         @jax.custom_batching.custom_vmap
-        def call(vectors: jax.Array, rows: PlacedRows) -> list[jax.Array]:
-            shape = (len(vectors), workers, state_size(plan.model, plan.moments))
-            per_event = jnp.zeros((len(vectors), 3, plan.events), dtype)
-            arguments = vectors, rows.event, rows.ending, *rows.stored, per_event
+        def call(vectors: jax.Array, per_event: jax.Array, arrays: list[jax.Array]) -> Any:
+            shapes = (len(vectors), workers, self.state_size), per_event.shape
             results = jax.ffi.ffi_call(
                 self.target,
-                [jax.ShapeDtypeStruct(x, dtype) for x in (shape, per_event.shape)],
-                input_output_aliases={len(arguments) - 1: 1} if plan.events else {},
-            )(*arguments)
+                [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes],
+                input_output_aliases={len(arrays) + 1: 1} if per_event.size else {},
+            )(vectors, *arrays, per_event)
             return list(results)
 
         @call.def_vmap
-        def call_for_chains(_: int, mapped: Any, vectors: jax.Array, rows: PlacedRows) -> Any:
-            assert not any(jax.tree.leaves(mapped[1])), "only parameters vary between chains"
-            return [x[:, None] for x in call(vectors[:, 0], rows)], [True, True]
+        def call_for_chains(chains: int, mapped: Any, *given: Any) -> Any:
+            assert not any(mapped[2]), "only parameters vary between chains"
+            own = [
+                x[:, 0] if is_mapped else jnp.broadcast_to(x, (chains, *x.shape[1:]))
+                for x, is_mapped in zip(given[:2], mapped)
+            ]
+            return [x[:, None] for x in call(*own, given[2])], [True, True]
 
-        (states,), (per_event,) = call(vector[None], rows)
-        sums = Accumulator.of(jnp.unstack(states[:, :ACCUMULATOR_SIZE], axis=1))
-        gradients = states[:, ACCUMULATOR_SIZE:].reshape(
-            workers, len(GROUPS), plan.moments, plan.model.gradient_size
-        )
-        totals = jnp.stack([sums.log_z, sums.variance], axis=1)
-        shares = State(totals, sums.first, sums.first_count, sums.open, gradients, per_event)
-        return merge(plan, shares, rows)
+        results = call(vector[None], per_event[None], [rows.event, rows.ending, *rows.stored])
+        return [x[0] for x in results]
 
 
 def write_loop(
-    model: StagedModel, width: int, moments: int, machine: Machine, dtype: np.dtype
+    model: StagedModel, width: int, job: Job, machine: Machine, dtype: np.dtype
 ) -> tuple[RowLoop, str]:
     """The loop and its text. Raises ``Unsupported`` for a model that it cannot take."""
+    kind = AddingLoop if job.with_factors or model.kind.is_plain_sum else EventLoop
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        loop = RowLoop(model, width, moments, machine.simd(width, dtype))
+        loop = kind(model, width, job.moments, machine.simd(width, dtype))
         return loop, machine.write(loop)
 
 
 @functools.lru_cache(maxsize=64)
 def compile_loop(
-    model: StagedModel, width: int, moments: int, machine: Machine, dtype: np.dtype
+    model: StagedModel, width: int, job: Job, machine: Machine, dtype: np.dtype
 ) -> CompiledKernel:
     with _COMPILING:
-        loop, text = write_loop(model, width, moments, machine, dtype)
+        loop, text = write_loop(model, width, job, machine, dtype)
         name = "likelihood_engine_" + hashlib.sha256(text.encode()).hexdigest()[:24]
         if name not in _AT_ONCE:
             _AT_ONCE[name] = machine.register(name, loop, text)
-    state_bytes = state_size(model, moments) * dtype.itemsize
-    return CompiledKernel(name, state_bytes, _AT_ONCE[name], loop.program.constants)
+    sizes = loop.state_size, dtype.itemsize, _AT_ONCE[name]
+    return CompiledKernel(name, *sizes, loop.program.constants)
 
 
 def _words(array: Any, real: np.dtype) -> jax.Array:

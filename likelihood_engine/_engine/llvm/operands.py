@@ -16,7 +16,7 @@ class Operands(NamedTuple):
     states: Value
     """``(chains, workers, state)``: the first result."""
     per_event: Value
-    """``(chains, 3, events)``: the second result, and the last argument, which is zero."""
+    """``(chains, numbers, events)``: the last argument, and in place the second result."""
     words: Value
     """``(chains, words)``: the first argument. The arrays of ``PlacedRows`` follow it."""
     event: Value

@@ -46,6 +46,7 @@ class SampleProgram:
         except Exception as error:  # JAX raises this again if a gradient is ever asked for.
             raise ir.Unsupported("a function that JAX cannot differentiate") from error
         self._results, self._stored = flat.outputs, flat.inputs[len(shared) :]
+        self._by_event = {x for x, own in zip(self._stored, model.stored) if own in model.by_event}
         self.results = jax.tree.unflatten(flat.tree, self._results)
         used = dict.fromkeys(value for op in schedule(self._results) for value in op.inputs)
         tables = [value for value in used if value.constant is not None and value.shape]
@@ -54,7 +55,13 @@ class SampleProgram:
         self.words = sum(value.size for value in self._shared) + 1
 
     def write(
-        self, simd: Simd, tile: Tile, words: ir.Pointer, arrays: list[ir.Value], row_start: ir.Value
+        self,
+        simd: Simd,
+        tile: Tile,
+        words: ir.Pointer,
+        arrays: list[ir.Value],
+        row: ir.Value,
+        width: int,
     ) -> dict[Value, list[Any]]:
         """For each of ``results``, what ``Tile.fetch`` needs for each element."""
         columns = dict(zip(self._stored, arrays))
@@ -67,8 +74,10 @@ class SampleProgram:
                 for value in dict.fromkeys([*(x for op in ops for x in op.inputs), *wanted]):
                     if value in kept:
                         known[value] = elements(list(map(tile.fetch, kept[value])), value.shape)
+                    elif value in self._by_event:
+                        known[value] = _samples(value, columns[value], row, 1)
                     elif value in columns:
-                        first = row_start + column
+                        first = row * width + column
                         known[value] = _samples(value, columns[value], first, simd.lanes)
                 for value, result in zip(wanted, translate(simd.out, wanted, known)):
                     kept[value] = [tile.keep(element) for element in result.flat]

@@ -1,6 +1,5 @@
 """From each device's states to results that all devices hold, in at most two exchanges."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ class Reduced(NamedTuple):
     """The results of one set of groups, for each chain."""
 
     totals: jax.Array
-    """``(2,)``: ``sum log Z`` and ``sum v`` over the groups."""
+    """``(2,)``: ``sum log Z`` and ``sum v`` over the groups, or ``Added.totals``."""
     jacobian: jax.Array
     """``(moments, reals)``: derivatives of ``totals[:moments]``."""
     per_group: jax.Array
@@ -31,48 +30,62 @@ def each(function: Callable[..., Any], *batches: Any) -> Any:
     return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], batches)))
 
 
-def join(states: Sequence[State], placed: Sequence[PlacedRows], shards: int) -> list[Reduced]:
-    """This device's share of the results, once events that span devices are made whole."""
-    labels = [jnp.stack([rows.event[0], rows.event[-1]]) for rows in placed]
-    ends = [Sums(*(jnp.stack(x, axis=1) for x in zip(state.first, state.open))) for state in states]
-    wholes = _over_devices(ends, labels) if shards > 1 else ends
-    return [
-        each(functools.partial(_finish, label[0]), state, whole)
-        for label, state, whole in zip(labels, states, wholes)
-    ]
-
-
-def _over_devices(ends: list[Sums], labels: list[jax.Array]) -> list[Sums]:
+def whole_ends(states: Sequence[State], placed: Sequence[PlacedRows], shards: int) -> list[Sums]:
     """The sums over all devices of this one's first event and its open one: ``(chains, 2)``."""
+    ends = [jax.tree.map(lambda *x: jnp.stack(x, axis=1), x.first, x.open) for x in states]
+    if shards == 1:
+        return ends
+    labels = [jnp.stack([rows.event[0], rows.event[-1]]) for rows in placed]
     chains, dtype = len(ends[0].shift), ends[0].shift.dtype
 
     def message(sums: Sums, label: jax.Array) -> jax.Array:
         # Labels travel as floats, split so that float32 holds them exactly.
         halves = [jnp.tile(half.astype(dtype), (chains, 1)) for half in divmod(label, 4096)]
-        return jnp.stack([*sums, *halves])
+        return jnp.stack([*jax.tree.leaves(sums), *halves])
 
     def whole(everyone: jax.Array, label: jax.Array) -> Sums:
-        theirs = everyone[3, 0].astype(jnp.int32) * 4096 + everyone[4, 0].astype(jnp.int32)
-        matches, parts = label[None, :, None] == theirs[None, None], Sums(*everyone[:3, :, None])
-        shift = jnp.where(matches, parts.shift, jnp.finfo(dtype).min).max(axis=2)
-        scale = jnp.exp(parts.shift - shift[..., None])
-        first = jnp.where(matches, scale * parts.first, 0).sum(axis=2)
-        return Sums(shift, first, jnp.where(matches, scale**2 * parts.second, 0).sum(axis=2))
+        theirs = everyone[-2, 0].astype(jnp.int32) * 4096 + everyone[-1, 0].astype(jnp.int32)
+        matches, parts = label[None, :, None] == theirs[None, None], Sums(*everyone[:-2, :, None])
+        shift = jnp.where(matches, parts.shift, jnp.finfo(dtype).min).max(axis=2, keepdims=True)
+        sums = parts.totalled(shift, lambda x: jnp.where(matches, x, 0).sum(axis=2, keepdims=True))
+        return jax.tree.map(lambda x: x[..., 0], sums)
 
     gathered = lax.all_gather(jnp.stack(list(map(message, ends, labels))), DATA, axis=3, tiled=True)
     return list(map(whole, gathered, labels))
 
 
-def _finish(first_event: jax.Array, state: State, whole: Sums) -> Reduced:
-    """An event's terms come from the device where it ends, and its gradient from all its parts."""
-    ended = Sums(*(x[0] for x in whole)).terms(state.first_count)
+def whole_events(rows: PlacedRows, state: State, ends: Sums) -> tuple[Sums, jax.Array]:
+    """The sums of each event that this device has a part of, and its count if it ends here."""
+    *parts, counts = state.per_event
+    place = jnp.arange(len(counts), dtype=rows.event.dtype)
+    is_open = (place == rows.event[-1] - rows.event[0]) & (rows.ending[-1] == 0)
+
+    def whole(own: jax.Array, end: jax.Array) -> jax.Array:
+        return jnp.where(place == 0, end[0], jnp.where(is_open, end[1], own))
+
+    return jax.tree.map(whole, Sums(*parts), ends), jnp.where(place == 0, state.first_count, counts)
+
+
+def among_all(columns: jax.Array, first: jax.Array, total: int) -> jax.Array:
+    """This device's columns, which start at ``first``, with zeros for those of the others."""
+    blank = jnp.zeros((len(columns), total + columns.shape[1]), columns.dtype)
+    return lax.dynamic_update_slice_in_dim(blank, columns, first, axis=1)[:, :total]
+
+
+def share_of(rows: PlacedRows, groups: int, state: State, whole: Sums) -> Reduced:
+    """This device's share of one chain's results, with ``groups`` kept one by one.
+
+    An event's terms come from the device where it ends, and its gradient from all its parts.
+    """
+    ended = jax.tree.map(lambda x: x[0], whole).terms(state.first_count)
     factors, gradients = whole.gradient_factors(), state.gradients[CLOSED]
     for index, (group, part) in enumerate([(FIRST, state.first), (OPEN, state.open)]):
         scale = jnp.where(part.first == 0, 0, jnp.exp(part.shift - whole.shift[index]))
         gradients += combine(scaled(factors[:, index], scale), state.gradients[group])
-    is_first = jnp.arange(state.per_event.shape[1], dtype=first_event.dtype) == first_event
-    per_event = state.per_event + jnp.where(is_first[None], ended[:, None], 0)
-    return Reduced(state.totals + ended[:2], gradients, per_event)
+    per_group = jnp.zeros((3, 0), ended.dtype)
+    if groups:
+        per_group = among_all(Sums.terms(*whole_events(rows, state, whole)), rows.event[0], groups)
+    return Reduced(state.totals + ended[:2], gradients, per_group)
 
 
 def sum_over_devices(shares: Any, axes: tuple[str, ...], own: Any, slices: int) -> Any:

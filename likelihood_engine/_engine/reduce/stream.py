@@ -36,20 +36,34 @@ WeighBlock = Callable[[Pass, Prepared, list[jax.Array], jax.Array], RowSums]
 
 def stream(weigh: WeighBlock, plan: Pass, prepared: Prepared, rows: PlacedRows) -> State:
     """Scan the rows, a block at a time."""
-    total_rows, empty = len(rows.ending), Sums.empty(rows.ending.dtype)
+    empty = Sums.empty(rows.ending.dtype, plan.is_weighted)
 
-    def step(state: State, begin: jax.Array) -> tuple[State, None]:
-        # The last block moves back to fit, and skips the rows that it then shares.
-        moved = jnp.minimum(begin, total_rows - plan.block_rows)
+    def step(state: State, begin: jax.Array, fresh: jax.Array) -> State:
+        event, count = block_of([rows.event, rows.ending], begin, plan)
+        block = weigh(plan, prepared, rows.stored, begin)
+        sums = jax.tree.map(lambda x, nothing: jnp.where(fresh, x, nothing), block.sums, empty)
+        labels = jnp.maximum(event, event[jnp.argmax(fresh)]), jnp.where(fresh, count, 0)
+        return _absorb(plan, state, block._replace(sums=sums), *labels, rows.event[0])
+
+    return scan_blocks(step, _blank(plan, rows.ending.dtype), len(rows.ending), plan)
+
+
+def scan_blocks(step: Callable[..., Any], state: Any, rows: int, plan: Pass) -> Any:
+    """``step(state, first row, which rows are new)`` for each block.
+
+    The last block moves back to fit, and must skip the rows that it then shares.
+    """
+
+    def one(state: Any, begin: jax.Array) -> tuple[Any, None]:
+        moved = jnp.minimum(begin, rows - plan.block_rows)
         fresh = moved + jnp.arange(plan.block_rows, dtype=begin.dtype) >= begin
-        event, count = (lax.dynamic_slice_in_dim(x, moved, plan.block_rows) for x in rows[1:])
-        block = weigh(plan, prepared, rows.stored, moved)
-        sums = Sums(*(jnp.where(fresh, x, nothing) for x, nothing in zip(block.sums, empty)))
-        labels = jnp.maximum(event, rows.event[begin]), jnp.where(fresh, count, 0)
-        return _absorb(plan, state, block._replace(sums=sums), *labels, rows.event[0]), None
+        return step(state, moved, fresh), None
 
-    begins = jnp.arange(0, total_rows, plan.block_rows, dtype=jnp.int32)
-    return lax.scan(step, _blank(plan, rows.ending.dtype), begins)[0]
+    return lax.scan(one, state, jnp.arange(0, rows, plan.block_rows, dtype=jnp.int32))[0]
+
+
+def block_of(arrays: list[jax.Array], begin: jax.Array, plan: Pass) -> list[jax.Array]:
+    return [lax.dynamic_slice_in_dim(x, begin, plan.block_rows) for x in arrays]
 
 
 def merge(plan: Pass, shares: State, rows: PlacedRows) -> State:
@@ -81,16 +95,15 @@ def merge(plan: Pass, shares: State, rows: PlacedRows) -> State:
         gradients=jnp.where(is_closed, shares.gradients[:, CLOSED].sum(axis=0)[None], 0),
         per_event=shares.per_event,
     )
-    block = RowSums(Sums(*map(paired, shares.first, shares.open)), pull_back)
+    block = RowSums(jax.tree.map(paired, shares.first, shares.open), pull_back)
     return _absorb(plan, closed, block, event, count, rows.event[0])
 
 
 def _blank(plan: Pass, dtype: Any) -> State:
-    zero, empty = jnp.zeros((), dtype), Sums.empty(dtype)
+    zero, empty = jnp.zeros((), dtype), Sums.empty(dtype, plan.is_weighted)
     gradients = jnp.zeros((len(GROUPS), plan.moments, plan.model.gradient_size), dtype)
-    return State(
-        jnp.zeros(2, dtype), empty, zero, empty, gradients, jnp.zeros((3, plan.events), dtype)
-    )
+    per_event = jnp.zeros((4 + plan.is_weighted, plan.events), dtype)
+    return State(jnp.zeros(2, dtype), empty, zero, empty, gradients, per_event)
 
 
 def _absorb(
@@ -126,28 +139,28 @@ def _absorb(
         count: On an event's last row its number of samples, and zero on the others.
         first_event: The device's first event.
     """
-    parts = zip(state.open, block.sums, Sums.empty(count.dtype))
-    entries = Sums(*(jnp.concatenate([a[None], rows, b[None]]) for a, rows, b in parts))
+    parts = state.open, block.sums, Sums.empty(count.dtype, plan.is_weighted)
+    entries = jax.tree.map(lambda a, rows, b: jnp.concatenate([a[None], rows, b[None]]), *parts)
     event = jnp.concatenate([event[:1], event, event[-1:] + (count[-1:] > 0).astype(event.dtype)])
     count, run = jnp.pad(count, 1), event - event[0]
     ends = count > 0
     shift = over_run("max", entries.shift, run, plan.scatter)
     scale = jnp.exp(entries.shift - shift)
-    weights = entries.first * scale, entries.second * scale**2
-    sums = Sums(shift, *(over_run("sum", part, run, plan.scatter) for part in weights))
+    sums = entries.totalled(shift, lambda part: over_run("sum", part, run, plan.scatter))
 
     ends_first = ends & (event == first_event)
     has_first = ends_first.any()
     terms = sums.terms(jnp.where(ends_first, 0, count))
     new = state._replace(
         totals=state.totals + terms[:2].sum(axis=1),
-        first=Sums(*(jnp.where(has_first, x[0], old) for x, old in zip(sums, state.first))),
+        first=jax.tree.map(lambda x, old: jnp.where(has_first, x[0], old), sums, state.first),
         first_count=state.first_count + jnp.where(ends_first, count, 0).sum(),
-        open=Sums(*(x[-1] for x in sums)),
+        open=jax.tree.map(lambda x: x[-1], sums),
     )
     if plan.events:
-        place = jnp.where(ends, event, plan.events)
-        new = new._replace(per_event=state.per_event.at[:, place].set(terms, mode="drop"))
+        place = jnp.where(ends, event - first_event, plan.events)
+        columns = jnp.stack([*jax.tree.leaves(sums), count])
+        new = new._replace(per_event=state.per_event.at[:, place].set(columns, mode="drop"))
     if not plan.moments:
         return new
 

@@ -1,5 +1,6 @@
 """What a pass over some rows leaves, and how the sums of an event become its terms."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,8 @@ from ..trace.staging import StagedModel
 
 CLOSED, FIRST, OPEN = GROUPS = range(3)
 """The events that are finished, the device's first, and the one that is still being summed."""
+MOST_ABOVE_SHIFT = 17.0
+"""No log weight is this far above its event's shift, unless a second sweep rounds it anew."""
 EXACT = jax.lax.Precision.HIGHEST
 """By default a GPU rounds the operands of a float32 product to ten bits."""
 
@@ -21,10 +24,19 @@ class Sums(NamedTuple):
     shift: jax.Array
     first: jax.Array
     second: jax.Array
+    cross: Any = None
+    """With weighted samples, ``sum w * offset``. See ``_data/weights.py``."""
 
     @classmethod
-    def empty(cls, dtype: Any) -> "Sums":
-        return cls._make(np.array(x, dtype) for x in (np.finfo(dtype).min, 0, 0))
+    def empty(cls, dtype: Any, weighted: bool) -> "Sums":
+        numbers: Any = np.array([np.finfo(dtype).min, 0, 0, 0], dtype)
+        return cls(*map(np.array, numbers[: 3 + weighted]))  # type: ignore[arg-type]
+
+    def totalled(self, shift: jax.Array, total: Callable[[jax.Array], jax.Array]) -> "Sums":
+        """These parts of events, brought to a common ``shift`` and added up by ``total``."""
+        scale = jnp.exp(self.shift - shift)
+        cross = None if self.cross is None else total(scale * self.cross)
+        return Sums(shift, total(scale * self.first), total(scale**2 * self.second), cross)
 
     @property
     def inverse(self) -> jax.Array:
@@ -46,7 +58,7 @@ class Sums(NamedTuple):
         share = 1 / jnp.maximum(count, 1)
         terms = [
             self._replace(first=self.first * share).log_sum,
-            self.concentration - share,
+            self.concentration - (share if self.cross is None else self.cross * self.inverse),
             1 / self.concentration,
         ]
         return jnp.where(count[None] > 0, jnp.stack(terms), 0)
@@ -72,7 +84,9 @@ class State(NamedTuple):
     gradients: jax.Array
     """``(groups, moments, n)``: derivatives of ``totals``, then ``G1, G2`` of the two events."""
     per_event: jax.Array
-    """``(3, events)``: ``Sums.terms`` of each closed event, where they are wanted."""
+    """Where they are wanted, each closed event's ``Sums`` and then its count, in a column.
+
+    The device's first event has the first column."""
 
 
 class Pass(NamedTuple):
@@ -82,9 +96,30 @@ class Pass(NamedTuple):
     moments: int
     """Derivatives of nothing (0), of ``log Z`` (1), or of its variance too (2)."""
     events: int
-    """The number of events to keep one by one, or zero."""
+    """The number of the device's events to keep one by one, or zero."""
     block_rows: int
+    width: int
     scatter: bool
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.model.kind.is_weighted
+
+
+class Job(NamedTuple):
+    """What a kernel is for."""
+
+    moments: int
+    with_factors: bool = False
+    """Whether it adds up one gradient, with factors that an earlier pass found for each event."""
+
+
+class Added(NamedTuple):
+    """What a pass leaves that has no events to finish."""
+
+    totals: jax.Array
+    """Of a plain sum: the sum, and how many of its terms are ``-inf``."""
+    gradient: jax.Array
 
 
 def scaled(factors: jax.Array, scale: jax.Array) -> jax.Array:

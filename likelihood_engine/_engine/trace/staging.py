@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..._data.catalogue import LOG_REF_PRIOR
+from ..._data.catalogue import LOG_REF_PRIOR, OFFSET, Kind, Name
 from ..._data.params import Flat
 from .function import Freezing, Function, like
 from .graph import Depends, Graph, Op, Value, evaluate, schedule
@@ -41,16 +41,18 @@ class StagedModel:
     """A model in the parts that run once for each call, once for all calls, and in the loop.
 
     Attributes:
-        stored: The loop's inputs that depend on data alone. They are kept on the devices.
+        stored: The loop's inputs that depend on data alone. They are kept on the devices. With
+            weighted samples, the last is the offset that their variance needs.
         differentiable: Its inputs that depend on parameters alone, and have a gradient.
         fixed: Its other inputs, such as the edges of a support.
         direct: The differentiable inputs that the loop uses other than as a table.
         table_uses: Its lookups in, and products with, the differentiable inputs.
         columns: The columns from which the stored values are computed, by name.
+        by_event: The columns and stored values that are the same for all of an event's samples.
     """
 
-    def __init__(self, traced: TracedModel, on_cpu: bool, cheapen: bool) -> None:
-        self.traced, self._identity = traced, (traced, on_cpu, cheapen)
+    def __init__(self, traced: TracedModel, kind: Kind, on_cpu: bool, cheapen: bool) -> None:
+        self.traced, self.kind, self._identity = traced, kind, (traced, kind, on_cpu, cheapen)
         self._params, raw = traced.function.inputs[:2], traced.function.inputs[2:]
         graph = Graph()
         self._output, twins = rewrite(graph, traced.function.outputs[0], on_cpu, cheapen)
@@ -68,8 +70,15 @@ class StagedModel:
         used = {value for op in self._loop for value in op.inputs if value is not tables.get(op)}
         self.direct = [value for value in self.differentiable if value in used]
         needed = {*self.stored, *(value for op in schedule(self.stored) for value in op.inputs)}
-        names = [LOG_REF_PRIOR, *traced.columns]
+        names: list[Name] = [LOG_REF_PRIOR, *traced.columns]
         self.columns = {name: value for name, value in zip(names, raw) if value in needed}
+        if kind.is_weighted:
+            self.columns[OFFSET] = like(raw[0], Depends.DATA)
+            self.stored.append(self.columns[OFFSET])
+        self.by_event = {x for name, x in self.columns.items() if name in kind.by_group}
+        for op in schedule(self.stored):
+            if all(x in self.by_event or x.depends == Depends.NOTHING for x in op.inputs):
+                self.by_event.update(op.outputs)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, StagedModel) and self._identity == other._identity
@@ -110,7 +119,13 @@ class StagedModel:
 
     def log_weight(self, prepared: Prepared, stored: Sequence[jax.Array]) -> jax.Array:
         """The loop's work for one sample."""
-        return evaluate([self._output], self._known(prepared, stored))[0]
+        return self._if_weighted(evaluate([self._output], self._known(prepared, stored))[0], stored)
+
+    def _if_weighted(self, log_weight: jax.Array, stored: Sequence[jax.Array]) -> jax.Array:
+        """A sample whose own weight is zero adds nothing, even where the model is NaN."""
+        if not self.kind.is_weighted:
+            return log_weight
+        return jnp.where(stored[-1] < jnp.inf, log_weight, -jnp.inf)
 
     def log_weight_and_gradients(
         self, prepared: Prepared, stored: Sequence[jax.Array]
@@ -140,13 +155,13 @@ class StagedModel:
         zeros = [jnp.full(value.shape, -0.0, value.dtype) for value in results]
         differentiate = jax.value_and_grad(perturbed, argnums=(0, 1), has_aux=True)
         (output, partners), found = differentiate([known[value] for value in self.direct], zeros)
-        return output, Gradients(found[0], found[1], partners)
+        return self._if_weighted(output, stored), Gradients(found[0], found[1], partners)
 
 
 @functools.lru_cache(maxsize=16)
-def stage(traced: TracedModel, on_cpu: bool, cheapen: bool) -> StagedModel:
+def stage(traced: TracedModel, kind: Kind, on_cpu: bool, cheapen: bool) -> StagedModel:
     """One staged model for all the catalogues that a model is used on."""
-    return StagedModel(traced, on_cpu, cheapen)
+    return StagedModel(traced, kind, on_cpu, cheapen)
 
 
 def _split(results: Sequence[Value], twins: set[Value]) -> tuple[list[Value], list[Op]]:

@@ -26,21 +26,28 @@ _VALUE_DEPENDENT = (
 
 @dataclasses.dataclass(frozen=True)
 class TracedModel:
-    """The log weight of one sample, frozen."""
+    """The log weight of one sample, or the term of one event, frozen."""
 
     function: Function
     """Of the real parameters, the integer ones, the log reference prior and each column."""
     columns: tuple[str, ...]
 
+    @property
+    def used_columns(self) -> list[str]:
+        used = {*self.function.outputs, *(x for op in self.function.ops for x in op.inputs)}
+        return [name for name, x in zip(self.columns, self.function.inputs[3:]) if x in used]
 
-def trace_model(model: Model, structure: Structure, columns: Shapes) -> TracedModel:
+
+def trace_model(
+    who: str, model: Model, structure: Structure, columns: Shapes, with_prior: bool = True
+) -> TracedModel:
     def log_weight(reals: Any, integers: Any, log_ref_prior: jax.Array, *values: Any) -> jax.Array:
         sample, params = dict(zip(columns, values)), structure.unflatten(Flat(reals, integers))
         try:
-            density = call_traced("The model", model, params, sample.get(BARE, sample))
+            density = call_traced(who, model, params, sample.get(BARE, sample))
         except KeyError as error:
-            raise _explain_key(error, model, params, sample) from error
-        return density - log_ref_prior
+            raise _explain_key(who, error, model, params, sample) from error
+        return density - log_ref_prior if with_prior else density
 
     data = [jax.ShapeDtypeStruct((), jnp.result_type(float)), *columns.values()]
     inputs = [*_parameters(structure), *(like(shape, Depends.DATA) for shape in data)]
@@ -49,10 +56,51 @@ def trace_model(model: Model, structure: Structure, columns: Shapes) -> TracedMo
 
 def trace_scalar(who: str, function: Callable[[Any], Any], structure: Structure) -> Function:
     """A user's function of the parameters, frozen as one of their flat form's two vectors."""
-    return Function(
-        lambda *flat: call_traced(who, function, structure.unflatten(Flat(*flat))),
-        _parameters(structure),
-    )
+
+    def traced(*flat: jax.Array) -> jax.Array:
+        params = structure.unflatten(Flat(*flat))
+        try:
+            return call_traced(who, function, params)
+        except KeyError as error:
+            raise _explain_key(who, error, function, params, {BARE: None}) from error
+
+    return Function(traced, _parameters(structure))
+
+
+def trace_selection(function: Callable[[Any], Any], structure: Structure) -> Function:
+    """As ``trace_scalar``, but it gives ``log xi`` and its variance, which the user may omit."""
+    who = "The selection function"
+
+    def both(*flat: jax.Array) -> tuple[jax.Array, ...]:
+        result = _call(who, function, structure.unflatten(Flat(*flat)))
+        pair = result if isinstance(result, tuple | list) and len(result) == 2 else (result, 0.0)
+        return tuple(_one_number(who, x) for x in pair)
+
+    return Function(both, _parameters(structure))
+
+
+def trace_event_term(
+    function: Callable[..., Any], structure: Structure, data: Shapes
+) -> TracedModel:
+    """Frozen as a function of the parameters' two vectors, ``log_z`` and each column of data."""
+
+    def term(reals: Any, integers: Any, log_z: jax.Array, *values: Any) -> jax.Array:
+        event, params = dict(zip(data, values)), structure.unflatten(Flat(reals, integers))
+
+        def of_event(params: Any, event: Any) -> Any:
+            return function(params, log_z, event)
+
+        try:
+            return call_traced("The event_term", of_event, params, event.get(BARE, event))
+        except KeyError as error:
+            explained = _explain_key("The event_term", error, of_event, params, event)
+            raise MissingName(
+                str(explained).replace("the samples lack", "event_data lacks")
+            ) from error
+
+    log_z = like(jax.ShapeDtypeStruct((), jnp.result_type(float)), Depends.BOTH, True)
+    inputs = [*_parameters(structure), log_z, *(like(x, Depends.DATA) for x in data.values())]
+    return TracedModel(Function(term, inputs), tuple(data))
 
 
 def freeze(function: Callable[..., Any], *examples: Any) -> Function:
@@ -67,14 +115,21 @@ def _parameters(structure: Structure) -> list[Value]:
 
 def call_traced(who: str, function: Callable[..., Any], *arguments: Any) -> jax.Array:
     """Call a user's function, which must be traceable and return one number."""
+    return _one_number(who, _call(who, function, *arguments))
+
+
+def _call(who: str, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        result = function(*arguments)
+        return function(*arguments)
     except _VALUE_DEPENDENT as error:
         raise TypeError(
             f"{who} needs the value of a sample or parameter while it is traced. Use jnp.where "
             "or lax.switch in place of a Python `if` or a list lookup, jax.numpy in place of "
             "NumPy or math, and keep every array's shape fixed. The line is in the error above."
         ) from error
+
+
+def _one_number(who: str, result: Any) -> jax.Array:
     if not isinstance(result, int | float) and not hasattr(result, "dtype"):
         raise TypeError(f"{who} returns a {type(result).__name__}. Return one log density.")
     if jnp.shape(result) != () or jnp.iscomplexobj(result):
@@ -85,16 +140,18 @@ def call_traced(who: str, function: Callable[..., Any], *arguments: Any) -> jax.
     return jnp.asarray(result, float)
 
 
-def _explain_key(error: KeyError, model: Model, params: Any, sample: dict[str, Any]) -> KeyError:
+def _explain_key(
+    who: str, error: KeyError, model: Model, params: Any, sample: dict[str, Any]
+) -> KeyError:
     """Tell a missing column from a missing parameter, by offering the model that column."""
     name = error.args[0] if error.args else None
     if BARE not in sample and name not in sample:
         try:
-            model(params, {**sample, name: next(iter(sample.values()))})
+            model(params, {**sample, name: next(iter(sample.values()), 1.0)})
         except Exception as again:
             if not isinstance(again, KeyError) or again.args != error.args:
-                return missing_column("The model", name, sample)
+                return missing_column(who, name, sample)
         else:
-            return missing_column("The model", name, sample)
+            return missing_column(who, name, sample)
     known = choices(name, params) if isinstance(params, dict) else ""
-    return MissingName(f"The model asks for {name!r}, which the example params lack. {known}")
+    return MissingName(f"{who} asks for {name!r}, which the example params lack. {known}")

@@ -1,6 +1,7 @@
 """A block of samples through ``vmap`` of the model, and the sums of their derivatives."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ from jax import lax
 from ..layout.blocks import Block, BlockPlanner
 from ..layout.placement import PlacedRows
 from ..reduce.segments import sum_by_label
-from ..reduce.stream import RowSums, stream
-from ..reduce.sums import EXACT, Pass, State, Sums
+from ..reduce.stream import RowSums, block_of, scan_blocks, stream
+from ..reduce.sums import EXACT, MOST_ABOVE_SHIFT, Added, Pass, State, Sums
 from ..trace.graph import Value
 from ..trace.staging import Gradients, Prepared, StagedModel
 from ..trace.table_uses import TableUse
@@ -24,22 +25,59 @@ class PortableKernel:
     def __call__(self, plan: Pass, prepared: Prepared, rows: PlacedRows) -> State:
         return stream(_weigh_block, plan, prepared, rows)
 
+    def add_up(
+        self, plan: Pass, prepared: Prepared, rows: PlacedRows, factors: jax.Array | None
+    ) -> Added:
+        dtype, everyone = rows.ending.dtype, jnp.ones((1, plan.block_rows), bool)
+
+        def step(so_far: Added, begin: jax.Array, fresh: jax.Array) -> Added:
+            event, count, *block = block_of([rows.event, rows.ending, *rows.stored], begin, plan)
+            log_weight, gradients = _log_weights(plan, prepared, block)
+            if factors is None:
+                live = (jnp.arange(plan.width, dtype=dtype)[None] < count[:, None]) & fresh[:, None]
+                terms, weight = jnp.where(live, log_weight, 0), live.astype(dtype)
+                parts = jnp.stack([terms, (terms == -jnp.inf).astype(dtype)])
+                so_far = so_far._replace(totals=so_far.totals + _row_sums(parts).sum(axis=1))
+            else:
+                shift, a, b, d = factors[:, event - rows.event[0], None]
+                weight = jnp.exp(jnp.minimum(log_weight - shift, MOST_ABOVE_SHIFT))
+                live = fresh[:, None] & (weight > 0)
+                a = a + d * _offsets(block) if plan.is_weighted else a
+                weight = jnp.where(fresh[:, None], weight * (a + b * weight), 0)
+            if not plan.moments:
+                return so_far
+            sums = _weighted_gradients(
+                plan.model, gradients, weight[None], live, everyone, plan.scatter
+            )
+            return so_far._replace(gradient=so_far.gradient + sums[0, 0])
+
+        blank = Added(
+            jnp.zeros(2, dtype), jnp.zeros(plan.moments * plan.model.gradient_size, dtype)
+        )
+        return scan_blocks(step, blank, len(rows.ending), plan)
+
+
+def _log_weights(plan: Pass, prepared: Prepared, block: list[jax.Array]) -> tuple[jax.Array, Any]:
+    """``(rows, width)``, and each sample's derivatives if the pass needs them."""
+    shape, model = (plan.block_rows, plan.width), plan.model
+    count = plan.block_rows * plan.width
+    samples = [jnp.broadcast_to(x, shape + x.shape[2:]).reshape(count, *x.shape[2:]) for x in block]
+    function = model.log_weight_and_gradients if plan.moments else model.log_weight
+    results = jax.vmap(function, (None, 0), axis_size=count)(prepared, samples)
+    log_weight, gradients = results if plan.moments else (results, None)
+    # The select drops the tangent of a zero weight, for derivatives of higher order.
+    return jnp.where(log_weight == -jnp.inf, -jnp.inf, log_weight).reshape(shape), gradients
+
+
+def _offsets(block: list[jax.Array]) -> jax.Array:
+    return jnp.where(block[-1] < jnp.inf, block[-1], 0)
+
 
 def _weigh_block(
     plan: Pass, prepared: Prepared, stored: list[jax.Array], start: jax.Array
 ) -> RowSums:
-    block = [lax.dynamic_slice_in_dim(x, start, plan.block_rows) for x in stored]
-    samples = [x.reshape(-1, *x.shape[2:]) for x in block]
-    if plan.moments:
-        log_weight, gradients = jax.vmap(plan.model.log_weight_and_gradients, (None, 0))(
-            prepared, samples
-        )
-    else:
-        log_weight = jax.vmap(plan.model.log_weight, (None, 0))(prepared, samples)
-    # The select drops the tangent of a zero weight, for derivatives of higher order.
-    log_weight = jnp.where(log_weight == -jnp.inf, -jnp.inf, log_weight).reshape(
-        plan.block_rows, -1
-    )
+    block = block_of(stored, start, plan)
+    log_weight, gradients = _log_weights(plan, prepared, block)
     shift = jnp.maximum(lax.stop_gradient(log_weight).max(axis=1), jnp.finfo(log_weight.dtype).min)
     weight = jnp.exp(log_weight - shift[:, None])
 
@@ -49,7 +87,8 @@ def _weigh_block(
         live = weights[0] > 0  # A row's weights may all prove negligible in their event.
         return _weighted_gradients(plan.model, gradients, weights, live, in_group, plan.scatter)
 
-    return RowSums(Sums(shift, _row_sums(weight), _row_sums(weight * weight)), pull_back)
+    cross = _row_sums(weight * _offsets(block)) if plan.is_weighted else None
+    return RowSums(Sums(shift, _row_sums(weight), _row_sums(weight * weight), cross), pull_back)
 
 
 def _weighted_gradients(

@@ -40,10 +40,7 @@ class Ensemble:
         self.calls, self.faults = self.calls + len(x), self.faults + faults
         if _distributed.ask(lambda: self._learn(batch, random, *rest)):
             nearest = _distributed.from_leader(batch.x[[np.argmin(batch.distance)]])
-            found = density.survey(nearest.astype(density.likelihood.dtype)).diagnostics
-            reason = blame(
-                jax.tree.map(lambda x: x[0], found), density.likelihood.formula.max_variance
-            )
+            reason = blame(density, nearest[0])
             raise ValueError(f"No part of the prior is usable. At the best point tried, {reason}")
 
     def _propose(self, density: Density, key: jax.Array, random: np.random.Generator) -> Any:

@@ -18,7 +18,7 @@ class Particles(NamedTuple):
     unlimited: np.ndarray
     """The log likelihood as it would be with no variance limit."""
     log_variance: np.ndarray
-    """The log of the variance over that at which the limit cuts the likelihood off."""
+    """The log of the largest ratio of a likelihood's variance to that at which it is cut off."""
 
     @property
     def log_density(self) -> np.ndarray:
@@ -48,17 +48,17 @@ def evaluate(density: Density, x: np.ndarray) -> tuple[Particles, int]:
     """
     x, parts, faults = _distributed.from_leader(x), list[Any](), 0
     for survey in density.surveys(x.astype(density.likelihood.dtype)):
-        log_prior, value = survey.log_prior, survey.diagnostics.log_likelihood
+        log_prior, value = survey.log_prior, survey.log_likelihood
         possible, is_number = np.isfinite(log_prior), value < np.inf
         faults += int(np.sum(possible & ~is_number))
-        distance = distance_from_usable(survey, density.likelihood.formula.max_variance)
+        distance = distance_from_usable(density, survey)
         log_likelihood = np.where(possible & is_number, value, -np.inf)
-        unlimited = np.where(
-            possible, density.likelihood.without_limit(survey.diagnostics), -np.inf
-        )
         with np.errstate(all="ignore"):
-            ratio = np.maximum(survey.diagnostics.variance, 0) / density.likelihood.formula.cut_off
-            log_variance = np.log(np.where(np.isnan(ratio), 0, ratio))
+            unlimited = sum([*(x.unlimited for x in survey.outlines), *survey.factors.values()])
+            unlimited = np.where(possible & np.isfinite(unlimited), unlimited, -np.inf)
+            pairs = zip(density.likelihood.cores, survey.outlines)
+            ratio = np.fmax.reduce([x.variance / core.formula.cut_off for core, x in pairs])
+            log_variance = np.log(np.fmax(ratio, 0))
         log_prior = np.where(possible, log_prior, -np.inf)
         parts.append([log_prior, log_likelihood, distance, unlimited, log_variance])
     return Particles(x, *np.concatenate(parts, axis=1).astype(np.float64)), faults

@@ -71,12 +71,12 @@ def test_packing_holds_every_sample_once_and_is_balanced(seed):
     counts = np.concatenate([[rest[seed % 3].sum()], rest[seed % 3]])
     shards = [8, 64][seed % 2]
     packing = Packing(counts, shards, best_width([counts], shards, in_warps=False))
-    slots, starts = np.full((packing.shards, packing.slots), -2), np.cumsum(counts) - counts
+    slots = np.full((packing.shards, packing.rows, packing.width), -2)
     for shard in range(packing.shards):
         for span in packing.spans(shard):
-            end = span.slot + span.stop - span.start
-            slots[shard, span.slot : end] = starts[span.table] + np.arange(span.start, span.stop)
-            slots[shard, end : end + span.padding] = -1
+            assert span.samples.min() == 0 and span.samples.max() == span.stop - span.start - 1
+            slots[shard, span.rows] = np.where(span.is_padding, -1, span.start + span.samples)
+    slots = slots.reshape(packing.shards, -1)
     assert (slots > -2).all()
     np.testing.assert_array_equal(packing.unpack(slots), np.arange(counts.sum()))
     held = packing.samples_per_shard()

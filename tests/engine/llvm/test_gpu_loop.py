@@ -2,15 +2,16 @@
 
 import itertools
 
+import forms
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from emulated_gpu import Driver
-from oracle import assert_close, mesh, ragged, reference, terms
+from oracle import assert_close, flat_gradient, mesh, ragged, reference, terms
 
 import likelihood_engine as le
-from likelihood_engine._engine import engine, kernels, probe
+from likelihood_engine._engine import kernels, plan, probe
 from likelihood_engine._engine.llvm import cuda, ffi, ir, kernel, warp
 
 pytestmark = pytest.mark.cpu_only
@@ -20,12 +21,12 @@ SERIALS = itertools.count()
 
 @pytest.fixture
 def card(monkeypatch):
-    driver, register, width = Driver(), ffi.register, engine.best_width
+    driver, register, width = Driver(), ffi.register, plan.best_width
     # Each test has a card of its own, and so must not be given another's loop.
     machine, write = cuda.Cuda(90, (serial := next(SERIALS),)), cuda.Cuda.write
     monkeypatch.setattr(cuda.Cuda, "write", lambda *x: f"{write(*x)}\n; card {serial}")
     monkeypatch.setattr(kernels, "machine_for", lambda _: machine)
-    monkeypatch.setattr(engine, "best_width", lambda counts, shards, _: width(counts, shards, True))
+    monkeypatch.setattr(plan, "best_width", lambda counts, shards, _: width(counts, shards, True))
     monkeypatch.setattr(cuda, "_driver", lambda: driver)
     monkeypatch.setattr(cuda.Cuda, "assembly", lambda _, text: driver.for_the_host(text))
     monkeypatch.setattr(ffi, "stream", lambda out: out.constant(0, ir.ADDRESS))
@@ -99,6 +100,21 @@ def test_a_loop_that_is_wrong_on_the_card_is_not_used(card, monkeypatch, method,
     value, gradient = jax.value_and_grad(built)(POINT)
     assert_close(value, reference([model(POINT, x, np) for x in tables])[0])
     assert gradient["heights"].any()
+
+
+def test_weights_event_data_and_an_event_term(card):
+    case = {**forms.ALL, "form": "marginalised", "limit": 0.01}
+    built = forms.build(**case, mesh=mesh(1), kernel="compiled")
+    value, gradient = jax.value_and_grad(built)(forms.POINT)
+    assert_close(value, forms.expected(forms.POINT, **case)[0])
+    assert_close(gradient, flat_gradient(lambda p: forms.expected(p, **case)[0], forms.POINT), 1e-6)
+
+
+def test_rows(card):
+    x = np.linspace(-1, 3, 333)
+    built = le.Likelihood(model, le.Rows(x), POINT, mesh=mesh(2), kernel="compiled")
+    expected = model(POINT, x, np).sum(), flat_gradient(lambda p: model(p, x, np).sum(), POINT)
+    assert_close(jax.value_and_grad(built)(POINT), expected, 1e-6)
 
 
 def test_a_driver_that_refuses_the_loop(card):

@@ -10,6 +10,7 @@ import pytest
 from oracle import assert_close, likelihood, mesh
 
 from likelihood_engine._engine.llvm import cuda, ffi, kernel
+from likelihood_engine._engine.reduce.sums import Job
 
 
 def binned(heights, x):
@@ -27,7 +28,9 @@ def test_the_gpu_loop_assembles_with_no_atomic_operation(capability, x64, width)
     machine = cuda.Cuda(capability, (0,))
     with jax.enable_x64(x64):
         core = likelihood([[0.5, 1.5]], with_every_long_function, np.ones(70))._core
-        _, text = kernel.write_loop(core.host.plan._model, width, 2, machine, core.dtype)
+        _, text = kernel.write_loop(
+            core.host.plan.loops[0].model, width, Job(2), machine, core.dtype
+        )
     assembly = machine.assembly(text)
     assert ".entry row_loop" in assembly
     assert "match.any.sync" in assembly

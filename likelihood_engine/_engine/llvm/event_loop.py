@@ -1,0 +1,148 @@
+"""The loop that sums each event's weights, and leaves a ``State`` in memory."""
+
+import math
+
+import jax
+
+from ..reduce.sums import CLOSED, FIRST, GROUPS, MOST_ABOVE_SHIFT, OPEN
+from ..trace.staging import StagedModel
+from .accumulator import Accumulator, close
+from .ir import I64, Pointer, Type, Value, select
+from .row_loop import RowLoop
+from .simd import Simd, Tile
+from .special import exp
+from .translate import call
+
+_HEADROOM = MOST_ABOVE_SHIFT - 1
+"""How far a log weight may exceed the shift before the sums so far are rescaled."""
+
+
+def _times(factor: Value, gradient: Value) -> Value:
+    """A product that is zero with its factor: the gradient of no weight may be anything."""
+    return factor * select(factor.eq(0), 0, gradient)
+
+
+class EventLoop(RowLoop):
+    """The lanes' sums join the open event's when the event ends or the loop pauses."""
+
+    def __init__(self, model: StagedModel, width: int, moments: int, simd: Simd) -> None:
+        super().__init__(model, width, moments, simd)
+        self._is_weighted = model.kind.is_weighted
+        self._scalars = Accumulator.size(self._is_weighted)
+        self.state_size = self._scalars + len(GROUPS) * moments * model.gradient_size
+        # In the order of the fields of Sums, after its shift.
+        self._weights = self._registers(2 + self._is_weighted)
+        self._accumulator = Accumulator.of(self._registers(self._scalars, Type(self.dtype)))
+        self._open = jax.tree.leaves(self._accumulator.open)[1:]
+
+    def start(self, chain: Value, worker: Value) -> None:
+        super().start(chain, worker)
+        state, blank = self._state(chain, worker), Accumulator.blank(self.dtype, self._is_weighted)
+        with self.simd.once():
+            for place, number in enumerate(jax.tree.leaves(blank)):
+                (state + place).store(number)
+
+    def advance(self, chain: Value, worker: Value, begin: Value, end: Value) -> None:
+        out, state = self.out, self._state(chain, worker)
+        variables = jax.tree.leaves(self._accumulator)
+        for place, variable in enumerate(variables):
+            variable.store((state + place).load())
+        self._clear_registers()
+        with out.loop(end, start=begin) as row:
+            with self.simd.tiles(self.width) as tile:
+                self._weigh(tile, chain, row, state)
+            count = (self._reals(self.given.ending) + row).load()
+            with out.when((count > 0) | end.eq(row + 1)):
+                self._flush_registers(state)
+                with out.when(count > 0):
+                    self._close(count, state, chain, row)
+        with self.simd.once():
+            for place, variable in enumerate(variables):
+                (state + place).store(variable.load())
+
+    def _gradient(self, state: Pointer, group: Value | int, moment: int) -> Pointer:
+        start = (group * self.moments + moment) * self.model.gradient_size
+        return state + (start + self._scalars)
+
+    def _running_gradient(self, state: Pointer, moment: int) -> Pointer:
+        return self._gradient(state, OPEN, moment)
+
+    def _clear_registers(self) -> None:
+        for register in self._weights:
+            register.store(0)
+        self._clear_gradients()
+
+    def _weigh(self, tile: Tile, chain: Value, row: Value, state: Pointer) -> None:
+        """Add a tile's weights, and their products with the derivatives, to the open event's."""
+        kept = self._run_model(tile, chain, row)
+        (top := self.out.variable(self._vector)).store(-math.inf)
+        with tile.step():
+            new, old = self._fetch_log_weight(tile, kept), top.load()
+            top.store(select(new > old, new, old))
+        self._raise_shift(top.load(), state)
+        with tile.step() as column:
+            weight = exp(self._fetch_log_weight(tile, kept) - self._accumulator.open.shift.load())
+            self._weights[0].add(weight)
+            self._weights[1].add(weight * weight)
+            if self._is_weighted:
+                self._weights[2].add(weight * self._load_offset(row, column))
+            weights = tile.keep(weight)
+        self._add_gradients(tile, kept, weights, state)
+
+    def _raise_shift(self, top: Value, state: Pointer) -> None:
+        """Weights are summed in units of ``exp(shift)``. Raise it before one could overflow."""
+        out, sums = self.out, self._accumulator.open
+        old = sums.shift.load()
+        with out.when(self.simd.any(top - old > _HEADROOM), rare=True):
+            sums.shift.store(new := self.simd.largest(top))
+            # The shift cannot say whether anything has been summed: a model with a floor of the
+            # least float has weights whose logarithm is the shift of an empty event.
+            begun = self._weights[0].load().ne(0) | sums.first.load().ne(0)
+            with out.when(self.simd.any(begun), rare=True):
+                scale = exp(old - new)
+                for power, factor in enumerate((scale, scale * scale, scale)[: len(self._open)]):
+                    self._rescale(power, factor, state)
+
+    def _rescale(self, power: int, factor: Value, state: Pointer) -> None:
+        for variable in (self._weights[power], self._open[power]):
+            variable.store(factor * variable.load())
+        if power < self.moments:
+            for register in self._gradients[power]:
+                register.store(_times(factor, register.load()))
+            with self.simd.entries(self.model.gradient_size) as entry:
+                place = self._gradient(state, OPEN, power) + entry
+                place.store(_times(factor, place.load()))
+
+    def _flush_registers(self, state: Pointer) -> None:
+        """Add up the lanes' sums, and move them to the open event's."""
+        for variable, register in zip(self._open, self._weights):
+            variable.add(self.simd.total(register.load()))
+        self._flush_gradients(state)
+        self._clear_registers()
+
+    def _close(self, count: Value, state: Pointer, chain: Value, row: Value) -> None:
+        """Finish the open event, whose last row this is."""
+        out, before = self.out, jax.tree.map(Pointer.load, self._accumulator)
+        after = call(close, before, count)
+        jax.tree.map(Pointer.store, self._accumulator, after.accumulator)
+        with out.when(self.given.events.ne(0), rare=True), self.simd.once():
+            # Only one worker ends an event. Its first is not whole yet, and is written again.
+            column = [*jax.tree.leaves(before.open), count]
+            for place, number in zip(self._per_event(chain, row, len(column)), column):
+                place.store(number)
+        if self.moments:
+            group = select(after.is_first, out.constant(FIRST, I64), CLOSED)
+            self._move_gradients(state, group, *after.factors)
+
+    def _move_gradients(self, state: Pointer, group: Value, a: Value, b: Value, c: Value) -> None:
+        """Empty the open event's gradients into a group's. See ``Sums.gradient_factors``."""
+        with self.simd.entries(self.model.gradient_size) as entry:
+            sources = [
+                self._gradient(state, OPEN, moment) + entry for moment in range(self.moments)
+            ]
+            values = [source.load() for source in sources]
+            (self._gradient(state, group, 0) + entry).add(a * values[0])
+            if self.moments > 1:
+                (self._gradient(state, group, 1) + entry).add(b * values[1] + c * values[0])
+            for source in sources:
+                source.store(0)
