@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import pathlib
+import time
 import tomllib
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,7 @@ _COLUMNS = {key: key for key in ("workload", "precision", "quantity", "chains", 
     "other_form_ms": "ms in the other form",
     "ns": "ns per sample and chain",
     "ratio": "time over ours",
+    "build_s": "build (s)",
     "compile_s": "compile (s)",
     "scratch_mb": "scratch (MB)",
 }
@@ -57,11 +59,12 @@ def _prepare(design: Design, form: str, batch: Any, gradient: bool, copies: int)
 
 def measure(work: workloads.Workload, case: Row, seconds: float) -> Iterator[Row]:
     """A row for each design. A rival is timed in both forms, and its faster one is reported."""
-    designs = {}
+    designs, building = {}, {}
     for name in ["engine", *case["rivals"]]:
         try:
+            began = time.perf_counter()
             if design := DESIGNS[name](work):
-                designs[name] = design
+                designs[name], building[name] = design, time.perf_counter() - began
         except ImportError:
             print(f"{name} is not installed, and is left out.")
     ours = ("engine", "argument")
@@ -90,7 +93,7 @@ def measure(work: workloads.Workload, case: Row, seconds: float) -> Iterator[Row
             best, *others = sorted(forms, key=lambda row: row.get("ms", np.inf))
             if others and "ms" in others[0]:
                 best["other_form_ms"] = others[0]["ms"]
-            yield shared | {"design": name} | best
+            yield shared | {"design": name, "build_s": building[name]} | best
 
 
 def line(row: Row) -> str:

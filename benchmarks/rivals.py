@@ -31,11 +31,15 @@ def closing_over(design: Design) -> Design:
 
 def forms_of(name: str) -> tuple[str, ...]:
     """How a design is given its samples. The engine's manual asks for an argument."""
-    return ("argument",) if name in ("engine", "taper") else ("argument", "closure")
+    return ("argument",) if name in ("engine", "taper", "portable") else ("argument", "closure")
 
 
 def engine(work: Workload) -> Design:
     return lambda params, likelihood: likelihood(params), work.likelihood()
+
+
+def portable(work: Workload) -> Design:
+    return lambda params, likelihood: likelihood(params), work.likelihood(kernel="portable")
 
 
 def engine_with_taper(work: Workload) -> Design:
@@ -49,7 +53,7 @@ def _padded(tables: list[Table], rows: int, width: int) -> Table:
 
     def pad(name: str, values: np.ndarray) -> np.ndarray:
         filler = np.inf if name == "log_prior" else values[-1]
-        return np.pad(values, (0, width - len(values)), constant_values=filler)
+        return np.concatenate([values, np.full((width - len(values), *values.shape[1:]), filler)])
 
     tables = tables + tables[:1] * (rows - len(tables))
     return {name: np.stack([pad(name, table[name]) for table in tables]) for name in tables[0]}
@@ -99,6 +103,9 @@ def _model_log_weights(work: Workload, params: Any, table: Any) -> jax.Array:
 
 def dense(work: Workload) -> Design:
     """The same model function through plain ``jit`` on one device, with XLA's own threads."""
+    if work.has_rows:
+        table = {name: x for name, x in work.events[0].items() if name != "log_prior"}
+        return lambda p, rows: jax.vmap(work.model, (None, 0))(p, rows).sum(), jax.device_put(table)
     return _whole_arrays(
         work, lambda params, table, _: _model_log_weights(work, params, table), in_logs=True
     )
@@ -169,10 +176,31 @@ def gwpopulation(work: Workload) -> Design | None:
     return function, data
 
 
+def gwkokab(work: Workload) -> Design | None:
+    """Its own likelihood function, with an expected number of zero."""
+    if not hasattr(work.model, "law"):
+        return None
+    from gwkokab.inference.poissonlikelihood_utils import discrete_poisson_likelihood_fn
+
+    rectangle, counts = _rectangle(work)
+
+    def function(params: Any, data: Any) -> jax.Array:
+        law, nothing = work.model.law(params), lambda *_, **__: (0.0, 0.0)
+        groups = [(x,) for x in data]
+        return discrete_poisson_likelihood_fn(
+            law, nothing, *groups, {"T_obs": 1.0}, (counts,), None
+        )
+
+    priors = rectangle["log_prior"]
+    return function, jax.device_put((rectangle["masses"], priors, np.isfinite(priors)))
+
+
 DESIGNS = {
     "engine": engine,
     "taper": engine_with_taper,
+    "portable": portable,
     "dense": dense,
     "naive": naive,
     "gwpopulation": gwpopulation,
+    "gwkokab": gwkokab,
 }

@@ -17,12 +17,11 @@ from likelihood_engine._engine.llvm import ffi
 _TURN_SECONDS = 0.1
 
 
-def batch_of(params: dict[str, Any], chains: int) -> dict[str, np.ndarray]:
+def batch_of(params: Any, chains: int) -> Any:
     scale = 1 + 1e-3 * np.linspace(0, 1, chains)
-    return {
-        name: np.multiply.outer(scale, x).astype(jax.numpy.result_type(float))
-        for name, x in params.items()
-    }
+    return jax.tree.map(
+        lambda x: np.multiply.outer(scale, x).astype(jax.numpy.result_type(float)), params
+    )
 
 
 def compile_batched(

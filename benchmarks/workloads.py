@@ -1,6 +1,7 @@
 """The catalogues and models that are timed."""
 
 import dataclasses
+import itertools
 import pathlib
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 
 import likelihood_engine as le
 from likelihood_engine import gw
+
+from . import ordinary
 
 Table = dict[str, np.ndarray]
 GWTC3_POINT = {
@@ -55,10 +58,14 @@ class Workload:
     """Every table has the column ``log_prior``."""
 
     model: Callable[..., Any]
-    params: dict[str, Any]
+    params: Any
     events: list[Table]
     found: Table | None = None
     generated: float = 0.0
+    has_rows: bool = False
+    """Whether the one table is plain rows."""
+    has_own: bool = False
+    """Whether each event has a parameter of its own, which the column ``own`` indexes."""
 
     @property
     def samples(self) -> int:
@@ -67,7 +74,11 @@ class Workload:
     def likelihood(self, library: Any = le, **options: Any) -> le.Likelihood:
         prior = {"log_ref_prior": lambda table: table["log_prior"]}
         selection = self.found and library.Injections(self.found, total=self.generated, **prior)
-        events = library.Events(self.events, **prior)
+        tables = self.events
+        if self.has_own:
+            prior |= {"event_data": {"own": [table["own"][0] for table in tables]}}
+            tables = [{n: x for n, x in table.items() if n != "own"} for table in tables]
+        events = library.Rows(tables[0]) if self.has_rows else library.Events(tables, **prior)
         return library.Likelihood(self.model, events, self.params, selection=selection, **options)
 
 
@@ -92,10 +103,90 @@ def _table(model: str, count: int, random: np.random.Generator) -> Table:
     return columns | {"log_prior": random.normal(0, 0.1, count)}
 
 
-def simulated(model: str, events: int, samples: int | list[int], injections: int = 0) -> Workload:
+def own_means(params: Any, sample: Any) -> Any:
+    return -0.5 * ((sample["x"] - params["means"][sample["own"]]) / params["sigma"]) ** 2
+
+
+def spectral_siren() -> tuple[Any, dict[str, float]]:
+    """gwpopulation's ``CosmoModel`` through our wrapper."""
+    import gwpopulation
+    from gwpopulation.experimental.cosmo_models import CosmoModel
+
+    gwpopulation.set_backend("jax")
+    mass = gwpopulation.models.mass.SinglePeakSmoothedMassDistribution(
+        mmin=2, mmax=100, cache=False
+    )
+    redshift = gwpopulation.models.redshift.PowerLawRedshift(z_max=2.3, cosmo_model="FlatwCDM")
+    params = {name: GWTC3_POINT[name] for name in [*mass.variable_names, "lamb"]}
+    model = gw.from_gwpopulation(CosmoModel([mass, redshift], cosmo_model="FlatwCDM"))
+    return model, params | {"H0": 70.0, "Om0": 0.3, "w0": -1.0}
+
+
+def kokab_mixture() -> tuple[Any, dict[str, float]]:
+    """GWKokab's own distribution, of four power laws and eight Gaussians in the two masses."""
+    from gwkokab.models import NPowerlawMGaussian
+
+    params = {f"log_rate_{i}": 0.1 * i for i in range(12)}
+    for i in range(4):
+        shape = {"alpha": 1.0 + i / 2, "beta": 1.0, "mmin": 2.0, "mmax": 100.0}
+        params |= {f"{name}_pl_{i}": value for name, value in shape.items()}
+    for i, mass in itertools.product(range(8), ("m1", "m2")):
+        shape = {"loc": 10.0 + 5 * i, "scale": 3.0, "low": 2.0, "high": 100.0}
+        params |= {f"{mass}_{name}_g_{i}": value for name, value in shape.items()}
+
+    def model(params: Any, sample: Any) -> Any:
+        return model.law(params).log_prob(sample["masses"])
+
+    model.law = lambda params: NPowerlawMGaussian(4, 8, validate_args=True, **params)
+    return model, params
+
+
+def _in_the_detector(table: Table) -> Table:
+    z = table["redshift"]
+    seen = {
+        "mass_1_detector": table["mass_1_source"] * (1 + z),
+        "luminosity_distance": 4500 * z * (1 + z / 2),
+    }
+    return seen | {name: table[name] for name in ("mass_ratio", "log_prior")}
+
+
+def simulated(
+    model: str, events: int = 1, samples: int | list[int] = 0, injections: int = 0, rows: int = 0
+) -> Workload:
     """``samples`` is each event's count, or the range that the counts are drawn from."""
     random = np.random.default_rng(0)
-    counts = random.integers(*samples, events) if isinstance(samples, list) else [samples] * events
+    counts = (
+        random.integers(*samples, events)
+        if isinstance(samples, list)
+        else [samples or rows] * events
+    )
+    if model in ordinary.MODELS:
+        function, params, columns = ordinary.MODELS[model]()
+        tables = [
+            {name: random.uniform(size=(n, *shape)) for name, shape in columns.items()}
+            | {"log_prior": np.zeros(n)}
+            for n in counts
+        ]
+        return Workload(function, params, tables, has_rows=rows > 0)
+    if model == "own_means":
+        tables = [_table(model, n, random) | {"own": np.full(n, i)} for i, n in enumerate(counts)]
+        return Workload(
+            own_means, {"means": np.zeros(events) + 0.1, "sigma": 1.2}, tables, has_own=True
+        )
+    if model == "kokab":
+        tables = [_table("gwtc3", n, random) for n in counts]
+        pairs = [
+            x["mass_1_source"][:, None] * np.stack([x["mass_ratio"] ** 0, x["mass_ratio"]], 1)
+            for x in tables
+        ]
+        return Workload(
+            *kokab_mixture(),
+            [{"masses": m, "log_prior": x["log_prior"]} for m, x in zip(pairs, tables)],
+        )
+    if model == "spectral_siren":
+        return Workload(
+            *spectral_siren(), [_in_the_detector(_table("gwtc3", n, random)) for n in counts]
+        )
     found = _table(model, injections, random) if injections else None
     return Workload(
         *MODELS[model], [_table(model, n, random) for n in counts], found, 100.0 * injections

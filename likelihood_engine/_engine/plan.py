@@ -27,8 +27,9 @@ from .trace.staging import StagedModel, stage
 from .trace.tracing import TracedModel
 
 _BUDGET_WHERE_UNKNOWN = 2**30
-_SMALL_GRADIENT, _COST_OF_AN_ENTRY = 64, 4
-"""Moving one entry of an event's gradient takes as long as computing this many numbers."""
+_SMALL_GRADIENT, _COST_OF_AN_ENTRY, _COST_OF_A_WEIGHT = 64, 8, 25
+"""The last two are of moving an entry of an event's gradient, and of a sample's exponential.
+Their unit is the time to compute one of the model's numbers."""
 _NUMBERS_FOR_A_FINISHED_GROUP = 24
 _PLACING = threading.RLock()
 """Placing reads the user's files, whose readers need not be safe for threads."""
@@ -148,9 +149,8 @@ def _job(task: Task, model: StagedModel) -> Job:
     """One sweep, unless the events need more than it keeps, or their gradients outweigh them."""
     moments, counts = 1 + task.with_variance, task.groups.source.counts
     entries = moments * model.gradient_size
-    is_large = entries > max(
-        _SMALL_GRADIENT, counts.mean() * model.loop_elements / _COST_OF_AN_ENTRY
-    )
+    sweep = counts.mean() * (model.loop_elements + _COST_OF_A_WEIGHT)
+    is_large = entries > max(_SMALL_GRADIENT, sweep / _COST_OF_AN_ENTRY)
     needs_more = task.finished_with is not None or (task.with_variance and model.kind.is_weighted)
     return Job(1, True) if needs_more or (is_large and len(counts) > 1) else Job(moments)
 

@@ -14,11 +14,12 @@ def from_gwpopulation(*factors: Callable[..., Any]) -> Callable[[Any, Any], jax.
 
     Call ``gwpopulation.set_backend("jax")`` first, and build its classes with ``cache=False``.
     As in gwpopulation, each factor gets the parameters that it names, and the dataset has
-    ``mass_1`` for the source-frame primary mass.
+    ``mass_1`` for the source-frame primary mass. A factor may also be a whole ``Model`` or
+    ``CosmoModel``, which takes ``luminosity_distance`` and columns that end in ``_detector``.
     """
     if not factors:
         raise ValueError("Give at least one of gwpopulation's model functions.")
-    for factor in factors:
+    for factor in (part for whole in factors for part in getattr(whole, "models", [whole])):
         if getattr(factor, "cache", False):
             raise ValueError(
                 f"{type(factor).__name__} caches by array shape. Build it with cache=False."
@@ -31,10 +32,16 @@ def from_gwpopulation(*factors: Callable[..., Any]) -> Callable[[Any, Any], jax.
         dataset = {name: value[None] for name, value in sample.items()}
         if "mass_1_source" in dataset:
             dataset["mass_1"] = dataset["mass_1_source"]
-        densities = [factor(dataset, **_arguments(factor, params)) for factor in factors]
+        densities = [_density(factor, dataset, params) for factor in factors]
         return jnp.sum(jnp.log(jnp.stack([jnp.reshape(density, ()) for density in densities])))
 
     return model
+
+
+def _density(factor: Any, dataset: dict[str, Any], params: Mapping[str, Any]) -> Any:
+    if hasattr(factor, "prob"):
+        return factor.prob(dataset, **params)
+    return factor(dataset, **_arguments(factor, params))
 
 
 def _arguments(factor: Callable[..., Any], params: Mapping[str, Any]) -> dict[str, Any]:

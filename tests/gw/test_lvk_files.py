@@ -13,7 +13,7 @@ CUTS = {"ifar_threshold": 1, "snr_threshold": 10}
 
 
 def first_table(source):
-    return source._source.read(0, 0, source._source.counts[0])[:2]
+    return source._source.read(0, 0, source._source.counts[0])
 
 
 def compound(**columns):
@@ -39,7 +39,7 @@ def test_samples_and_reference_prior(tmp_path, distance_prior):
             log_prior=[9.0, 9],
             **spins,
         )
-    columns, log_prior = first_table(
+    columns, log_prior, _ = first_table(
         gw.read_events(tmp_path / "GW1.h5", distance_prior={"GW1": distance_prior})
     )
     expected = {
@@ -95,7 +95,7 @@ def test_real_o3_injections_have_the_jacobians_of_the_prepared_set(real_data):
     path = real_data / "formats" / "lvk_o3_injections_filtered.hdf5"
     with pytest.raises(ValueError, match="lacks the attribute 'total_generated'"):
         gw.read_injections(path, **CUTS)
-    columns, log_prior = first_table(gw.read_injections(path, **CUTS, total=1e8, time=1.0))
+    columns, log_prior, _ = first_table(gw.read_injections(path, **CUTS, total=1e8, time=1.0))
     prepared = le.io.read_table(real_data / "gwtc3" / "injections.h5")
     row_of = {pair: row for row, pair in enumerate(zip(prepared["mass_1"], prepared["redshift"]))}
     rows = [row_of[pair] for pair in zip(columns["mass_1_source"], columns["redshift"])]
@@ -158,7 +158,7 @@ def test_one_distribution_in_every_injection_layout(tmp_path, kind):
             file["events"] = compound(**table, **o4)
             file.attrs.update(total_generated=100.5, total_analysis_time=365.25 * 86400)
     found = gw.read_injections(tmp_path / "found.h5", **CUTS)
-    columns, log_prior = first_table(found)
+    columns, log_prior, _ = first_table(found)
     assert (len(found), found.total, found.time) == (2, 100.5, 1.0)
     assert_close([columns["a_1"], columns["cos_tilt_2"]], [0.5, 0.8])
     assert_close(np.exp(log_prior), np.array([10, 20]) * 0.5**2 / 2, 1e-5)

@@ -5,8 +5,9 @@ import math
 from ..reduce.sums import MOST_ABOVE_SHIFT
 from ..trace.staging import StagedModel
 from .accumulator import compensated
+from .gradients import Results
 from .ir import Pointer, Value, select, vector
-from .row_loop import Kept, RowLoop
+from .row_loop import RowLoop
 from .simd import Simd, Tile
 from .special import exp
 from .translate import call
@@ -39,11 +40,12 @@ class AddingLoop(RowLoop):
             )
             numbers = [place.load() for place in known]
             with self.simd.tiles(self.width) as tile:
-                kept = self._run_model(tile, chain, row)
-                with tile.step() as column:
+                results = self._run_model(tile, chain, row)
+                weights = self._blank_weights(tile)
+                with tile.step():
                     weigh = self._add_terms if is_plain_sum else self._apply_factors
-                    weights = tile.keep(weigh(tile, kept, row, column, numbers))
-                self._add_gradients(tile, kept, weights, state)
+                    weights.store(0, weigh(tile, results, row, numbers))
+                self._add_gradients(tile, results, weights, state)
         self._flush_gradients(state)
         total, failures = (self.simd.total(register.load()) for register in self._totals)
         with self.simd.once():
@@ -52,14 +54,12 @@ class AddingLoop(RowLoop):
             for place, number in zip(places, call(compensated, *map(Pointer.load, places), total)):
                 place.store(number)
 
-    def _add_terms(
-        self, tile: Tile, kept: Kept, row: Value, column: Value, count: list[Value]
-    ) -> Value:
+    def _add_terms(self, tile: Tile, results: Results, row: Value, count: list[Value]) -> Value:
         """Returns 1 for a sample and 0 for padding."""
         lanes = vector([self.out.constant(lane, self.dtype) for lane in range(self.simd.lanes)])
-        is_real = lanes < count[0] - column.astype(self.dtype)
+        is_real = lanes < count[0] - tile.column.astype(self.dtype)
         is_real = is_real if tile.in_row is None else is_real & tile.in_row
-        term = select(is_real, self._fetch_log_weight(tile, kept), 0)
+        term = select(is_real, self._load_log_weight(tile, results), 0)
         one = self.out.constant(1, self.dtype)
         self._totals[0].add(term)
         if not self.moments:
@@ -67,11 +67,11 @@ class AddingLoop(RowLoop):
         return select(is_real, one, 0)
 
     def _apply_factors(
-        self, tile: Tile, kept: Kept, row: Value, column: Value, factors: list[Value]
+        self, tile: Tile, results: Results, row: Value, factors: list[Value]
     ) -> Value:
         shift, a, b, d = factors
-        above = self._fetch_log_weight(tile, kept) - shift
+        above = self._load_log_weight(tile, results) - shift
         weight = exp(select(above > MOST_ABOVE_SHIFT, MOST_ABOVE_SHIFT, above))
         if self.model.kind.is_weighted:
-            a = a + d * self._load_offset(row, column)
+            a = a + d * self._load_offset(tile, row)
         return weight * (a + b * weight)

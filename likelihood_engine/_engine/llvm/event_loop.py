@@ -7,6 +7,7 @@ import jax
 from ..reduce.sums import CLOSED, FIRST, GROUPS, MOST_ABOVE_SHIFT, OPEN
 from ..trace.staging import StagedModel
 from .accumulator import Accumulator, close
+from .gradients import times
 from .ir import I64, Pointer, Type, Value, select
 from .row_loop import RowLoop
 from .simd import Simd, Tile
@@ -15,11 +16,6 @@ from .translate import call
 
 _HEADROOM = MOST_ABOVE_SHIFT - 1
 """How far a log weight may exceed the shift before the sums so far are rescaled."""
-
-
-def _times(factor: Value, gradient: Value) -> Value:
-    """A product that is zero with its factor: the gradient of no weight may be anything."""
-    return factor * select(factor.eq(0), 0, gradient)
 
 
 class EventLoop(RowLoop):
@@ -74,20 +70,21 @@ class EventLoop(RowLoop):
 
     def _weigh(self, tile: Tile, chain: Value, row: Value, state: Pointer) -> None:
         """Add a tile's weights, and their products with the derivatives, to the open event's."""
-        kept = self._run_model(tile, chain, row)
+        results = self._run_model(tile, chain, row)
         (top := self.out.variable(self._vector)).store(-math.inf)
         with tile.step():
-            new, old = self._fetch_log_weight(tile, kept), top.load()
+            new, old = self._load_log_weight(tile, results), top.load()
             top.store(select(new > old, new, old))
         self._raise_shift(top.load(), state)
-        with tile.step() as column:
-            weight = exp(self._fetch_log_weight(tile, kept) - self._accumulator.open.shift.load())
+        weights = self._blank_weights(tile)
+        with tile.step():
+            weight = exp(self._load_log_weight(tile, results) - self._accumulator.open.shift.load())
             self._weights[0].add(weight)
             self._weights[1].add(weight * weight)
             if self._is_weighted:
-                self._weights[2].add(weight * self._load_offset(row, column))
-            weights = tile.keep(weight)
-        self._add_gradients(tile, kept, weights, state)
+                self._weights[2].add(weight * self._load_offset(tile, row))
+            weights.store(0, weight)
+        self._add_gradients(tile, results, weights, state)
 
     def _raise_shift(self, top: Value, state: Pointer) -> None:
         """Weights are summed in units of ``exp(shift)``. Raise it before one could overflow."""
@@ -106,12 +103,11 @@ class EventLoop(RowLoop):
     def _rescale(self, power: int, factor: Value, state: Pointer) -> None:
         for variable in (self._weights[power], self._open[power]):
             variable.store(factor * variable.load())
-        if power < self.moments:
-            for register in self._gradients[power]:
-                register.store(_times(factor, register.load()))
+        if self._gradients and power < self.moments:
+            self._gradients.rescale(power, factor)
             with self.simd.entries(self.model.gradient_size) as entry:
                 place = self._gradient(state, OPEN, power) + entry
-                place.store(_times(factor, place.load()))
+                place.store(times(factor, place.load()))
 
     def _flush_registers(self, state: Pointer) -> None:
         """Add up the lanes' sums, and move them to the open event's."""

@@ -80,15 +80,16 @@ class Value:
     __mul__ = __rmul__ = _operator("fmul", "mul", "mul")
     __truediv__ = _operator("fdiv", None, None)
     __rsub__, __rtruediv__ = _reflected(__sub__), _reflected(__truediv__)
-    # These two are for counts and positions, which are never negative.
-    __floordiv__ = _operator(None, "udiv", "udiv")
-    __mod__ = _operator(None, "urem", "urem")
+    # These two round towards zero, as XLA's do.
+    __floordiv__ = _operator(None, "sdiv", "udiv")
+    __mod__ = _operator(None, "srem", "urem")
     __and__ = _operator(None, "and", "and")
     __or__ = _operator(None, "or", "or")
     __xor__ = _operator(None, "xor", "xor")
     __lshift__ = _operator(None, "shl", "shl")
     __rshift__ = _operator(None, "lshr", "lshr")
     """Shifts zeros in, whatever the sign."""
+    shifted_with_sign = _operator(None, "ashr", "ashr")
     __lt__ = _operator("fcmp olt", "icmp slt", "icmp ult")
     __le__ = _operator("fcmp ole", "icmp sle", "icmp ule")
     __gt__ = _operator("fcmp ogt", "icmp sgt", "icmp ugt")
@@ -151,11 +152,20 @@ class Value:
 
     def shuffle(self, lanes: Sequence[int]) -> "Value":
         """A vector of some of this one's lanes."""
+        if len(lanes) == self.lanes and list(lanes) == list(range(self.lanes)):
+            return self
         if len(lanes) == 1:
             return self.lane(lanes[0])
         picks = f"{Type(I32, len(lanes))} <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         shuffled = f"shufflevector {self.typed}, {self.type} poison, {picks}"
         return self.out.let(Type(self.dtype, len(lanes)), shuffled)
+
+    def folded(self, lanes: int) -> "Value":
+        """The sum of this vector's pieces of that many lanes."""
+        pieces = [
+            self.shuffle(range(first, first + lanes)) for first in range(0, self.lanes, lanes)
+        ]
+        return self if len(pieces) == 1 else sum(pieces[1:], pieces[0])
 
     def any(self) -> "Value":
         """Whether a condition holds in some lane of this vector."""
@@ -195,6 +205,15 @@ def minimum(x: Any, y: Any) -> Value:
     return intrinsic({"f": "minimum", "i": "smin"}.get(x.dtype.kind, "umin"), x, y)
 
 
+def seldom(condition: Value, usual: Value, rare: Callable[[], Value]) -> Value:
+    """A select whose rare side is computed only when some lane needs it."""
+    out = usual.out
+    (result := out.variable(Type(usual.dtype, max(usual.lanes, condition.lanes)))).store(usual)
+    with out.when(condition.any(), rare=True):
+        result.store(select(condition, rare(), usual))
+    return result.load()
+
+
 def vector(scalars: Sequence[Value]) -> Value:
     if len(scalars) == 1:
         return scalars[0]
@@ -214,6 +233,8 @@ class Pointer:
         self._place = f"{address.typed}, align {type.dtype.itemsize}"
 
     def __add__(self, offset: Value | int) -> "Pointer":
+        if not isinstance(offset, Value) and offset == 0:
+            return self
         index = offset.astype(I64).typed if isinstance(offset, Value) else f"i64 {offset}"
         moved = f"getelementptr {Type(self.type.dtype)}, {self.address.typed}, {index}"
         return Pointer(self.address.out.let(Type(ADDRESS), moved), self.type)
@@ -245,6 +266,7 @@ class Function:
     def __init__(self) -> None:
         self.fusing = True
         """Whether LLVM may fuse a product with the sum that follows it."""
+        self.stack_bytes = 0
         self._lines: list[str] = []
         self._allocations: list[str] = []
         self._globals: dict[str, None] = {}
@@ -278,6 +300,7 @@ class Function:
     def variable(self, type: Type, count: int = 1) -> Pointer:
         """Room on the stack, which LLVM turns into registers where it can."""
         name = f"%m{next(self._numbers)}"
+        self.stack_bytes += count * type.lanes * type.dtype.itemsize
         self._allocations.append(f"{name} = alloca [{count} x {type}]")
         return Pointer(Value(self, Type(ADDRESS), name), type)
 

@@ -23,6 +23,7 @@ from .adding_loop import SCALARS, AddingLoop
 from .cpu import Cpu
 from .cuda import Cuda
 from .event_loop import EventLoop
+from .ir import Unsupported
 from .row_loop import RowLoop
 
 Machine = Cpu | Cuda
@@ -114,7 +115,10 @@ def write_loop(
     kind = AddingLoop if job.with_factors or model.kind.is_plain_sum else EventLoop
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         loop = kind(model, width, job.moments, machine.simd(width, dtype))
-        return loop, machine.write(loop)
+        text = machine.write(loop)
+    if loop.out.stack_bytes > loop.simd.most_scratch:
+        raise Unsupported("arrays for each sample that are too large to stay in the cache")
+    return loop, text
 
 
 @functools.lru_cache(maxsize=64)

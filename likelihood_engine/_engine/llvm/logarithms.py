@@ -84,6 +84,23 @@ def log(x: Value) -> Value:
         return _beyond_range(x, _log_pair(x.astype(F64))[0].astype(x.dtype))
 
 
+@functools.cache
+def _atanh_series(dtype: np.dtype) -> list[float]:
+    return economised([2 / (2 * n + 3) for n in range(20)], 0, 0.172**2, dtype)
+
+
+def quick_log(x: Value) -> Value:
+    """To a few roundings, for a step of another function. A subnormal number counts as zero."""
+    info, whole = np.finfo(x.dtype), f"i{x.dtype.itemsize}"
+    one, root, big = (x.dtype.type(n).view(whole) for n in (1, math.sqrt(0.5), 2**info.nmant))
+    bits = bits_of(x) + (one - root)
+    mantissa = ((bits & (2**info.nmant - 1)) + root).view(x.dtype)
+    exponent = ((bits >> info.nmant) | big).view(x.dtype) - (2.0**info.nmant + info.maxexp - 1)
+    s = (mantissa - 1) / (mantissa + 1)
+    series = 2 * s + s * (s * s) * polynomial(s * s, _atanh_series(x.dtype))
+    return _beyond_range(select(abs(x) < info.tiny, 0, x), exponent * math.log(2) + series)
+
+
 def log2(x: Value) -> Value:
     with x.out.unfused():
         high, low = _times(_log_pair(x.astype(F64)), *in_parts(1 / _LN2, 2))

@@ -1,19 +1,21 @@
 """The model's work on one sample, as instructions on a tile of samples."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from ..trace.function import like
-from ..trace.graph import Depends, Op, Value, schedule
+from ..trace.graph import Depends, Value, schedule
 from ..trace.staging import Prepared, StagedModel
 from . import ir
-from .lookups import Table
+from .arrays import Array, Column, Memory, Table, held_as
 from .simd import Simd, Tile
-from .translate import LARGEST_UNROLLED, cost, elements, flatten, translate
+from .steps import write_steps
+from .translate import flatten
+
+_MOST_OPERATIONS = 4000
 
 
 def offsets(values: Sequence[Value]) -> dict[Value, int]:
@@ -28,8 +30,10 @@ class SampleProgram:
     """
 
     def __init__(self, model: StagedModel, with_gradients: bool) -> None:
-        if with_gradients and not all(use.is_lookup for use in model.table_uses):
-            raise ir.Unsupported("a matrix product")
+        if model.loop_length > _MOST_OPERATIONS:
+            raise ir.Unsupported(
+                f"over {_MOST_OPERATIONS:,} operations, which would be slow to compile"
+            )
         shared = [like(value, Depends.PARAMS) for value in model.differentiable + model.fixed]
         stored = [like(value, Depends.DATA) for value in model.stored]
         for value in shared + stored:
@@ -62,48 +66,19 @@ class SampleProgram:
         arrays: list[ir.Value],
         row: ir.Value,
         width: int,
-    ) -> dict[Value, list[Any]]:
-        """For each of ``results``, what ``Tile.fetch`` needs for each element."""
-        columns = dict(zip(self._stored, arrays))
-        tables = {x: Table(words + start, x.dtype) for x, start in offsets(self._shared).items()}
-        kept: dict[Value, list[Any]] = {}
-        for wanted in self._steps(simd.step_cost):
-            ops = schedule(wanted, kept)
-            with tile.step() as column:
-                known: dict[Value, Any] = dict(tables)
-                for value in dict.fromkeys([*(x for op in ops for x in op.inputs), *wanted]):
-                    if value in kept:
-                        known[value] = elements(list(map(tile.fetch, kept[value])), value.shape)
-                    elif value in self._by_event:
-                        known[value] = _samples(value, columns[value], row, 1)
-                    elif value in columns:
-                        first = row * width + column
-                        known[value] = _samples(value, columns[value], first, simd.lanes)
-                for value, result in zip(wanted, translate(simd.out, wanted, known)):
-                    kept[value] = [tile.keep(element) for element in result.flat]
-        return kept
-
-    def _steps(self, most: float) -> Iterator[list[Value]]:
-        """The values that each step leaves. Work that all samples share is redone in each."""
-        steps: list[list[Op]] = [[]]
-        for op in schedule(self._results):
-            if Depends.DATA in op.depends:
-                if sum(map(cost, steps[-1])) >= most:
-                    steps.append([])
-                steps[-1].append(op)
-        made = {value for step in steps for op in step for value in op.outputs}
-        for index, step in enumerate(steps):
-            later = {x for ops in steps[index + 1 :] for op in ops for x in op.inputs}
-            wanted = [x for op in step for x in op.outputs if x in later or x in self._results]
-            is_last = index == len(steps) - 1
-            yield wanted + [x for x in dict.fromkeys(self._results) if is_last and x not in made]
-
-
-def _samples(value: Value, array: ir.Value, first: ir.Value, lanes: int) -> np.ndarray:
-    """The elements of consecutive samples, each as a vector."""
-    size, held = value.size, np.dtype(np.uint8) if value.dtype == ir.BOOL else value.dtype
-    if not 0 < size <= LARGEST_UNROLLED:
-        raise ir.Unsupported("a large or an empty array for each sample")
-    block = (ir.Pointer(array, ir.Type(held, lanes * size)) + first * size).load()
-    vectors = [block.shuffle(range(element, lanes * size, size)) for element in range(size)]
-    return elements([vector.astype(value.dtype) for vector in vectors], value.shape)
+    ) -> dict[Value, Array]:
+        """Where each of ``results`` is, once the tile has gone through the model."""
+        memories: dict[Value, Memory] = {
+            value: Table.of_words(words + start, value.dtype)
+            for value, start in offsets(self._shared).items()
+        }
+        for value, address in zip(self._stored, arrays):
+            start = ir.Pointer(address, ir.Type(held_as(value.dtype)))
+            if value in self._by_event:
+                memories[value] = Table(start + row * value.size, value.dtype)
+            else:
+                memories[value] = Column(
+                    tile, start + row * (width * value.size), value.dtype, value.size
+                )
+        inputs = {value: Array.whole(memory, value.shape) for value, memory in memories.items()}
+        return dict(zip(self._results, write_steps(simd, tile, self._results, inputs)))

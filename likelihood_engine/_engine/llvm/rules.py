@@ -16,8 +16,8 @@ import numpy as np
 
 from ..trace.graph import Op
 from ..trace.guards import ROUNDED
-from . import logarithms, special
-from .ir import BOOL, Function, Unsupported, Value, intrinsic, maximum, minimum, select
+from . import angles, gamma, logarithms, small_arrays, special
+from .ir import BOOL, Function, Unsupported, Value, alike, intrinsic, maximum, minimum, select
 from .lookups import dynamic_slice, gather
 
 _WITHOUT_EFFECT = ("accuracy", "out_sharding", "sharding", "weak_type")
@@ -30,7 +30,12 @@ class Rule:
     cost: int = 1
     """Roughly how many instructions it takes for each element."""
     looks_up: bool = False
-    """Whether the first operand is a table in memory, which must not be unrolled."""
+    """Whether the first operand is ``Memory``, which must not be unrolled."""
+    of_elements: Callable[[Op], Callable[..., Value]] | None = None
+    """If it treats each element alone, the function that does. A large array then takes a loop."""
+    combine: Callable[[Value, Value], Value] | None = None
+    """Likewise, of a reduction."""
+    only_moves: bool = False
 
 
 def _with_params(function: Callable[..., Any], op: Op) -> Callable[..., Any]:
@@ -48,23 +53,33 @@ def elementwise(function: Callable[..., Value], cost: int = 1) -> Rule:
         apply, shape = _with_params(function, op), op.outputs[0].shape
         return [apply(*each) for each in zip(*(np.broadcast_to(x, shape).flat for x in operands))]
 
-    return Rule(lambda *arguments: [write(*arguments)], cost)
+    return Rule(lambda *x: [write(*x)], cost, of_elements=functools.partial(_with_params, function))
 
 
 def rearranging(function: Callable[..., Any]) -> Rule:
     """A rule from a NumPy function that only moves elements."""
-    return Rule(lambda _, op, *operands: _with_params(function, op)(*operands), cost=0)
+    return dataclasses.replace(of_arrays(function, 0), only_moves=True)
+
+
+def of_arrays(function: Callable[..., Any], cost: int) -> Rule:
+    """A rule from a function of arrays of values."""
+    return Rule(lambda _, op, *operands: _with_params(function, op)(*operands), cost)
 
 
 def reducing(combine: Callable[[Value, Value], Value]) -> Rule:
-    def reduce(x: np.ndarray, axes: tuple[int, ...]) -> list[list[Value]]:
-        if not x.size:
+    def write(out: Function, op: Op, x: np.ndarray) -> list[list[Value]]:
+        if x.size:
+            return _with_params(reduce, op)(x)
+        if combine is not operator.add:
             raise Unsupported("a reduction of an empty array")
+        return [[out.constant(0, op.outputs[0].dtype)] * op.outputs[0].size]
+
+    def reduce(x: np.ndarray, axes: tuple[int, ...]) -> list[list[Value]]:
         moved = np.moveaxis(x, axes, range(len(axes)))
         runs = moved.reshape(math.prod(moved.shape[: len(axes)]), -1).T
         return [[functools.reduce(combine, run) for run in runs]]
 
-    return Rule(lambda _, op, x: _with_params(reduce, op)(x))
+    return Rule(write, combine=combine)
 
 
 def _broadcast(x: np.ndarray, shape: Any, broadcast_dimensions: Any) -> np.ndarray:
@@ -93,10 +108,45 @@ def _pad(x: np.ndarray, filler: np.ndarray, padding_config: Any) -> np.ndarray:
     return x
 
 
+def counts_of(iota: Op) -> np.ndarray:
+    return np.indices(iota.outputs[0].shape, iota.outputs[0].dtype)[iota.params["dimension"]]
+
+
 def _iota(out: Function, op: Op) -> list[list[Value]]:
-    (result,) = op.outputs
-    counts = np.indices(result.shape)[op.params["dimension"]]
-    return [[out.constant(count, result.dtype) for count in counts.flat]]
+    return [[out.constant(count, op.outputs[0].dtype) for count in counts_of(op).flat]]
+
+
+def _polygamma(order: Value, x: Value) -> Value:
+    """That of order 1 is the derivative of ``digamma``."""
+    if order.name != order.out.constant(1, order.dtype).name:
+        raise Unsupported("polygamma")
+    return gamma.trigamma(x)
+
+
+def _logaddexp(x: Value, y: Value) -> Value:
+    gap = x - y
+    return select(gap.ne(gap), x + y, maximum(x, y) + logarithms.log1p(special.exp(-abs(gap))))
+
+
+def _next_after(x: Value, y: Value) -> Value:
+    x, y = alike(x, y)
+    bits, least = special.bits_of(x), x.out.constant(np.finfo(x.dtype).smallest_subnormal, x.dtype)
+    moved = select((x < y) ^ (x < 0), bits + 1, bits - 1).view(x.dtype)
+    moved = select(x.eq(0), intrinsic("copysign", least, y), moved)
+    return select(x.eq(y), y, select(x.ne(x) | y.ne(y), math.nan, moved))
+
+
+def _in_total_order(x: Value) -> Value:
+    """An integer that sorts as a search's comparisons do, with -0 before 0 and NaN at the ends."""
+    if x.dtype.kind != "f":
+        return x
+    bits = special.bits_of(x)
+    return select(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
+def _shift_with_sign(x: Value, count: Value) -> Value:
+    last = 8 * x.dtype.itemsize - 1
+    return x.shifted_with_sign(select((count >= 0) & (count < last), count, last))
 
 
 def _integer_pow(x: Value, y: int) -> Value:
@@ -139,7 +189,7 @@ RULES: dict[str, Rule] = {
     "add_any": elementwise(operator.add),
     "ceil": elementwise(lambda x: intrinsic("ceil", x)),
     "clamp": elementwise(lambda low, x, high: minimum(maximum(x, low), high), 2),
-    "div": elementwise(operator.truediv, 6),
+    "div": elementwise(angles.divide, 6),
     "floor": elementwise(lambda x: intrinsic("floor", x)),
     "fma": elementwise(special.fma),
     "fmuladd": elementwise(lambda x, y, z: x * y + z),
@@ -148,8 +198,11 @@ RULES: dict[str, Rule] = {
     "min": elementwise(minimum),
     "mul": elementwise(operator.mul),
     "neg": elementwise(operator.neg),
+    "nextafter": elementwise(_next_after, 8),
     "one_minus_square": elementwise(lambda x: (1 + x) * (1 - x)),
     "polynomial": elementwise(_horner, 8),
+    "rem": elementwise(angles.remainder, 25),
+    "round": elementwise(angles.rounded_to_whole),
     "rsqrt": elementwise(lambda x: 1 / intrinsic("sqrt", x), 12),
     "sign": elementwise(lambda x: select(x > 0, 1, select(x < 0, -1, x))),
     "sqrt": elementwise(lambda x: intrinsic("sqrt", x), 6),
@@ -157,17 +210,35 @@ RULES: dict[str, Rule] = {
     "sub": elementwise(operator.sub),
     ROUNDED: elementwise(lambda x: intrinsic("arithmetic.fence", x), 0),
     # Special functions.
+    "acos": elementwise(angles.acos, 55),
+    "acosh": elementwise(angles.acosh, 95),
+    "asin": elementwise(angles.asin, 55),
+    "asinh": elementwise(angles.asinh, 100),
+    "atan": elementwise(angles.atan, 45),
+    "atan2": elementwise(angles.atan2, 45),
+    "atanh": elementwise(angles.atanh, 90),
+    "bessel_i0e": elementwise(gamma.bessel_i0e, 100),
+    "bessel_i1e": elementwise(gamma.bessel_i1e, 100),
+    "cbrt": elementwise(angles.cbrt, 150),
+    "cosh": elementwise(angles.cosh, 35),
     "cos": elementwise(special.cos, 35),
+    "digamma": elementwise(gamma.digamma, 80),
     "erf": elementwise(special.erf, 80),
+    "erf_inv": elementwise(gamma.erf_inv, 80),
     "erfc": elementwise(special.erfc, 70),
     "exp": elementwise(special.exp, 25),
+    "exp2": elementwise(lambda x: logarithms.power(x.out.constant(2, x.dtype), x), 60),
     "expm1": elementwise(special.expm1, 25),
+    "lgamma": elementwise(gamma.lgamma, 100),
     "log": elementwise(logarithms.log, 70),
     "log1p": elementwise(logarithms.log1p, 80),
     "log2": elementwise(logarithms.log2, 70),
     "logistic": elementwise(special.logistic, 30),
+    "polygamma": elementwise(_polygamma, 90),
     "pow": elementwise(logarithms.power, 130),
     "sin": elementwise(special.sin, 35),
+    "sinh": elementwise(angles.sinh, 40),
+    "tan": elementwise(angles.tan, 45),
     "tanh": elementwise(special.tanh, 30),
     # Comparisons, logic and types.
     "and": elementwise(operator.and_),
@@ -178,12 +249,15 @@ RULES: dict[str, Rule] = {
     "gt": elementwise(operator.gt),
     "is_finite": elementwise(lambda x: abs(x) < math.inf),
     "le": elementwise(operator.le),
+    "lt_to": elementwise(lambda x, y: _in_total_order(x) < _in_total_order(y), 6),
+    "le_to": elementwise(lambda x, y: _in_total_order(x) <= _in_total_order(y), 6),
     "lt": elementwise(operator.lt),
     "ne": elementwise(Value.ne),
     "not": elementwise(operator.invert),
     "or": elementwise(operator.or_),
     "select_n": elementwise(_select_n),
     "shift_left": elementwise(_shift(operator.lshift)),
+    "shift_right_arithmetic": elementwise(_shift_with_sign),
     "shift_right_logical": elementwise(_shift(operator.rshift)),
     "xor": elementwise(operator.xor),
     # Small arrays.
@@ -206,9 +280,22 @@ RULES: dict[str, Rule] = {
     "squeeze": rearranging(lambda x, dimensions: x.squeeze(dimensions)),
     "stack": rearranging(lambda *xs, axis: np.stack(xs, axis)),
     "stop_gradient": rearranging(lambda x: x),
+    "tile": rearranging(lambda x, reps: np.tile(x, reps)),
     "transpose": rearranging(lambda x, permutation: x.transpose(permutation)),
     "unstack": rearranging(lambda x, axis: list(np.moveaxis(x, axis, 0))),
-    # Tables that all samples share.
+    # Products, sorts and factorisations.
+    "argmax": of_arrays(small_arrays.position_of_extreme(operator.gt), 20),
+    "argmin": of_arrays(small_arrays.position_of_extreme(operator.lt), 20),
+    "cholesky": of_arrays(small_arrays.cholesky, 6),
+    "cumlogsumexp": of_arrays(small_arrays.cumulative(_logaddexp), 110),
+    "cummax": of_arrays(small_arrays.cumulative(maximum), 1),
+    "cummin": of_arrays(small_arrays.cumulative(minimum), 1),
+    "cumprod": of_arrays(small_arrays.cumulative(operator.mul), 1),
+    "cumsum": of_arrays(small_arrays.cumulative(operator.add), 1),
+    "dot_general": of_arrays(small_arrays.dot_general, 4),
+    "sort": of_arrays(small_arrays.sort, 20),
+    "triangular_solve": of_arrays(small_arrays.triangular_solve, 8),
+    # Lookups. See ``steps`` for scatters and loops.
     "dynamic_slice": Rule(dynamic_slice, 6, looks_up=True),
     "gather": Rule(gather, 6, looks_up=True),
 }

@@ -11,18 +11,19 @@ from .ir import Function, Pointer, Value
 class Tile(Protocol):
     """Some consecutive samples of a row, which go through the work a step at a time."""
 
-    @property
-    def in_row(self) -> Value | None:
-        """Which lanes hold a sample, if some may be past the row's end."""
+    out: Function
+    dtype: np.dtype
+    lanes: int
+    span: int
+    """The lanes of all its vectors together."""
+    offset: Any
+    column: Value
+    """In a step, these two are where the first lane is in the tile and in the row."""
+    in_row: Value | None
+    """Which lanes hold a sample, if some may be past the row's end."""
 
-    def step(self) -> AbstractContextManager[Value]:
-        """Loop over the tile. Gives the column of the first lane."""
-
-    def keep(self, values: Value) -> Any:
-        """Put a vector by for a later step."""
-
-    def fetch(self, kept: Any) -> Value:
-        """The vector that was put by for the samples in hand."""
+    def step(self) -> AbstractContextManager[None]:
+        """Loop over the tile's vectors."""
 
 
 class Simd(Protocol):
@@ -34,6 +35,8 @@ class Simd(Protocol):
     """The lanes of one value. On a GPU that is one, since each thread sees only its own."""
     step_cost: float
     """How many instructions a step should have."""
+    most_scratch: int
+    """The bytes of stack that a worker's arrays may take."""
 
     def tiles(self, width: int) -> AbstractContextManager[Tile]:
         """Loop along a row."""

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..trace.polynomials import economised, polynomial
+from ..trace.polynomials import LN2_HIGH, LN2_LOW, economised, fitted, polynomial
 from .ir import F64, I64, Value, intrinsic, select
 
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058277e-4
-"""``log 2`` in two parts, the first so short that its product with an exponent is exact."""
 _ERFC_CENTRE = 3.75
 _ERFC_DEGREES = {4: 10, 8: 23}
 _ERFC_IS_ZERO = 28.0
@@ -63,7 +61,7 @@ def _expm1_series(dtype: np.dtype) -> list[float]:
 def _reduced_exp(x: Value) -> tuple[Value, Value, Value]:
     """``expm1(r)`` and the two factors of ``2^n``, where ``x = n log 2 + r``."""
     whole, first, second = powers_of_two(x)
-    rest = x - whole * _LN2_HIGH - whole * _LN2_LOW
+    rest = x - whole * LN2_HIGH - whole * LN2_LOW
     return rest * polynomial(rest, _expm1_series(x.dtype)), first, second
 
 
@@ -96,13 +94,7 @@ def _erfc_series(dtype: np.dtype) -> list[float]:
         x = _ERFC_CENTRE * (1 + t) / (1 - t)
         return (1 + 2 * x) * erfcx(x)
 
-    chebyshev = np.polynomial.chebyshev
-    points = chebyshev.chebpts1(1000)  # Many, so that their rounding averages out.
-    series = chebyshev.chebfit(points, flat(points), _ERFC_DEGREES[dtype.itemsize])
-    # A second fit, to what the first left, removes the solver's own rounding.
-    left = flat(points) - chebyshev.chebval(points, series)
-    series += chebyshev.chebfit(points, left, len(series) - 1)
-    return chebyshev.cheb2poly(series).tolist()
+    return np.polynomial.chebyshev.cheb2poly(fitted(flat, _ERFC_DEGREES[dtype.itemsize])).tolist()
 
 
 @functools.cache
@@ -214,11 +206,17 @@ def _sine_series(dtype: np.dtype, first_power: int) -> list[float]:
     return economised(terms, 0, 0.63, dtype)
 
 
-def _sine(size: Value, quarter_turns: int) -> Value:
+def sine_and_cosine(size: Value) -> tuple[Value, Value, Value]:
+    """The nearest number of quarter turns, and both functions of what those leave."""
     whole, rest = _quarter_turns(size)
-    whole, square = whole + quarter_turns, rest * rest
+    square = rest * rest
     sine = rest + rest * square * polynomial(square, _sine_series(size.dtype, 3))
-    cosine = 1 + square * polynomial(square, _sine_series(size.dtype, 2))
+    return whole, sine, 1 + square * polynomial(square, _sine_series(size.dtype, 2))
+
+
+def _sine(size: Value, quarter_turns: int) -> Value:
+    whole, sine, cosine = sine_and_cosine(size)
+    whole = whole + quarter_turns
     value = select((whole & 1).eq(0), sine, cosine)
     return select((whole & 2).eq(0), value, -value)
 

@@ -5,20 +5,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.extend import core
 
 from ..trace import graph
 from ..trace.function import Freezing, Function, like
 from ..trace.graph import Depends, Op, schedule
 from ..trace.guards import without_guards
 from . import ir
-from .lookups import Table
+from .arrays import Array
 from .rules import RULES
 
-LARGEST_UNROLLED = 64
+LARGEST_UNROLLED = 256
 _MOST_INSTRUCTIONS = 20_000
+_BLANKS = ("empty", "empty2")
+"""What a branch gives for the intermediate values that only another branch has."""
 
-Known = Mapping[graph.Value, np.ndarray | Table]
+Known = Mapping[graph.Value, np.ndarray | Array]
 
 
 def elements(values: Any, shape: tuple[int, ...] = ()) -> np.ndarray:
@@ -28,8 +33,47 @@ def elements(values: Any, shape: tuple[int, ...] = ()) -> np.ndarray:
 def flatten(function: Callable[..., Any], inputs: Sequence[graph.Value]) -> Function:
     """A function as primitives alone. Its inputs are not differentiable, so no rule is kept."""
     flat = Function(function, inputs, Freezing(guarded=False, find_searches=False))
-    flat.outputs = without_guards(flat.outputs)
+    flat.outputs = without_guards(_without_branches(flat.outputs))
     return flat
+
+
+def _without_branches(outputs: Sequence[graph.Value]) -> list[graph.Value]:
+    """Every branch is computed, and one is selected.
+
+    JAX has differentiated by now, so a NaN in a branch that is not taken reaches no gradient.
+    """
+    made = graph.Graph()
+
+    def replace(op: Op, inputs: list[graph.Value]) -> list[graph.Value] | None:
+        if op.name in _BLANKS:
+            (blank,) = op.outputs
+            return flatten(lambda: jnp.zeros(blank.shape, blank.dtype), []).applied(made)
+        if op.name == "platform_index":
+            # The branches compute the same. That for the CPU, or else the default, is the plainest.
+            choices = [x or ("any",) for x in op.params["platforms"]]
+            which = next(i for name in ("cpu", "any") for i, x in enumerate(choices) if name in x)
+            return [made.constant(which, op.outputs[0].dtype)]
+        if op.name != "cond":
+            return None
+        if (which := inputs[0].constant) is not None:
+            only = core.jaxpr_as_fun(op.params["branches"][which])
+            return flatten(only, inputs[1:]).applied(made, *inputs[1:])
+
+        def all_branches(which: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+            results = [core.jaxpr_as_fun(branch)(*operands) for branch in op.params["branches"]]
+            return [lax.select_n(which, *cases) for cases in zip(*results)]
+
+        return flatten(all_branches, inputs).applied(made, *inputs)
+
+    has_any = any(op.name in ("cond", *_BLANKS) for op in schedule(outputs))
+    return made.rebuild(outputs, replace) if has_any else list(outputs)
+
+
+def require_short(out: ir.Function) -> None:
+    if len(out) > _MOST_INSTRUCTIONS:
+        raise ir.Unsupported(
+            f"over {_MOST_INSTRUCTIONS:,} instructions, which would be slow to compile"
+        )
 
 
 def cost(op: Op) -> int:
@@ -48,22 +92,23 @@ def translate(out: ir.Function, outputs: Sequence[graph.Value], inputs: Known) -
         if isinstance(held, np.ndarray):
             return held
         if value.size > LARGEST_UNROLLED:
-            raise ir.Unsupported("a large array that is not looked up")
+            raise ir.Unsupported(
+                f"an array of over {LARGEST_UNROLLED} numbers in a way that has no loop"
+            )
         if held is None:
             return elements(
                 [out.constant(x, value.dtype) for x in value.constant.flat], value.shape
             )
-        first = out.constant(0, ir.I32)
-        return elements([held.at(first, offset) for offset in range(value.size)], value.shape)
+        known[value] = loaded = held.elements()
+        return loaded
 
     for op in schedule(outputs, inputs):
         if (rule := RULES.get(op.name)) is None:
             raise ir.Unsupported(op.name)
         if max(value.size for value in op.outputs) > LARGEST_UNROLLED:
-            raise ir.Unsupported("a large array for each sample")
-        if len(out) > _MOST_INSTRUCTIONS:
-            raise ir.Unsupported("too long a program")
-        tables = [known.get(op.inputs[0])] if rule.looks_up else []
+            raise ir.Unsupported(f"{op.name} with over {LARGEST_UNROLLED} results for each sample")
+        require_short(out)
+        tables = [inputs[op.inputs[0]].in_order()] if rule.looks_up else []  # type: ignore[union-attr]
         results = rule.write(out, op, *tables, *map(unrolled, op.inputs[len(tables) :]))
         for value, result in zip(op.outputs, results if isinstance(results, list) else [results]):
             array = np.array(result, object)

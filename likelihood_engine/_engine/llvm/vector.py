@@ -8,10 +8,11 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from .ir import BOOL, Function, Pointer, Type, Value, minimum
+from .ir import Function, Pointer, Type, Value, minimum
 
 _TILE_BYTES = 256
 _STEP_COST = 60
@@ -29,40 +30,33 @@ def _tile_vectors() -> int:
 
 
 class _Tile:
-    in_row = None
+    in_row: Value | None = None
+    offset: Any
+    column: Value
 
     def __init__(self, simd: "Vector", first: Value, length: Value | int) -> None:
-        self._out, self._lanes, self._first, self._length = simd.out, simd.lanes, first, length
-        self._mask = np.dtype(f"i{simd.dtype.itemsize}")
+        self.out, self.dtype, self.lanes = simd.out, simd.dtype, simd.lanes
+        self.span, self._first, self._length = simd.span, first, length
 
     @contextlib.contextmanager
-    def step(self) -> Iterator[Value]:
-        with self._out.loop(self._length, step=self._lanes) as self._offset:
-            yield self._first + self._offset
-
-    def keep(self, values: Value) -> tuple[Pointer, bool]:
-        # A condition is kept as wide as the values that it will select.
-        is_condition = values.dtype == BOOL
-        values = -values.astype(self._mask) if is_condition else values
-        array = self._out.variable(Type(values.dtype, self._lanes), _tile_vectors())
-        (array + self._offset).store(values)
-        return array, is_condition
-
-    def fetch(self, kept: tuple[Pointer, bool]) -> Value:
-        array, is_condition = kept
-        values = (array + self._offset).load()
-        return values < 0 if is_condition else values
+    def step(self) -> Iterator[None]:
+        with self.out.loop(self._length, step=self.lanes) as self.offset:
+            self.column = self._first + self.offset
+            yield
 
 
 class Vector:
+    most_scratch = 3 * 2**19
+
     def __init__(self, width: int, dtype: np.dtype) -> None:
         self.out, self.dtype = Function(), dtype
         self.lanes = math.gcd(width, _register_bytes() // dtype.itemsize)
+        self.span = min(_tile_vectors() * self.lanes, width)
         self.step_cost: float = _STEP_COST
 
     @contextlib.contextmanager
     def tiles(self, width: int) -> Iterator[_Tile]:
-        step = _tile_vectors() * self.lanes
+        step = self.span
         with self.out.loop(width, step=step) as first:
             yield _Tile(self, first, minimum(width - first, step) if width % step else step)
 

@@ -4,10 +4,11 @@ A warp writes to no memory but its own, so there is no atomic operation, and res
 """
 
 import contextlib
+import dataclasses
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -41,24 +42,26 @@ def number_in_launch(out: Function) -> Value:
     return _register(out, "ctaid.x").astype(I64) * WARPS_IN_A_BLOCK + in_block.astype(I64)
 
 
-class _Tile(NamedTuple):
-    """One sample for each lane, so values stay in registers from step to step."""
+@dataclasses.dataclass
+class _Tile:
+    """One sample for each lane, so LLVM keeps all but the indexed arrays in registers."""
 
+    out: Function
+    dtype: np.dtype
     column: Value
     in_row: Value | None
+    lanes: int = 1
+    span: int = 1
+    offset: Any = 0
 
-    def step(self) -> contextlib.AbstractContextManager[Value]:
-        return contextlib.nullcontext(self.column)
-
-    def keep(self, values: Value) -> Value:
-        return values
-
-    def fetch(self, kept: Value) -> Value:
-        return kept
+    def step(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 
 class Warp:
     lanes, step_cost = 1, math.inf
+    most_scratch = 2**14
+    """Every thread has its own. Beyond this, XLA's matrix products are the better use of a card."""
 
     def __init__(self, width: int, dtype: np.dtype) -> None:
         self.out, self.dtype = Function(), dtype
@@ -69,9 +72,9 @@ class Warp:
         with self.out.loop(width, step=LANES) as first:
             column = first + self._lane.astype(I64)
             if width % LANES:
-                yield _Tile(minimum(column, width - 1), column < width)
+                yield _Tile(self.out, self.dtype, minimum(column, width - 1), column < width)
             else:
-                yield _Tile(column, None)
+                yield _Tile(self.out, self.dtype, column, None)
 
     @contextlib.contextmanager
     def entries(self, count: int) -> Iterator[Value]:

@@ -16,7 +16,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from . import guards
-from .polynomials import economised, polynomial
+from .polynomials import LN2_HIGH, LN2_LOW, economised, polynomial
 
 
 def _bits(value: float, dtype: Any) -> Any:
@@ -67,6 +67,44 @@ def log1p(on_cpu: bool, x: jax.Array) -> jax.Array:
 
 log.defjvp(lambda on_cpu, x, tangent: (log(on_cpu, *x), tangent[0] * (1 / x[0])))
 log1p.defjvp(lambda on_cpu, x, tangent: (log1p(on_cpu, *x), tangent[0] / (1 + x[0])))
+
+
+@jax.custom_jvp
+def exp(x: jax.Array) -> jax.Array:
+    """``exp x`` in plain arithmetic, which XLA turns into vector code for a CPU."""
+    info = jnp.finfo(x.dtype)
+    within = jnp.clip(x, math.log(info.tiny) - 2, math.log(info.max) + 1)
+    whole = jnp.floor(within * math.log2(math.e) + 0.5)
+    # The guard keeps XLA from joining the two parts of log 2, the first of which is exact.
+    rest = rounded(within - whole * LN2_HIGH) - whole * LN2_LOW
+    series = economised([1 / math.factorial(n + 1) for n in range(16)], -0.35, 0.35, x.dtype)
+    count = whole.astype(jnp.int32)
+    # One power of two could not reach the largest and the smallest results.
+    halves = lax.shift_right_arithmetic(count, jnp.int32(1))
+    first, second = (
+        lax.bitcast_convert_type(
+            (n + (info.maxexp - 1)).astype(_bits(0, x.dtype).dtype) << info.nmant, x.dtype
+        )
+        for n in (halves, count - halves)
+    )
+    return (1 + rest * polynomial(rest, [1.0, *series[1:]])) * first * second
+
+
+@exp.defjvp
+def _exp_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    result = exp(*primals)
+    return result, tangents[0] * result
+
+
+@jax.custom_jvp
+def logistic(x: jax.Array) -> jax.Array:
+    return 1 / (1 + exp(-x))
+
+
+@logistic.defjvp
+def _logistic_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    result = logistic(*primals)
+    return result, tangents[0] * (result * (1 - result))
 
 
 def _given(*terms: tuple[Any, Callable[[Any], jax.Array]]) -> jax.Array:
@@ -194,7 +232,11 @@ def bisect(from_the_right: bool, table: jax.Array, key: jax.Array) -> jax.Array:
     """``searchsorted``, on which ``interp`` and ``digitize`` rest, as lookups with no loop."""
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(table, key)
-    table, key = lax.stop_gradient(table).astype(dtype), key.astype(dtype)
+    shape, table, key = (
+        key.shape,
+        lax.stop_gradient(table).astype(dtype),
+        key.astype(dtype).reshape(()),
+    )
     low, high = jnp.int32(0), jnp.int32(len(table))
     for _ in range(len(table).bit_length()):
         middle = lax.shift_right_logical(low + high, jnp.int32(1))
@@ -207,4 +249,11 @@ def bisect(from_the_right: bool, table: jax.Array, key: jax.Array) -> jax.Array:
         else:
             before = (key <= entry) | (entry != entry)
         low, high = jnp.where(before, low, middle), jnp.where(before, middle, high)
-    return high
+    return high.reshape(shape)
+
+
+def entry(table: jax.Array, position: jax.Array) -> jax.Array:
+    """One lookup by a flat position, in place of one by several indices."""
+    return lax.dynamic_index_in_dim(
+        table.ravel(), position, keepdims=False, allow_negative_indices=False
+    )

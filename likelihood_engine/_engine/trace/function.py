@@ -28,6 +28,8 @@ SEARCH = "searchsorted"
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _CONTROL_FLOW = ("cond", "scan", "while")
+_LONGEST_GUARDED = 300
+"""Guards on a longer function would take XLA minutes to compile. It rounds as ``jit`` would."""
 _JAX_PRIMITIVES = {
     primitive
     for module in (lax, core.primitives)
@@ -239,7 +241,8 @@ def _describe(param: Any, opaque: list[Any]) -> Iterator[str]:
 
 
 def _runner(function: Function, freezing: Freezing) -> Callable[..., Any]:
-    return lambda *arrays: function(*arrays, run=run_guarded if freezing.guarded else Op.__call__)
+    is_guarded = freezing.guarded and len(function.ops) <= _LONGEST_GUARDED
+    return lambda *arrays: function(*arrays, run=run_guarded if is_guarded else Op.__call__)
 
 
 def _custom(equation: Any, inputs: list[Value], freezing: Freezing) -> Operation:
@@ -341,7 +344,7 @@ def _with_vjp(
 
 def _search(equation: Any, inputs: list[Value], _: Freezing) -> Operation | None:
     """The call as one operation, if it computes what ``jnp.searchsorted`` does for one key."""
-    if [len(value.shape) for value in inputs] != [1, 0] or not inputs[0].size:
+    if len(inputs) != 2 or len(inputs[0].shape) != 1 or not inputs[0].size or inputs[1].size != 1:
         return None
     freezing, fixed = Freezing(find_searches=False), [like(x, Depends.PARAMS) for x in inputs]
     found = Function(core.jaxpr_as_fun(equation.params["jaxpr"]), fixed, freezing)

@@ -140,19 +140,18 @@ class Graph:
     def rebuild(
         self,
         outputs: Sequence[Value],
-        replace: Callable[[Op, list[Value]], Value | None],
+        replace: Callable[[Op, list[Value]], Value | list[Value] | None],
         given: Mapping[Value, Value] | None = None,
     ) -> list[Value]:
         """``outputs`` made anew, with the ``given`` values swapped for others.
 
-        ``replace`` sees each op with its new inputs, and may return a value to stand for it.
+        ``replace`` sees each op with its new inputs, and may return what stands for its results.
         """
         new = dict(given or {})
         for op in schedule(outputs, new):
             inputs = [new.get(value, value) for value in op.inputs]
-            replacement = replace(op, inputs)
-            results = [replacement] if replacement else self.apply(op.operation, inputs)
-            new.update(zip(op.outputs, results))
+            results = replace(op, inputs) or self.apply(op.operation, inputs)
+            new.update(zip(op.outputs, results if isinstance(results, list) else [results]))
         return [new.get(value, value) for value in outputs]
 
 

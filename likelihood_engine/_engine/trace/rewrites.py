@@ -16,14 +16,25 @@ from jax.scipy import special
 
 from . import forms
 from .function import SEARCH, Freezing, Function, like
-from .graph import Depends, Graph, Op, Value, schedule
+from .graph import Depends, Graph, Op, Value, depends_of, schedule
 from .guards import PRODUCTS
+from .rolling import roll
 from .rounding import Need, needs, twins
+from .table_uses import find_use
 
 Form = tuple[Any, ...]
 """A function, then its leading arguments that are not arrays."""
 Term = tuple[bool, Value]
 """Whether it is subtracted, and its value."""
+
+_WORTH_VECTORS = 2**12
+_VECTOR_FORMS: dict[str, Form] = {
+    "exp": (forms.exp,),
+    "log": (forms.log, True),
+    "log1p": (forms.log1p, True),
+    "logistic": (forms.logistic,),
+}
+"""For large arrays of parameters. On a CPU, XLA's own functions take one number at a time."""
 
 
 def rewrite(graph: Graph, output: Value, on_cpu: bool, cheapen: bool) -> tuple[Value, set[Value]]:
@@ -39,6 +50,8 @@ def rewrite(graph: Graph, output: Value, on_cpu: bool, cheapen: bool) -> tuple[V
     def replace(op: Op, inputs: list[Value]) -> Value | None:
         if cheapen and op.name == SEARCH and op.depends == Depends.BOTH:
             return _call(graph, (forms.bisect, op.params["side"] == "right"), *inputs)
+        if cheapen and (found := _flat_lookup(graph, op, inputs)):
+            return found
         if len(op.outputs) != 1 or not _is_plain_arithmetic(op):
             return None
         is_exact = need[op.outputs[0]] == Need.EXACT
@@ -46,16 +59,37 @@ def rewrite(graph: Graph, output: Value, on_cpu: bool, cheapen: bool) -> tuple[V
             return _call(graph, (forms.rounded,), *graph.apply(op.operation, inputs))
         if is_exact and op.name == "div" and inputs[0].constant is None:
             return _call(graph, (forms.divide,), *inputs)
-        if is_exact or not cheapen or op.depends != Depends.BOTH:
+        if is_exact or not cheapen:
             return None
-        form = (forms.logaddexp,) if op in log_sums else _cheaper_form(op, on_cpu)
+        form = None
+        if op.depends == Depends.BOTH:
+            form = (forms.logaddexp,) if op in log_sums else _cheaper_form(op, on_cpu)
+        elif on_cpu and op.depends == Depends.PARAMS and op.outputs[0].size >= _WORTH_VECTORS:
+            form = _VECTOR_FORMS.get(op.name)
         return _call(graph, form, *inputs) if form else None
 
     output, *kept = graph.rebuild([output, *twins(output, need)], replace)
     # A guard puts one more op between a twin and the one before it.
     between = [x for value in kept if value.op for x in value.op.inputs]
     kept += [x for x in between if x.op and x.op.name in PRODUCTS and {*kept} & {*x.op.inputs}]
-    return _regroup_outermost_sum(graph, output) if cheapen else output, set(kept)
+    if cheapen:
+        output = roll(graph, _regroup_outermost_sum(graph, output), kept)
+    return output, set(kept)
+
+
+def _flat_lookup(graph: Graph, op: Op, inputs: list[Value]) -> Value | None:
+    """One entry of a table of several axes, at indices that depend on data alone."""
+    is_one_entry = op.name == "dynamic_slice" and len(inputs) > 2 and op.outputs[0].size == 1
+    if not is_one_entry or depends_of(inputs[1:]) != Depends.DATA:
+        return None
+    if (use := find_use(graph, Op(op.operation, tuple(inputs), op.outputs))) is None:
+        return None
+    found = _call(graph, (forms.entry,), use.table, use.partner)
+    return _call(graph, (_reshaped, op.outputs[0].shape), found)
+
+
+def _reshaped(shape: tuple[int, ...], x: jax.Array) -> jax.Array:
+    return x.reshape(shape)
 
 
 def _is_plain_arithmetic(op: Op) -> bool:

@@ -30,7 +30,8 @@ _MOVING = {
 _SUMS = {"add", "add_any", "sub", "reduce_sum"}
 _WELL_CONDITIONED = {
     *("abs", "div", "erf", "erfc", "expm1", "integer_pow", "logistic", "mul", "reduce_prod"),
-    *("rsqrt", "sqrt", "square", "tanh"),
+    *("rsqrt", "sqrt", "square", "tanh", "asinh", "atan", "bessel_i0e", "bessel_i1e", "cbrt"),
+    *("cosh", "sinh"),
 }
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _NEVER_NEGATIVE = {"abs", "erfc", "exp", "logistic", "square"}
@@ -38,7 +39,9 @@ _KEEPING_SIGN = {"add", "broadcast_in_dim", "div", "integer_pow", "mul", "reduce
 
 _APPROXIMATED = {
     *("cos", "custom_jvp_call", "erf", "erfc", "exp", "expm1", "log", "log1p", "log2"),
-    *("logistic", "pow", "rsqrt", "sin", "tanh"),
+    *("logistic", "pow", "rsqrt", "sin", "tanh", "acos", "acosh", "asin", "asinh", "atan"),
+    *("atan2", "atanh", "bessel_i0e", "bessel_i1e", "cbrt", "cosh", "digamma", "erf_inv"),
+    *("exp2", "lgamma", "sinh", "tan"),
 }
 """No two libraries agree on the last bit of these."""
 _ARITHMETIC = {"abs", "add", "div", "integer_pow", "max", "min", "mul", "neg", "select_n", "sub"}

@@ -92,6 +92,10 @@ class StagedModel:
         return sum(value.size for value in self.differentiable)
 
     @property
+    def loop_length(self) -> int:
+        return len(self._loop)
+
+    @property
     def loop_elements(self) -> int:
         """How many numbers the loop computes for one sample: a measure of its work and scratch."""
         computed = sum(op.elements for op in self._loop)

@@ -15,6 +15,8 @@ from jax import lax
 from .function import Freezing, Function
 from .graph import Depends, Graph, Op, Value, schedule
 
+LARGEST_SMALL = 16
+"""An array of up to so many numbers is best treated as that many scalars."""
 _SINGULAR = {
     *("abs", "atan2", "atanh", "div", "erf_inv", "exp", "expm1", "integer_pow", "lgamma", "log"),
     *("log1p", "log2", "mul", "pow", "rsqrt", "sqrt", "square"),
@@ -52,7 +54,7 @@ def find_use(graph: Graph, op: Op) -> TableUse | None:
     if not (table.is_real and table.shape and op.outputs and op.outputs[0].is_real):
         return None
     if op.name == "dot_general":
-        return TableUse(op, operand, op.inputs[1 - operand])
+        return TableUse(op, operand, op.inputs[1 - operand]) if table.size > LARGEST_SMALL else None
     if op.name not in ("gather", "dynamic_slice"):
         return None
     sizes = op.params["slice_sizes"]

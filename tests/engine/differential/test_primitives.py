@@ -14,6 +14,7 @@ from jax.scipy import special
 from oracle import likelihood, mesh
 
 from likelihood_engine._engine.llvm.rules import RULES
+from likelihood_engine._engine.llvm.steps import OWN_STEPS
 from likelihood_engine._engine.llvm.translate import flatten
 from likelihood_engine._engine.trace.function import like
 from likelihood_engine._engine.trace.graph import Depends
@@ -45,12 +46,115 @@ def branching(compare):
     return lambda x, y: lax.select(compare(x, y), x + 1, y)
 
 
-UNARY = (
-    "abs ceil cos erf erfc exp expm1 floor log log1p logistic neg rsqrt sign sin sqrt square tanh"
-)
+def tame(x):
+    """Long sums of huge numbers differ by their order, which no primitive promises."""
+    return jnp.clip(jnp.nan_to_num(x, nan=0.7), -3, 3)
+
+
+def many(x, y):
+    """More numbers than the loop writes out one by one."""
+    return tame(x) * TABLE[:40] + tame(y)
+
+
+def matrix(x, y):
+    return jnp.outer(four(tame(x), tame(y))[:3], TABLE[:3]) / 9 + 2 * jnp.eye(3)
+
+
+def solved(x, y):
+    cases = itertools.product([False, True], repeat=3)
+    solutions = [
+        lax.linalg.triangular_solve(
+            matrix(x, y),
+            matrix(y, x),
+            left_side=a,
+            lower=b,
+            transpose_a=c,
+            unit_diagonal=a and b and c,
+        )
+        for a, b, c in cases
+    ]
+    return jnp.vdot(jnp.stack(solutions), TABLE[:72])
+
+
+def scanned(x, y):
+    def step(carry, entry):
+        return (carry[1], jnp.sin(carry[0]) * tame(y) / 4 + entry), carry[0] * TABLE[:2]
+
+    (last, _), stacked = lax.scan(step, (tame(x), tame(y)), TABLE[:20], reverse=True)
+    return last + jnp.vdot(stacked, TABLE[:40])
+
+
+def halvings(x, y):
+    size = lax.stop_gradient(jnp.abs(jnp.clip(x, -400, 400)))
+    count = lax.while_loop(lambda c: c[0] > 1, lambda c: (c[0] / 2, c[1] + 1), (size, 0.0))[1]
+    return count * y
+
+
+UNARY = """abs acos acosh asin asinh atan atanh bessel_i0e bessel_i1e cbrt ceil cos cosh erf
+    erf_inv erfc exp exp2 expm1 floor log log1p logistic neg round rsqrt sign sin sinh sqrt square
+    tan tanh"""
 CASES = {
     **{name: lambda x, _, name=name: getattr(lax, name)(x) for name in UNARY.split()},
     **{name: getattr(lax, name) for name in ["add", "sub", "mul", "div", "max", "min", "pow"]},
+    **{name: getattr(lax, name) for name in ["atan2", "rem"]},
+    "lgamma": lambda x, _: lax.lgamma(x),
+    # Further below zero, JAX's own derivative is wrong.
+    "digamma": lambda x, _: lax.digamma(jnp.maximum(x, -1.5)),
+    "round to even": lambda x, y: jnp.round(x) + y,
+    "nextafter": branching(lambda x, y: lax.nextafter(*lax.stop_gradient((x + 5, y))) > x + 5),
+    "integer division": bits(lambda i, j: (lax.div(i, j) & 255) + (lax.rem(i, j) & 1023)),
+    "shift_right_arithmetic": bits(lambda i, j: lax.shift_right_arithmetic(i, j) & 1023),
+    "dot": lambda x, y: matrix(x, y)[0] @ matrix(y, x) @ TABLE[:3],
+    "einsum": lambda x, y: (
+        jnp.einsum(
+            "bij,bjk,k->", many(x, y).reshape(2, 4, 5), many(y, x).reshape(2, 5, 4), TABLE[:4]
+        )
+        / 99
+    ),
+    "cholesky": lambda x, y: mixed(jnp.linalg.cholesky(matrix(x, y) - 1.5 * jnp.eye(3) * (x > 2))),
+    "triangular_solve": solved,
+    "cumsum and cumprod": lambda x, y: mixed(
+        jnp.cumsum(v := four(tame(x), tame(y))) + lax.cumprod(v, reverse=True)
+    ),
+    "cummax and cummin": lambda x, y: mixed(
+        lax.cummax(v := four(tame(x), tame(y))) + lax.cummin(v, reverse=True)
+    ),
+    "cumlogsumexp": lambda x, y: mixed(lax.cumlogsumexp(four(tame(x), tame(y)))),
+    "polyval": lambda x, y: jnp.polyval(four(tame(x), tame(y)), tame(y)),
+    "sort": lambda x, y: (
+        jnp.sort(four(x, y))[1] + mixed(jnp.lexsort((four(y, x), jnp.sign(four(x, y)))))
+    ),
+    "argmax and argmin": lambda x, y: y + four(x, y).argmax() + 4 * four(x, y).argmin(),
+    "cond": lambda x, y: lax.cond(x > 0, lambda: jnp.sqrt(x) * y, lambda: y),
+    "switch": lambda x, y: lax.switch(whole(x), [jnp.negative, jnp.square, jnp.floor], y),
+    "scan": scanned,
+    "fori_loop": lambda x, y: lax.fori_loop(
+        0, 5, lambda i, z: jnp.cos(z) * tame(y) / 4 + i, tame(x)
+    ),
+    "while_loop": halvings,
+    "a large array": lambda x, y: special.logsumexp(
+        jnp.concatenate([many(x, y)[::-2], four(1.0, tame(x))]).reshape(4, 6).T, 1
+    ).sum(),
+    "scatter": lambda x, y: mixed(
+        four(tame(x), tame(y))
+        .at[whole(x)]
+        .set(tame(y))
+        .at[whole(four(y, x))]
+        .add(tame(x), mode="clip")
+    ),
+    "dynamic_update_slice": lambda x, y: lax.dynamic_update_slice(
+        many(x, y), four(tame(y), 1.0), [whole(x)]
+    )[3],
+    "a moving grid": lambda x, y: jnp.interp(
+        tame(y), tame(x) + jnp.arange(20.0) / 4, many(x, y)[:20]
+    ),
+    "searches for several": lambda x, y: (
+        y
+        + sum(
+            mixed(jnp.searchsorted(np.sort(EDGES), four(x, y), side)) for side in ("left", "right")
+        )
+    ),
+    "tile": lambda x, y: jnp.tile(four(x, y), 2)[5],
     **{name: branching(getattr(lax, name)) for name in ["eq", "ne", "lt", "le", "gt", "ge"]},
     "log2": lambda x, _: jnp.log2(x),
     "log_ndtr": lambda x, _: special.log_ndtr(jnp.clip(x, -30, 3)),
@@ -94,7 +198,7 @@ OF_DATA = {
     "xlog1py": special.xlog1py,
     "logaddexp": jnp.logaddexp,
 }
-GROUPS = [list(CASES)[start::5] for start in range(5)]
+GROUPS = [list(CASES)[start::14] for start in range(14)]
 
 
 @pytest.fixture(autouse=True)
@@ -194,7 +298,8 @@ def test_every_rule_has_a_case():
         "one_minus_square",
         "polynomial",
         "stack",
+        "tile",
         "unstack",
         "rounded",
     }
-    assert set(RULES) - used <= elsewhere
+    assert {*RULES, *OWN_STEPS} - used <= elsewhere

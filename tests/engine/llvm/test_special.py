@@ -7,8 +7,9 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from scipy import special as scipy
 
-from likelihood_engine._engine.llvm import ffi, ir, logarithms, special
+from likelihood_engine._engine.llvm import angles, ffi, gamma, ir, logarithms, special
 
 DTYPES = pytest.mark.parametrize("dtype", [ir.F32, ir.F64], ids=str)
 
@@ -60,6 +61,65 @@ def test_logarithms_are_within_one_rounding(name, dtype):
     with np.errstate(all="ignore"):
         expected = getattr(np, name)(x.astype(np.longdouble))
     assert_within(1, compiled(getattr(logarithms, name), x), expected)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    "name", ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "cbrt"]
+)
+def test_angles_and_their_hyperbolic_relatives(name, dtype):
+    x = arguments(dtype)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x.astype(np.longdouble))
+    assert_within(5, compiled(getattr(angles, name), x), expected)
+
+
+@DTYPES
+def test_remainders_are_exact_and_angles_close(dtype):
+    x = arguments(dtype)
+    y = np.random.default_rng(1).permutation(x[~(abs(x) < np.finfo(dtype).tiny)])
+    x = x[: len(y)]
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(compiled(angles.remainder, x, y), np.fmod(x, y))
+        assert_within(4, compiled(angles.atan2, x, y), np.arctan2(x.astype(np.longdouble), y))
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("name", "exact", "zero_crossings"),
+    [
+        ("lgamma", scipy.gammaln, 1),
+        ("digamma", scipy.digamma, 1),
+        ("trigamma", lambda x: scipy.polygamma(1, x), 0),
+        ("erf_inv", scipy.erfinv, 0),
+        ("bessel_i0e", scipy.i0e, 0),
+        ("bessel_i1e", scipy.i1e, 0),
+    ],
+)
+def test_against_scipy(name, exact, zero_crossings, dtype):
+    info, x = np.finfo(dtype), arguments(dtype)
+    x = np.concatenate([x, 1 - np.geomspace(info.epsneg, 1, 500), np.arange(1, 20, 0.5)]).astype(
+        dtype
+    )
+    x = x[(x >= info.tiny) & (x < 1e30)]
+    with np.errstate(all="ignore"):
+        expected = exact(x.astype(float)).astype(dtype)
+    found = compiled(getattr(gamma, name), x)
+    np.testing.assert_allclose(
+        found, expected, 16 * info.eps, 8 * info.eps * zero_crossings + info.tiny
+    )
+
+
+def test_the_gamma_functions_relatives_below_zero_and_at_its_zeros():
+    assert not compiled(gamma.lgamma, np.array([1.0, 2.0])).any()
+    x = -np.random.default_rng(0).uniform(0, 40, 1000)
+    trigamma = (np.pi / np.sin(np.pi * (x % 1))) ** 2 - scipy.polygamma(1, 1 - x)
+    for name, exact in [
+        ("lgamma", scipy.gammaln(x)),
+        ("digamma", scipy.psi(x)),
+        ("trigamma", trigamma),
+    ]:
+        np.testing.assert_allclose(compiled(getattr(gamma, name), x), exact, 1e-11, 1e-13)
 
 
 def test_logarithms_of_round_numbers_are_the_nearest_floats():

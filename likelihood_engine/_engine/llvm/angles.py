@@ -1,0 +1,141 @@
+"""Tangents, the inverse and hyperbolic functions, and remainders."""
+
+import functools
+import math
+
+import numpy as np
+from jax import lax
+
+from ..trace.polynomials import economised, polynomial
+from .ir import Value, alike, intrinsic, select
+from .logarithms import log1p, power
+from .special import bits_of, exp, expm1, fma, sine_and_cosine
+
+_EIGHTH = math.sqrt(2) - 1
+"""The tangent of an eighth of a half turn."""
+
+
+def _signed(size: Value, sign: Value) -> Value:
+    return intrinsic("copysign", size, sign)
+
+
+def tan(x: Value) -> Value:
+    whole, sine, cosine = sine_and_cosine(abs(x))
+    is_even = (whole & 1).eq(0)
+    value = select(is_even, sine, -cosine) / select(is_even, cosine, sine)
+    return select(bits_of(x) < 0, -value, value)
+
+
+@functools.cache
+def _atan_tail(dtype: np.dtype) -> list[float]:
+    """``atan(t) = t + t^3 P(t^2)``."""
+    return economised([(-1) ** (n + 1) / (2 * n + 3) for n in range(30)], 0, _EIGHTH**2, dtype)
+
+
+def atan2(y: Value, x: Value | float) -> Value:
+    """The angle is folded into the first eighth of a turn, and that once more about its middle."""
+    y, x = alike(y, x)
+    is_steep = abs(y) > abs(x)
+    low, high = select(is_steep, abs(x), abs(y)), select(is_steep, abs(y), abs(x))
+    # Two zeros and two infinities have an angle, though they have no quotient.
+    ratio = select(low.eq(high), select(low.eq(0), low, 1), low / high)
+    is_upper = ratio > _EIGHTH
+    t = select(is_upper, (ratio - 1) / (ratio + 1), ratio)
+    angle = t + t * (t * t) * polynomial(t * t, _atan_tail(x.dtype))
+    angle = select(is_upper, angle + math.pi / 4, angle)
+    angle = select(is_steep, math.pi / 2 - angle, angle)
+    return _signed(select(bits_of(x) < 0, math.pi - angle, angle), y)
+
+
+def _other_side(x: Value) -> Value:
+    return intrinsic("sqrt", (1 - x) * (1 + x))
+
+
+def atan(x: Value) -> Value:
+    return atan2(x, 1)
+
+
+def asin(x: Value) -> Value:
+    return atan2(x, _other_side(x))
+
+
+def acos(x: Value) -> Value:
+    return atan2(_other_side(x), x)
+
+
+def sinh(x: Value) -> Value:
+    """From ``exp(|x| / 2)``, which overflows only well after the result."""
+    rest = expm1(0.5 * abs(x))
+    inverse = 1 / (1 + rest)
+    value = (0.5 * rest * (1 + inverse)) * (1 + rest + inverse)
+    return select(abs(x) < np.finfo(x.dtype).eps, x, _signed(value, x))
+
+
+def cosh(x: Value) -> Value:
+    root = exp(0.5 * abs(x))
+    return (0.5 * root) * root + 0.5 / (root * root)
+
+
+def _log_of_twice(is_large: Value, size: Value, rest: Value) -> Value:
+    """``log(2 size)`` where a square would overflow, and elsewhere ``log(1 + rest)``."""
+    logarithm = log1p(select(is_large, size - 1, rest))
+    return select(is_large, logarithm + math.log(2), logarithm)
+
+
+def asinh(x: Value) -> Value:
+    size = abs(x)
+    rest = size + size * size / (1 + intrinsic("sqrt", 1 + size * size))
+    return _signed(_log_of_twice(size > 2.0**30, size, rest), x)
+
+
+def acosh(x: Value) -> Value:
+    rest = (x - 1) + intrinsic("sqrt", (x - 1) * (x + 1))
+    return select(x < 1, math.nan, _log_of_twice(x > 2.0**30, x, rest))
+
+
+def atanh(x: Value) -> Value:
+    return _signed(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x)
+
+
+def cbrt(x: Value) -> Value:
+    """A third is no float, so one step of Newton's method follows the power."""
+    root = power(abs(x), x.out.constant(1 / 3, x.dtype))
+    better = root + (abs(x) / (root * root) - root) * (1 / 3)
+    return _signed(select((root > 0) & (root < math.inf), better, root), x)
+
+
+def rounded_to_whole(x: Value, rounding_method: lax.RoundingMethod) -> Value:
+    if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
+        return intrinsic("rint", x)
+    whole = intrinsic("trunc", x)
+    return select(abs(x - whole) >= 0.5, whole + _signed(x.out.constant(1, x.dtype), x), whole)
+
+
+def _is_undefined(x: Value, y: Value) -> Value:
+    """Where the processor would trap. XLA defines a result for both cases."""
+    overflows = x.eq(np.iinfo(x.dtype).min) & y.eq(-1) if x.dtype.kind == "i" else y.eq(0)
+    return y.eq(0) | overflows
+
+
+def divide(x: Value, y: Value) -> Value:
+    if x.dtype.kind == "f":
+        return x / y
+    return select(y.eq(0), -1, x // select(_is_undefined(x, y), 1, y))
+
+
+def remainder(x: Value, y: Value) -> Value:
+    """Exact, with the sign of ``x``. A huge quotient is taken off a few bits at a time."""
+    x, y = alike(x, y)
+    if x.dtype.kind != "f":
+        return select(y.eq(0), x, x % select(_is_undefined(x, y), 1, y))
+    out, size, info = x.out, abs(y), np.finfo(x.dtype)
+    exists = (abs(x) < math.inf) & (size >= info.tiny)
+    (rest := out.variable(x.type)).store(select(exists, abs(x), math.nan))
+    with out.while_(lambda: (rest.load() >= size).any()):
+        now = rest.load()
+        # The divisor times a power of two, so that the quotient is a whole float.
+        spare = (bits_of(now) >> info.nmant) - (bits_of(size) >> info.nmant) - (info.nmant - 2)
+        step = (bits_of(size) + (select(spare > 0, spare, 0) << info.nmant)).view(x.dtype)
+        left = fma(-intrinsic("floor", now / step), step, now)
+        rest.store(select(now >= size, select(left < 0, left + step, left), now))
+    return _signed(rest.load(), x)
