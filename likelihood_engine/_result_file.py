@@ -41,6 +41,10 @@ class Part(NamedTuple):
     def dimension(self) -> str:
         return f"{self.name}_event" if self.name else "event"
 
+    def curve(self, name: str) -> str:
+        """What one of its curves is stored as."""
+        return f"{self.name}: {name}" if self.name else name
+
     def says(self, sentence: str) -> str:
         return f"In {self.name!r}: {sentence}" if self.name else sentence
 

@@ -8,19 +8,23 @@ import warnings
 from typing import Any
 
 import jax
+import numpy as np
 
-from .. import _distributed, analysis
+from .. import _distributed, analysis, gw
 from .._arguments import whole_number
 from .._messages import listing
 from .._posterior import Posterior
-from .._result_file import open_result
+from .._result_file import open_result, parts_of
 from .._samplers import convergence
-from .._samplers.folder import RESULT
+from .._samplers.folder import RESULT, Folder
 from .._samplers.run import SAMPLERS, ConvergenceWarning, sample
+from ..analysis._report import gave
+from . import binaries
 from . import simulate as simulation
 from .compare import compare_folders
-from .config import NUMBER, Section, read_config
-from .problem import build_posterior, start_jax, stored_config
+from .config import Section, read_config
+from .priors import numbers_in
+from .problem import build_posterior, model_of, start_jax, stored_config
 
 _REPORT, _REPORT_NEEDS = "report.html", ("corner", "jinja2", "matplotlib")
 
@@ -47,12 +51,11 @@ def _open_config(arguments: argparse.Namespace) -> tuple[Section, pathlib.Path]:
 
 
 def _truth(config: Section) -> dict[str, float]:
-    known = config.section("truth")
-    for name, value in known.values.items():
-        if type(value) not in NUMBER:
-            raise known.error(name, f"is {value!r}. Give a number.")
     population = config.section("simulation").get("population")
-    return (simulation.POPULATIONS[population].truth if population else {}) | dict(known.values)
+    truth = dict(simulation.POPULATIONS[population].truth) if population else {}
+    for name, values in numbers_in(config.section("truth"), as_floats=True).items():
+        truth |= {f"{name}{list(index) or ''}": float(x) for index, x in np.ndenumerate(values)}
+    return truth
 
 
 def _sampling(config: Section, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -98,13 +101,40 @@ def run(arguments: argparse.Namespace) -> int:
         f"at least {fewest:.0f} effective draws ({fewest / seconds:.3g} "
         f"a second){divergent}, likelihood variance up to {variance:.2g}"
     )
+    for line in convergence.unit_lines(result):
+        _say(line)
     if "log_evidence" in result.attrs:
         _say(convergence.evidence_line(result.attrs))
     for concern in convergence.concerns(result, rows):
         _say(f"WARNING: {concern}")
     _say(f"The draws are in {arguments.output / RESULT}")
     if not arguments.no_report:
+        result = _store_curves(result, posterior, config, arguments.output)
         _write_report(result, posterior, arguments.output, truth)
+    return 0
+
+
+def _store_curves(result: Any, posterior: Posterior, config: Section, folder: pathlib.Path) -> Any:
+    """They go into the result's file, unless that has been extended or replaced meanwhile."""
+    given = posterior.likelihood
+    result, lines = binaries.with_all_curves(
+        result, given if isinstance(given, dict) else {"": given}, config
+    )
+    for line in lines:
+        _say(line)
+    stored = Folder(folder, overwrite=False)
+    with stored.locked():
+        if stored.finished() == (
+            result["posterior"].sizes["draw"],
+            result.attrs.get("likelihood_calls"),
+        ):
+            stored.finish(result)
+    return result
+
+
+def export(arguments: argparse.Namespace) -> int:
+    gw.write_popsummary(open_result(arguments.folder / RESULT), arguments.folder / "popsummary.h5")
+    print(f"The popsummary file is {arguments.folder / 'popsummary.h5'}")
     return 0
 
 
@@ -127,9 +157,22 @@ def report(arguments: argparse.Namespace) -> int:
         truth = _truth(config)
         try:
             posterior = build_posterior(config, arguments.data or data)
+            if "curves" not in result and _gave_all(posterior, result):
+                result = _store_curves(result, posterior, config, arguments.folder)
         except (OSError, ValueError) as error:
             _say(f"WARNING: the report lacks what needs the samples; see --data. {error}")
     return 0 if _write_report(result, posterior, arguments.folder, truth) else 2
+
+
+def _gave_all(posterior: Posterior, result: Any) -> bool:
+    given = (
+        posterior.likelihood
+        if isinstance(posterior.likelihood, dict)
+        else {"": posterior.likelihood}
+    )
+    return all(
+        part.name in given and gave(given[part.name], part, result) for part in parts_of(result)
+    )
 
 
 def compare(arguments: argparse.Namespace) -> int:
@@ -149,15 +192,28 @@ def check(arguments: argparse.Namespace) -> int:
 
 
 def simulate(arguments: argparse.Namespace) -> int:
+    sizes = [
+        whole_number(getattr(arguments, n), f"--{n}", 1)
+        for n in ("events", "samples", "injections")
+    ]
+    if arguments.config or arguments.population in binaries.TRUTHS:
+        folder, seed = arguments.output, whole_number(arguments.seed, "--seed", 0)
+        config = (
+            read_config(arguments.config)
+            if arguments.config
+            else binaries.standard_config(arguments.population, folder)
+        )
+        start_jax(config, {})
+        binaries.simulate_binaries(
+            config, model_of(config), folder, sizes, seed, arguments.overwrite
+        )
+        print(f"Analyse it with the config {folder / 'config.toml'}")
+        return 0
     for name in ("events.h5", "injections.h5", "config.toml"):
         if (arguments.output / name).exists() and not arguments.overwrite:
             raise FileExistsError(
                 f"{arguments.output / name} exists. Choose another folder, or give --overwrite."
             )
-    sizes = [
-        whole_number(getattr(arguments, n), f"--{n}", 1)
-        for n in ("events", "samples", "injections")
-    ]
     population = simulation.POPULATIONS[arguments.population]
     mock = simulation.simulate(
         population, sizes[0], sizes[1], sizes[2], whole_number(arguments.seed, "--seed", 0)

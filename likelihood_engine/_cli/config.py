@@ -10,6 +10,7 @@ from typing import Any
 from .._engine import KERNELS
 from .._messages import choices
 from .._samplers.run import SAMPLERS
+from ..gw._coordinates import FRAMES
 from ..io._text import decode
 from .simulate import POPULATIONS
 
@@ -20,7 +21,10 @@ _READING = {
     "rename": dict,
     "ref_prior": str,
     "log_ref_prior": (str, *NUMBER),
-    "spins": bool,
+    "spins": (bool, str),
+    "a_max": NUMBER,
+    "frame": FRAMES,
+    "cosmology": (str, list),
     "weights": str,
     "log_weights": (str, *NUMBER),
 }
@@ -40,6 +44,9 @@ DATA_TABLES: dict[str, Any] = {
             "subsample": int,
             "seed": int,
             "exact": bool,
+            "table": str,
+            "ifar_threshold": NUMBER,
+            "p_astro_threshold": NUMBER,
         },
         **{"distance_prior": (str, dict), "mass_frame": ["detector", "source"]},
     },
@@ -64,6 +71,7 @@ _KEYS: dict[str, Any] = {
     "priors": dict,
     "fixed": dict,
     "truth": dict,
+    "reference": dict,
     "sampler": {
         **{"name": list(SAMPLERS), "seed": int, "checkpoint_seconds": NUMBER, **_RUN_LENGTH},
         **{
@@ -154,7 +162,7 @@ class Section:
             elif type(value) in NUMBER and key not in ("log_ref_prior", "log_weights"):
                 if not (value > 0 or (value == 0 and key in _MAY_BE_ZERO)):
                     raise self.error(key, f"is {value!r}. Give a positive number.")
-            elif isinstance(value, list | dict) and self.keys:
+            elif isinstance(value, list | dict) and self.keys and key != "cosmology":
                 items = value.values() if isinstance(value, dict) else value
                 if not all(isinstance(item, str) for item in items):
                     raise self.error(key, f"is {value!r}. Its entries must be text.")

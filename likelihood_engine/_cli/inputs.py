@@ -15,12 +15,13 @@ from .._messages import choices
 from ..io._events import EventData, Reading, WeightsNotice, data_in, events_from
 from ..io._formats import choose, open_tables
 from ..io._table import Column, Table, read_rows
-from .config import Section
+from .config import NUMBER, Section
 from .names import ColumnsInUse
 from .simulate import POPULATIONS, simulate
 
 _TABLE_ONLY = ["rename", "ref_prior", "log_ref_prior", "event_column", "exact"]
 _LVK_ONLY = ["distance_prior", "mass_frame", "spins", "ifar_threshold", "snr_threshold"]
+_LVK_ONLY += ["a_max", "frame", "cosmology", "table", "p_astro_threshold"]
 
 
 def load_inputs(
@@ -55,8 +56,30 @@ def load_inputs(
         raise config.error("events", "is missing. Add an [events], [rows] or [simulation] table.")
     if "injections" not in config:
         return events, None
+    _require_alike(config.section("events"), config.section("injections"))
     weighing = columns.get("selection_model", columns["model"])
     return events, _injections(config.section("injections"), folder, weighing)
+
+
+def coordinate_options(section: Section) -> dict[str, Any]:
+    """Those of the LVK's readers."""
+    options = section.given("spins", "a_max", "frame", "cosmology")
+    if isinstance(numbers := options.get("cosmology"), list):
+        if len(numbers) != 3 or not all(type(x) in NUMBER for x in numbers):
+            raise section.error("cosmology", f"is {numbers!r}. Give a name, or [H0, Om0, w0].")
+        options["cosmology"] = gw.Cosmology(*numbers)
+    return options
+
+
+def _require_alike(events: Section, found: Section) -> None:
+    """A selection in other coordinates or at another threshold would be wrong in silence."""
+    if events.get("reader") == found.get("reader") == "lvk":
+        for key in ("a_max", "frame", "cosmology", "ifar_threshold"):
+            if events.get(key) != found.get(key) and (key != "ifar_threshold" or key in events):
+                raise found.error(
+                    key,
+                    f"is {found.get(key)!r}, and the events' {events.get(key)!r}. Make them equal.",
+                )
 
 
 def _is_lvk(section: Section) -> bool:
@@ -180,8 +203,13 @@ def _events(
     # By its name, a column of logarithms is known to be allowed -inf.
     weights = section.get("log_weights", weights)
     if _is_lvk(section):
-        options = section.given("label", "mass_frame", "spins", "subsample")
+        options = section.given("label", "mass_frame", "subsample") | coordinate_options(section)
         options |= {"seed": seed, "log_weights": weights, "event_data": data}
+        thresholds = ["ifar_threshold", "p_astro_threshold"]
+        if "table" in section:
+            options |= section.given("distance_prior", *thresholds)
+            return gw.read_catalogue(folder / section["table"], files, **options)
+        section.refuse(thresholds, "without a table of the events")
         return gw.read_events(files, distance_prior=section["distance_prior"], **options)
     (extra, prior), notice_weights = _reference(section), WeightsNotice(_unused_weights)
 
@@ -203,7 +231,9 @@ def _injections(section: Section, folder: pathlib.Path, columns: ColumnsInUse) -
     if _is_lvk(section):
         section.refuse(["label", "weights", "log_weights"], 'with reader = "lvk"')
         thresholds = {key: section[key] for key in ("ifar_threshold", "snr_threshold")}
-        return gw.read_injections(path, **thresholds, **section.given("spins", "total", "time"))
+        return gw.read_injections(
+            path, **thresholds, **section.given("total", "time"), **coordinate_options(section)
+        )
     table, (extra, prior), (weights_in, weights) = (
         _open(section, folder),
         _reference(section),

@@ -19,6 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="look for faults before sampling")
     report = commands.add_parser("report", help="write DIR/report.html from a finished run")
     compare = commands.add_parser("compare", help="Bayes factors and leave-one-out scores of runs")
+    export = commands.add_parser("export", help="write DIR/popsummary.h5 from a finished run")
     simulate = commands.add_parser("simulate", help="write a mock catalogue with a known truth")
 
     for command in (run, check):
@@ -48,8 +49,15 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--draws", type=int, help="in place of the config's; more extend a run")
     run.add_argument("--no-report", action="store_true", help="do not write report.html")
     report.add_argument("folder", type=pathlib.Path, metavar="DIR")
+    export.add_argument("folder", type=pathlib.Path, metavar="DIR")
     compare.add_argument("folders", type=pathlib.Path, metavar="DIR", nargs="+")
-    simulate.add_argument("--population", choices=["masses", "eccentricities"], default="masses")
+    source = simulate.add_mutually_exclusive_group()
+    source.add_argument(
+        "--population", choices=["masses", "eccentricities", "gwtc3", "gwtc4"], default="masses"
+    )
+    source.add_argument(
+        "--config", type=pathlib.Path, help="make binaries from its model at its [truth]"
+    )
     for name, default, meaning in [
         ("events", 100, "detected events"),
         ("samples", 1000, "samples of each event"),

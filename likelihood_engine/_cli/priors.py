@@ -39,7 +39,7 @@ def build_prior(config: Section, base: dict[str, Any]) -> tuple[dict[str, Any], 
     for name in hyper.values:
         if name in prior or name in fixed:
             raise hyper.error(name, "is also a parameter. Keep one of the two.")
-    constants = {name: _numbers(fixed, name, keep_integers=True) for name in fixed.values}
+    constants = numbers_in(fixed)
     # Fixed values come first, so that any prior may name them.
     rest = {name: entry for name, entry in prior.items() if name not in constants}
     return _entries(hyper), constants | rest
@@ -59,6 +59,10 @@ def _entry(entry: Section) -> Builder:
         return _instance(entry)
     entry.refuse([key for key in entry.values if key != "function"], "beside a function")
     return named_function(entry, "function")
+
+
+def numbers_in(table: Section, as_floats: bool = False) -> dict[str, np.ndarray]:
+    return {name: _numbers(table, name, keep_integers=not as_floats) for name in table.values}
 
 
 def _numbers(section: Section, key: str, keep_integers: bool = False) -> np.ndarray:

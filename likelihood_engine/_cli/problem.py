@@ -17,6 +17,7 @@ from .. import _distributed, gw
 from .._engine import CHAINS, DATA, offer_all_cores
 from .._likelihood import Likelihood
 from .._posterior import Posterior
+from .binaries import with_reference
 from .config import DATA_TABLES, Section, parse_config
 from .functions import named_function
 from .inputs import load_inputs
@@ -25,6 +26,7 @@ from .priors import build_prior, example_params
 from .simulate import POPULATIONS
 
 _MODELS = {"gwtc3": gw.gwtc3, "gwtc4": gw.gwtc4} | {n: p.model for n, p in POPULATIONS.items()}
+_TERMS = {"signal_or_noise": gw.signal_or_noise}
 _PRIORS = {"gwtc3": gw.gwtc3_prior, "gwtc4": gw.gwtc4_prior}
 _LAUNCHER_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 SECONDS_TO_NOTICE_A_DEATH = 30
@@ -83,10 +85,17 @@ def build_posterior(config: Section, data_folder: pathlib.Path) -> Posterior:
                     table.refuse(["selection"], "beside injections")
                 own["selection"] = found
         shared = compute.given("memory_budget", "kernel") | {"mesh": _mesh(compute)}
+    for own in options.values():
+        if own.get("event_term") is gw.signal_or_noise:
+            own["events"] = with_reference(config, own, example)
     built = {name: Likelihood(params=example, **own, **shared) for name, own in options.items()}
     if "" in built and factors:
         built = {"events": built[""]}
     return Posterior(built.get("", built | factors), prior, hyperparameters=hyperparameters)
+
+
+def model_of(config: Section) -> Any:
+    return named_function(config.section("model"), "function", _MODELS)
 
 
 def _data_sets(config: Section) -> dict[str, Section]:
@@ -107,14 +116,18 @@ def _options(own: Section, shared: Section) -> dict[str, Any]:
     options["model"] = named_function(own if "function" in own else shared, "function", _MODELS)
     for key in ("selection", "selection_model", "event_term"):
         if key in (section := own if key in own else shared):
-            options[key] = named_function(section, key, _MODELS if key == "selection_model" else {})
+            options[key] = named_function(
+                section, key, {"selection_model": _MODELS, "event_term": _TERMS}.get(key)
+            )
     return options
 
 
 def _watchable(options: dict[str, Any]) -> dict[str, Callable[[Any, Any], Any]]:
     """A likelihood's functions, each as one of the parameters and a table's row."""
     functions = {key: options[key] for key in ("model", "selection_model") if key in options}
-    if term := options.get("event_term"):
+    if (term := options.get("event_term")) is gw.signal_or_noise:
+        functions["event_term"] = lambda _, event: event["p_astro"]  # The rest is computed.
+    elif term:
         functions["event_term"] = lambda params, event: term(params, jnp.zeros(()), event)
     if selection := options.get("selection"):
         functions["selection"] = lambda params, _: selection(params)

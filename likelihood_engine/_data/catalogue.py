@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import _distributed
 from .._messages import listing
-from .events import Events, Injections, Rows, data_of, source_of
+from .events import Events, Injections, Rows, data_of, injections_in_short, source_of
 from .names import Numbered
 from .params import default_dtype
 from .sources import LARGEST_READ, LazySource, Source
@@ -154,7 +154,7 @@ class Catalogue:
             "the events' sample counts": zlib.crc32(counts.astype("<i8").tobytes()),
             "the events' being weighted": self.groups[0].source.is_weighted,
             "the events' being exact": self.is_exact,
-            "the injections": repr(self.injections),
+            "the injections": injections_in_short(self.injections) if self.injections else "None",
         }
         if self.injections is not None:
             facts["the injections' total and time"] = [self.injections.total, self.injections.time]

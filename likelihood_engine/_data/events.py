@@ -1,5 +1,6 @@
 """Events, rows and injections, validated on the host."""
 
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -214,6 +215,8 @@ class Injections:
 
     total: float
     time: float
+    found_by: Mapping[str, int] = types.MappingProxyType({})
+    """How many each search found, if a reader has chosen them."""
     _OWNERS = ("The injection set",)
 
     def __init__(
@@ -248,7 +251,17 @@ class Injections:
         return int(self._source.counts[0])
 
     def __repr__(self) -> str:
-        return f"Injections({len(self):,} found of {self.total:,.0f}, time={self.time:g})"
+        return "\n  ".join([injections_in_short(self), *describe_searches(self)])
+
+
+def injections_in_short(found: Injections) -> str:
+    """Checkpoints hold this text, so it must not change."""
+    return f"Injections({len(found):,} found of {found.total:,.0f}, time={found.time:g})"
+
+
+def describe_searches(found: Injections) -> list[str]:
+    counts = ", ".join(f"{name} {count:,}" for name, count in found.found_by.items())
+    return [f"found by: {counts}"] if counts else []
 
 
 Samples = TypeVar("Samples", bound=Events | Rows | Injections)
@@ -268,6 +281,12 @@ def source_of(samples: Events | Rows | Injections) -> Source:
 def data_of(events: Events | Rows) -> Columns:
     """The columns with a value for each event."""
     return getattr(events, "_data", None) or {}
+
+
+def with_data(events: Events, columns: Columns) -> Events:
+    """The same samples, with further values for each event."""
+    data = data_of(events) | event_columns(columns, events.names, "event_data", named=False)
+    return holding(Events, source_of(events), events.names, data, events.exact, True)
 
 
 def may_overlook_weights(events: Events | Rows) -> bool:

@@ -115,6 +115,22 @@ class Structure:
                 )
         return Flat(jnp.concatenate(reals), jnp.concatenate(integers))
 
+    def flatten_on_host(self, params: Any) -> Flat:
+        """By NumPy and without checks, so that nothing is compiled."""
+        pairs = [
+            (x, y) for x, y in zip(self.leaves, jax.tree.leaves(params)) if x.dtype is not None
+        ]
+        vectors = [
+            np.concatenate(
+                [
+                    np.zeros(0, kind),
+                    *(np.ravel(y) for x, y in pairs if x.is_real == (kind is float)),
+                ]
+            )
+            for kind in (float, int)
+        ]
+        return Flat._make(x.astype(default_dtype(kind)) for x, kind in zip(vectors, (float, int)))
+
     def unflatten(self, flat: Flat) -> Any:
         def parts(vector: jax.Array, real: bool) -> Iterator[jax.Array]:
             # The gradient of one split compiles to much less than that of many slices.

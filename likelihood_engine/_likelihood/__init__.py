@@ -3,5 +3,16 @@
 from .core import Core
 from .diagnostics import Diagnostics, Outline, added_terms, pointwise
 from .likelihood import Likelihood, core_of
+from .rates import TOTAL, as_rate_volume
 
-__all__ = ["Core", "Diagnostics", "Likelihood", "Outline", "added_terms", "core_of", "pointwise"]
+__all__ = [
+    "TOTAL",
+    "Core",
+    "Diagnostics",
+    "Likelihood",
+    "Outline",
+    "added_terms",
+    "as_rate_volume",
+    "core_of",
+    "pointwise",
+]

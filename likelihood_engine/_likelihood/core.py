@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from .diagnostics import Diagnostics, Outline
 from .formulas import Formula
 from .host import Host, Label, host_of
 from .program import Inputs, Program
+from .rates import RateVolume, rate_volume
 
 
 @jax.tree_util.register_dataclass
@@ -96,6 +97,12 @@ class Core:
     def columns(self) -> list[str]:
         """The names of those that the model uses."""
         return [name for name in self.host.plan.columns[0] if isinstance(name, str)]
+
+    def rate_volume(self, values: Mapping[str, Any]) -> RateVolume | None:
+        """For a batch of parameters by name, if the model knows it."""
+        structure, task = self.structure, self.host.plan.tasks[-1]
+        batch = jax.vmap(lambda one: structure.flatten(structure.from_names(one)))(dict(values))
+        return rate_volume(task.model, self.host.rate_volume, task.groups, batch)
 
     def log_weights(self, params: Any) -> np.ndarray:
         """Every sample's log weight on the host: the events in order, then the injections."""

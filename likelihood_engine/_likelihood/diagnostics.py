@@ -31,10 +31,12 @@ class Diagnostics(eqx.Module):
     names: Sequence[str] = eqx.field(static=True)
     event_term: jax.Array | None = None
     """What an ``event_term`` made of each event. ``event_variance`` is then its variance."""
+    event_influence: jax.Array | None = None
+    """The derivative of that by ``log_z``. Of signal or noise, it is the chance of a signal."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of an earlier release has no ``event_term``."""
-        vars(self).update({"event_term": None} | state)
+        vars(self).update({"event_term": None, "event_influence": None} | state)
 
     def __repr__(self) -> str:
         value = self.log_likelihood

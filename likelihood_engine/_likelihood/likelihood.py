@@ -15,8 +15,15 @@ from jax.sharding import Mesh
 from .. import _distributed
 from .._arguments import positive
 from .._data.catalogue import Catalogue, shapes_of
-from .._data.events import Events, Injections, Rows, describe_samples, may_overlook_weights
-from .._data.params import Flat, Structure
+from .._data.events import (
+    Events,
+    Injections,
+    Rows,
+    describe_samples,
+    describe_searches,
+    may_overlook_weights,
+)
+from .._data.params import Structure
 from .._data.tables import looks_like_a_weight, unused_weights
 from .._engine import (
     Model,
@@ -99,7 +106,7 @@ class Likelihood(eqx.Module):
                 has_rate = selection is not None and not poisson
                 volume = getattr(models[1], "rate_volume", None) if has_rate else None
                 volume = volume and trace_scalar("The model's rate_volume", volume, structure)
-            frozen = models, structure, _on_host(structure, params)
+            frozen = models, structure, structure.flatten_on_host(params)
             self._core = build_core(*frozen, catalogue, formula, plan, budget)
         _warn_of_unused_weights(self._core)
         function = None if catalogue.injections else selection
@@ -153,6 +160,7 @@ class Likelihood(eqx.Module):
             if isinstance(events := core.catalogue.events, Events):
                 lines[0] += ", " + describe_samples(events)
             lines[0] += "" if found is None else f", {len(found):,} found injections"
+            lines += describe_searches(found) if found else []
             lines += core.host.placement.describe()
         lines.append(f"kernel: {f'portable ({reason})' if reason else 'compiled loop'}")
         return "\n  ".join(lines)
@@ -229,18 +237,6 @@ def _warn_of_unused_weights(core: Core) -> None:
         unused = set(core.catalogue.groups[0].source.column_names) - set(core.columns)
         for name in sorted(filter(looks_like_a_weight, unused)):
             warnings.warn(unused_weights("The events have", name), stacklevel=4)
-
-
-def _on_host(structure: Structure, params: Any) -> Flat:
-    """The example's flat form, by NumPy, so that nothing is compiled for it."""
-    pairs = [
-        (x, y) for x, y in zip(structure.leaves, jax.tree.leaves(params)) if x.dtype is not None
-    ]
-    vectors = [
-        np.concatenate([[], *(np.ravel(y) for x, y in pairs if x.is_real == is_real)])
-        for is_real in (True, False)
-    ]
-    return Flat._make(x.astype(shape.dtype) for x, shape in zip(vectors, structure.abstract()))
 
 
 def _unpickle(sealed: dict[str, Any]) -> Likelihood:

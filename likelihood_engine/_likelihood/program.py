@@ -185,7 +185,7 @@ def _breakdown(
         program, params, inputs, (True, True), differentiable=differentiable
     )
     log_z, variance, n_eff, *finished = events.per_group.swapaxes(0, 1)
-    own_term, variance = finished[:2] if finished else (None, variance)
+    own_term, variance, influence = finished or (None, variance, None)
     if program.formula.is_exact:
         variance, n_eff = jnp.zeros_like(variance), jnp.full_like(n_eff, jnp.inf)
     d = Diagnostics(
@@ -201,6 +201,7 @@ def _breakdown(
         selection_variance=terms.selection_variance,
         names=(),
         event_term=own_term,
+        event_influence=influence,
     )
     failures = jnp.sum(~jnp.isfinite(added_terms(d)), axis=1, dtype=log_z.dtype)
     return _outline(terms, failures, jnp.nan_to_num(variance, posinf=0).sum(axis=1)), d

@@ -161,6 +161,14 @@ def _of_variance(variance: np.ndarray, limit: float | None) -> list[str]:
     return found
 
 
+def unit_lines(result: xr.DataTree) -> list[str]:
+    """What each variable that has a unit is."""
+    described = [
+        (n, x.attrs) for n, x in result["posterior"].data_vars.items() if "units" in x.attrs
+    ]
+    return [f"{name} is {x['description']} ({x['units']})." for name, x in described]
+
+
 def evidence_line(attrs: Mapping[Any, Any]) -> str:
     """A sentence on the evidence that a result's attributes hold."""
     line = f"The log evidence is {attrs['log_evidence']:.3f} +- {attrs['log_evidence_error']:.3f}."

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from .. import __version__
-from .._likelihood import Core, pointwise
+from .._likelihood import TOTAL, Core, pointwise
 from .._posterior import Density, Survey
 from .._result_file import FORMAT_VERSION, Part, parts_in
 from .sampler import Arrays
@@ -35,19 +35,21 @@ def build_result(
     by_event = [draws * chains * core.formula.events <= _MOST_POINTWISE for _, core in parts]
     distinct, repeats = np.unique(record["position"].reshape(-1, size), axis=0, return_inverse=True)
     batches = [_stored(x, parts, by_event) for x in density.surveys(distinct, by_event)]
-    values, stats, terms = jax.tree.map(lambda *x: np.concatenate(x)[repeats], *batches)
+    values, stats, terms, influences = jax.tree.map(lambda *x: np.concatenate(x)[repeats], *batches)
 
     sampled = {name: values[name] for name in density.prior.places}
     for name, value in values.items():
         if name not in sampled and (value != value[0]).any():
             sampled[name] = value  # It is a function of the others.
     fixed = {name: value[0] for name, value in values.items() if name not in sampled}
-    random = np.random.default_rng(seed)
+    random, units = np.random.default_rng(seed), {}
     for part, core in parts:
         # With an event_term, the number of events that are of the population is not known.
         if core.formula.has_selection and not core.formula.poisson and not core.formula.event_term:
             name = part.variable("marginalised_rate" if part.variable("rate") in values else "rate")
-            sampled[name] = _rate(core, stats[part.variable("log_selection")], values, random)
+            sampled[name], units[name] = _rate(
+                core, stats[part.variable("log_selection")], values, random
+            )
 
     def by_chain(flat: np.ndarray) -> np.ndarray:
         return flat.reshape(draws, chains, *flat.shape[1:]).swapaxes(0, 1)
@@ -59,39 +61,51 @@ def build_result(
         "posterior": _dataset({k: by_chain(x) for k, x in sampled.items()}, _DRAWS, coords),
         "sample_stats": _dataset({k: by_chain(x) for k, x in stats.items()}, _DRAWS, coords),
     }
-    if kept := [(part, core) for part, core in parts if part.name in terms]:
-        variables = {
-            x.pointwise: ((*_DRAWS, x.dimension), by_chain(terms[x.name])) for x, _ in kept
-        }
-        events = {part.dimension: list(core.names) for part, core in kept}
-        groups["log_likelihood"] = xr.Dataset(variables, coords | events)
+    for name, attributes in units.items():
+        groups["posterior"][name].attrs = attributes
+    for group, arrays in [("log_likelihood", terms), ("event_influence", influences)]:
+        if kept := [(part, core) for part, core in parts if part.name in arrays]:
+            variables = {
+                x.pointwise: ((*_DRAWS, x.dimension), by_chain(arrays[x.name])) for x, _ in kept
+            }
+            groups[group] = xr.Dataset(
+                variables, coords | {x.dimension: list(c.names) for x, c in kept}
+            )
     if fixed:
         groups["constant_data"] = _dataset(fixed, (), {})
     return xr.DataTree.from_dict(groups)
 
 
 def _stored(survey: Survey, parts: list[tuple[Part, Core]], by_event: list[bool]) -> Any:
-    """The parameters, the statistics, and each likelihood's terms by event."""
+    """The parameters, the statistics, and each likelihood's terms and influences by event."""
     stats = {f"log_factor_{name}": value for name, value in survey.factors.items()}
-    terms = {}
+    terms, influences = {}, {}
     for (part, _), outline, d, is_kept in zip(parts, survey.outlines, survey.diagnostics, by_event):
         stats[part.variable("total_log_likelihood")] = outline.log_likelihood
         stats[part.variable("likelihood_variance")] = outline.variance
         stats[part.variable("log_selection")] = outline.log_selection
         terms |= {part.name: pointwise(d)} if is_kept else {}
+        influences |= {part.name: d.event_influence} if is_kept and d.event_term is not None else {}
     stats["total_log_likelihood"] = survey.log_likelihood
     stats["likelihood_variance"] = sum(outline.variance for outline in survey.outlines)
-    return survey.values, stats, terms
+    return survey.values, stats, terms, influences
 
 
 def _rate(core: Core, log_xi: np.ndarray, values: Arrays, random: np.random.Generator) -> Any:
-    """Draws of the marginalised rate, over a model's optional ``rate_volume(params)``."""
-    found, volume, structure = core.catalogue.injections, core.host.rate_volume, core.structure
+    """Draws of the marginalised rate, and the attributes that say what it is."""
+    found, volume = core.catalogue.injections, core.rate_volume(values)
     exposure = np.exp(log_xi.astype(np.float64)) * (found.time if found else 1)
-    if volume is not None:
-        flat = jax.vmap(lambda one: volume(*structure.flatten(structure.from_names(one))))
-        exposure = exposure * np.asarray(jax.jit(flat)(values))
-    return random.gamma(core.formula.events, size=len(log_xi)) / exposure
+    total = random.gamma(core.formula.events, size=len(log_xi)) / exposure
+    meaning = "the number of sources, detected or not, if the model is a normalised density"
+    if volume is None:
+        return total, {"units": TOTAL if found else "in the survey", "description": meaning}
+    if volume.unit is None:
+        return total / volume.volumes, {
+            "units": f"{TOTAL} and of the model's rate_volume",
+            "description": meaning,
+        }
+    unit, _, meaning = volume.unit.partition(": ")
+    return total / volume.volumes, {"units": unit, "description": meaning}
 
 
 def _dataset(arrays: Arrays, leading: tuple[str, ...], coords: Arrays) -> xr.Dataset:

@@ -1,7 +1,16 @@
 """Whether to trust a model before a run, and what finished chains say."""
 
 from ._check import Check, Finding, check
-from ._curves import Curve, population_curves
+from ._curves import (
+    Curve,
+    Surface,
+    conditional_density,
+    joint_density,
+    population_curves,
+    stored_curves,
+    with_curves,
+)
+from ._figures import plot_corner, plot_curves, plot_predictive, plot_surface, plot_traces
 from ._predictive import Prediction, predictive_check
 from ._report import write_report
 from ._weights import Reweighted, reweighted_samples, variance_advice
@@ -12,10 +21,20 @@ __all__ = [
     "Finding",
     "Prediction",
     "Reweighted",
+    "Surface",
     "check",
+    "conditional_density",
+    "joint_density",
+    "plot_corner",
+    "plot_curves",
+    "plot_predictive",
+    "plot_surface",
+    "plot_traces",
     "population_curves",
     "predictive_check",
     "reweighted_samples",
+    "stored_curves",
     "variance_advice",
+    "with_curves",
     "write_report",
 ]

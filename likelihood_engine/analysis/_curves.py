@@ -1,24 +1,23 @@
-"""The population's density in each column, with the other columns integrated out.
-
-The integrals go through the engine: each grid point is an event whose samples are quadrature
-points in the other columns.
-"""
+"""The population's density in one column or two, with the other columns integrated out."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from scipy.integrate import cumulative_trapezoid
-from scipy.stats import qmc
 
-from .._data import Events
-from .._data.tables import BARE, Columns, describe
+from .._data.tables import describe
 from .._likelihood import Likelihood, core_of
 from .._messages import choices, listing
-from ._draws import NotApplicable, diagnostics_of, parameter_draws, require_events, used_columns
+from ._draws import NotApplicable, draw_numbers, parameter_draws, require_events, used_columns
+from ._quadrature import Quadrature
 
-_GRID, _QUADRATURE_POINTS, _BINS, _ROUGH_DRAWS = 100, 1024, 16, 16
+Ranges = Mapping[str, tuple[float, float]]
+_SIDE = 64
+
+
+def _band(values: np.ndarray, probability: float) -> np.ndarray:
+    return np.quantile(values, [(1 - probability) / 2, 0.5, (1 + probability) / 2], axis=0)
 
 
 class Curve(NamedTuple):
@@ -28,39 +27,70 @@ class Curve(NamedTuple):
 
     def band(self, probability: float = 0.9) -> np.ndarray:
         """The lower edge, the median and the upper edge of a pointwise credible band."""
-        return np.quantile(
-            self.density, [(1 - probability) / 2, 0.5, (1 + probability) / 2], axis=0
+        return _band(self.density, probability)
+
+    def at(self, x: Any) -> np.ndarray:
+        """For each draw, the density there."""
+        return np.array([np.interp(x, self.x, row) for row in self.density])
+
+    def integral(self, low: float = -np.inf, high: float = np.inf) -> np.ndarray:
+        """For each draw, the area between two values."""
+        if not low <= high:
+            raise ValueError(f"The range is from {low} to {high}. Give the lower end first.")
+        edges, running = _running(self)
+        return np.array([np.diff(np.interp([low, high], edges, row))[0] for row in running])
+
+    def percentile(self, percent: Any) -> np.ndarray:
+        """For each draw, the value below which that percentage of the population lies."""
+        if not np.all((np.asarray(percent) > 0) & (np.asarray(percent) < 100)):
+            raise ValueError(f"percent is {percent}. Give a number between 0 and 100.")
+        edges, running = _running(self)
+        return np.array(
+            [np.interp(np.asarray(percent) / 100 * row[-1], row, edges) for row in running]
         )
 
 
-def population_curves(
-    likelihood: Likelihood,
-    result: xr.DataTree,
-    *,
-    draws: int = 100,
-    ranges: Mapping[str, tuple[float, float]] | None = None,
-) -> dict[str, Curve]:
-    """The intrinsic density of each column that the model uses, for that many draws.
+def _running(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
+    """Each point stands for a cell. Returns the cells' edges, and the area up to each."""
+    x = np.concatenate([[2 * curve.x[0] - curve.x[1]], curve.x, [2 * curve.x[-1] - curve.x[-2]]])
+    edges = (x[1:] + x[:-1]) / 2
+    return edges, np.pad(np.cumsum(curve.density * np.diff(edges), axis=1), [(0, 0), (1, 0)])
 
-    Each column is drawn and integrated over its entry in ``ranges``, or else over the range of
-    the samples and injections. Population outside those ranges is left out.
-    """
+
+class Surface(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+    density: np.ndarray
+    """``(draws, len(x), len(y))``."""
+
+    def band(self, probability: float = 0.9) -> np.ndarray:
+        """As for a ``Curve``."""
+        return _band(self.density, probability)
+
+
+def quadrature_of(
+    likelihood: Likelihood, result: xr.DataTree, draws: int, ranges: Ranges | None, asked: Any = ()
+) -> Quadrature:
     require_events(likelihood, "A population curve")
-    core = core_of(likelihood)
+    core, ranges = core_of(likelihood), ranges or {}
     if own := [name for name in core.columns if name in core.catalogue.groups[0].data]:
         raise NotApplicable(
             f"There are no population curves, as each event has its own {listing(own)}."
         )
-    columns, ranges = used_columns(likelihood), ranges or {}
+    columns = used_columns(likelihood)
     if lacking := [name for name in core.columns if name not in columns]:
         raise NotApplicable(
             f"There are no population curves, as the injections lack {listing(lacking)}."
         )
-    for name in ranges:
+    for name in [*ranges, *asked]:
         if name not in columns:
-            raise ValueError(
-                f"ranges has {name!r}, which the model does not use. {choices(name, columns)}"
+            where = "ranges has" if name in ranges else "This needs"
+            raise NotApplicable(
+                f"{where} {name!r}, which the model does not use. {choices(name, columns)}"
             )
+    for name, (low, high) in ranges.items():
+        if not -np.inf < low < high < np.inf:
+            raise ValueError(f"The range of {name!r} is {low} to {high}. Give two rising numbers.")
     for name, values in columns.items():
         if values.ndim > 1 or values.dtype.kind != "f" or np.ptp(values) == 0:
             raise NotApplicable(
@@ -68,55 +98,105 @@ def population_curves(
             )
     if not columns:
         raise NotApplicable("Curves need a model that uses a column.")
-    edges = {name: _bin_edges(values, ranges.get(name)) for name, values in columns.items()}
-    grids = {name: _spread((np.arange(_GRID) + 0.5) / _GRID, x)[0] for name, x in edges.items()}
-    sets = parameter_draws(likelihood, result, draws)
-    if len(columns) > 1:
-        # Selection puts the samples far from the population, so a first pass finds where it is.
-        rough = _integrate(likelihood, sets[:: -(-len(sets) // _ROUGH_DRAWS)], grids, edges)
-        edges = {name: _following(rough[name], edges[name]) for name in columns}
-    return _integrate(likelihood, sets, grids, edges)
+    return Quadrature(core, parameter_draws(likelihood, result, draws), columns, ranges)
 
 
-def _integrate(
-    likelihood: Likelihood, sets: list[Any], grids: Columns, edges: Columns
+def curves_from(quadrature: Quadrature) -> dict[str, Curve]:
+    grids = {name: quadrature.grid(name) for name in quadrature.edges}
+    return {name: Curve(x, quadrature.density({name: x})) for name, x in grids.items()}
+
+
+def population_curves(
+    likelihood: Likelihood, result: xr.DataTree, *, draws: int = 100, ranges: Ranges | None = None
 ) -> dict[str, Curve]:
-    count = _QUADRATURE_POINTS if len(grids) > 1 else 1
-    unit = qmc.Sobol(len(grids), seed=0).random(count).T
-    points = {name: _spread(u, edges[name]) for name, u in zip(grids, unit)}
-    # The model may name columns that do not affect it.
-    example = core_of(likelihood).catalogue.read(0, 0, 1)
-    table = {name: np.repeat(x, count, axis=0) for name, x in example.items()}
-    table |= {name: values for name, (values, _) in points.items()}
-    tables, priors = [], []
-    for name, grid in grids.items():
-        tables += [table | {name: np.full(count, x)} for x in grid]
-        priors += [sum(logs for other, (_, logs) in points.items() if other != name)] * _GRID
-    events = Events([table.get(BARE, table) for table in tables], log_ref_prior=priors)
-    on_grid = core_of(likelihood).on(events)
-    densities = np.exp(diagnostics_of(on_grid, sets).event_log_likelihood)
-    parts = np.split(densities, len(grids), axis=1)
-    return {name: Curve(grid, part) for (name, grid), part in zip(grids.items(), parts)}
+    """The intrinsic density of each column that the model uses, for that many draws.
+
+    A column is drawn and integrated over its entry in ``ranges``, or else over the model's own
+    support. On a side where the density never dies out, it ends with the samples.
+    """
+    return curves_from(quadrature_of(likelihood, result, draws, ranges))
 
 
-def _following(curve: Curve, edges: np.ndarray) -> np.ndarray:
-    """Bins that hold equal shares of the population, blended with a little of the old ones."""
-    x = np.concatenate([edges[:1], curve.x, edges[-1:]])
-    mass = cumulative_trapezoid(np.pad(curve.density.mean(axis=0), 1, mode="edge"), x, initial=0)
-    old = np.interp(x, edges, np.linspace(0, 1, len(edges)))
-    blend = 0.1 * old + 0.9 * (mass / mass[-1] if mass[-1] > 0 else old)
-    return np.interp(np.linspace(0, 1, 4 * _BINS + 1), blend, x)
+def joint_density(
+    likelihood: Likelihood,
+    result: xr.DataTree,
+    x: str,
+    y: str,
+    *,
+    draws: int = 100,
+    ranges: Ranges | None = None,
+) -> Surface:
+    """The density in the two columns of those names. See ``population_curves``."""
+    if x == y:
+        raise ValueError(f"Both columns are {x!r}. Name two, or use population_curves.")
+    quadrature = quadrature_of(likelihood, result, draws, ranges, (x, y))
+    grids = [quadrature.grid(name, _SIDE) for name in (x, y)]
+    points = dict(zip((x, y), (grid.ravel() for grid in np.meshgrid(*grids, indexing="ij"))))
+    return Surface(grids[0], grids[1], quadrature.density(points).reshape(-1, _SIDE, _SIDE))
 
 
-def _bin_edges(values: np.ndarray, limits: tuple[float, float] | None) -> np.ndarray:
-    """Bins that follow the samples, but leave no part of the range without points."""
-    low, high = limits or (values.min(), values.max())
-    quantiles = np.quantile(np.clip(values, low, high), np.linspace(0, 1, _BINS + 1))
-    return np.unique(np.concatenate([quantiles, np.linspace(low, high, _BINS // 2 + 1)]))
+def slice_at(quadrature: Quadrature, column: str, given: Mapping[str, float]) -> Curve:
+    """The joint density of a column and the given ones, along the first."""
+    x = quadrature.grid(column)
+    fixed = {name: np.full(len(x), float(value)) for name, value in given.items()}
+    return Curve(x, quadrature.density(fixed | {column: x}))
 
 
-def _spread(unit: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Points with the same probability in each bin, and the log of their density."""
-    bins, widths = len(edges) - 1, np.diff(edges)
-    which = np.minimum(unit * bins, bins - 1).astype(int)
-    return edges[which] + (unit * bins - which) * widths[which], -np.log(bins * widths[which])
+def conditional_density(
+    likelihood: Likelihood,
+    result: xr.DataTree,
+    column: str,
+    *,
+    given: Mapping[str, float],
+    draws: int = 100,
+    ranges: Ranges | None = None,
+) -> Curve:
+    """A column's normalised density where others have those values, or NaN if no source has."""
+    if column in given:
+        raise ValueError(f"{column!r} is both the column and given. Give other columns' values.")
+    curve = slice_at(
+        quadrature_of(likelihood, result, draws, ranges, (column, *given)), column, given
+    )
+    with np.errstate(invalid="ignore"):
+        return curve._replace(density=curve.density / curve.integral()[:, None])
+
+
+def with_curves(
+    result: xr.DataTree,
+    curves: Mapping[str, Curve],
+    labels: Mapping[str, tuple[str, str]] | None = None,
+) -> xr.DataTree:
+    """A copy of the result that holds these curves too, and so writes them with itself.
+
+    ``labels`` has the column and the quantity of each curve that is no plain density.
+    """
+    known = stored_labels(result) | dict(labels or {})
+    variables, coords = {}, dict[str, Any]()
+    # A name may hold a slash, as dR/dq does, and the name of a variable in a file may not.
+    for index, (name, curve) in enumerate((stored_curves(result) | dict(curves)).items()):
+        attrs = {"long_name": name} | dict(zip(("column", "quantity"), known.get(name, ())))
+        variables[f"curve_{index}"] = (f"sample_{index}", f"x_{index}"), curve.density, attrs
+        coords |= {
+            f"x_{index}": curve.x,
+            f"sample_{index}": draw_numbers(result, len(curve.density)),
+        }
+    copy = result.copy()
+    copy["curves"] = xr.DataTree(xr.Dataset(variables, coords))
+    return copy
+
+
+def stored_variables(result: xr.DataTree) -> dict[str, xr.DataArray]:
+    variables = result["curves"].data_vars.values() if "curves" in result else ()
+    return {variable.attrs["long_name"]: variable for variable in variables}
+
+
+def stored_curves(result: xr.DataTree) -> dict[str, Curve]:
+    """Those that ``with_curves`` or the command line has put into a result."""
+    return {
+        name: Curve(x[x.dims[1]].values, x.values) for name, x in stored_variables(result).items()
+    }
+
+
+def stored_labels(result: xr.DataTree) -> dict[str, tuple[str, str]]:
+    attrs = {name: variable.attrs for name, variable in stored_variables(result).items()}
+    return {name: (x["column"], x["quantity"]) for name, x in attrs.items() if "column" in x}

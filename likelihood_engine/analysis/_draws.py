@@ -12,12 +12,18 @@ from .._likelihood import Core, Diagnostics, Likelihood, core_of
 _BATCH = 16
 
 
+def draw_numbers(result: xr.DataTree, draws: int) -> np.ndarray:
+    """At most that many, spread evenly over all chains laid end to end."""
+    total = result["posterior"].sizes["chain"] * result["posterior"].sizes["draw"]
+    return np.linspace(0, total - 1, min(whole_number(draws, "draws", 1), total)).astype(int)
+
+
 def parameter_draws(likelihood: Likelihood, result: xr.DataTree, draws: int) -> list[Any]:
     """At most that many parameter sets, spread evenly over all chains."""
     structure, sampled = core_of(likelihood).structure, result["posterior"]
     fixed = result["constant_data"].data_vars if "constant_data" in result else {}
     total = sampled.sizes["chain"] * sampled.sizes["draw"]
-    picks = np.linspace(0, total - 1, min(whole_number(draws, "draws", 1), total)).astype(int)
+    picks = draw_numbers(result, draws)
     values = {}
     for leaf in (leaf for leaf in structure.leaves if leaf.dtype is not None):
         if leaf.name in sampled.data_vars:
@@ -38,7 +44,7 @@ def _batch_diagnostics(core: Core, flat: Any) -> Diagnostics:
 
 def diagnostics_of(core: Core, points: list[Any]) -> Diagnostics:
     """Diagnostics on the host, with a leading axis over the parameter sets."""
-    flat, parts = [jax.device_get(core.structure.flatten(point)) for point in points], []
+    flat, parts = [core.structure.flatten_on_host(point) for point in points], []
     for start in range(0, len(flat), _BATCH):
         batch = (flat[start : start + _BATCH] * _BATCH)[:_BATCH]
         stacked = jax.tree.map(lambda *x: np.stack(x), *batch)

@@ -17,7 +17,8 @@ from .._files import replacing
 from .._likelihood import Likelihood, core_of
 from .._result_file import Part, parts_of
 from .._samplers import convergence
-from ._curves import population_curves
+from . import _figures
+from ._curves import population_curves, stored_curves, stored_labels
 from ._draws import NotApplicable, parameter_draws
 from ._loo import leave_one_out
 from ._predictive import predictive_check
@@ -50,10 +51,17 @@ def write_report(
 
 def _from_samples(likelihood: Likelihood | None, part: Part, result: xr.DataTree) -> dict[str, Any]:
     """The parts that need the engine, in which every process takes part."""
-    from . import _figures
-
     page: dict[str, Any] = {"part": part, "notes": [], "advice": None}
-    if likelihood is None or not _gave(likelihood, part, result):
+    prefix = part.curve("")
+    curves = {
+        n.removeprefix(prefix): x for n, x in stored_curves(result).items() if n.startswith(prefix)
+    }
+    labels = {name.removeprefix(prefix): pair for name, pair in stored_labels(result).items()}
+    if curves:
+        page["curves"] = _image(
+            _figures.plot_curves(dict(list(curves.items())[:_MOST_PANELS]), labels=labels)
+        )
+    if likelihood is None or not gave(likelihood, part, result):
         note = "This run's samples and model are not at hand, so what needs them is left out."
         return page | {"notes": [note]}
     if core_of(likelihood).has_rows:
@@ -64,14 +72,15 @@ def _from_samples(likelihood: Likelihood | None, part: Part, result: xr.DataTree
         }
     page["advice"] = variance_advice(likelihood, result)
     try:
-        curves = list(population_curves(likelihood, result).items())[:_MOST_PANELS]
-        page["curves"] = _image(_figures.curve_plot(dict(curves)))
+        if not curves:
+            first = list(population_curves(likelihood, result).items())[:_MOST_PANELS]
+            page["curves"] = _image(_figures.plot_curves(dict(first)))
     except NotApplicable as error:
         page["notes"].append(str(error))
     try:
         checks = predictive_check(likelihood, result, key=jax.random.key(0))
         scalar = [(name, x) for name, x in checks.items() if x.observed.ndim == 2][:_MOST_PANELS]
-        page["predictive"] = _image(_figures.predictive_plot(dict(scalar))) if scalar else None
+        page["predictive"] = _image(_figures.plot_predictive(dict(scalar))) if scalar else None
     except NotApplicable as error:
         page["notes"].append(str(error))
     return page
@@ -80,12 +89,10 @@ def _from_samples(likelihood: Likelihood | None, part: Part, result: xr.DataTree
 def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[str, float]) -> str:
     import jinja2
 
-    from . import _figures
-
-    rows, draws = convergence.summarise(result), convergence.scalar_draws(result)
+    rows = convergence.summarise(result)
     by_r_hat = sorted(rows, key=lambda row: -np.nan_to_num(row.r_hat, nan=np.inf))
     traced = {row.name for row in by_r_hat[:_MOST_TRACES]}
-    joint = dict([(row.name, draws[row.name]) for row in rows if row.sd > 0][:_MOST_IN_CORNER])
+    joint = [row.name for row in rows if row.sd > 0][:_MOST_IN_CORNER]
     has_corner = joint and result["posterior"].sizes["draw"] > _MOST_IN_CORNER
     sections = [page | _events(result, page["part"], page["advice"]) for page in sections]
     loader = jinja2.FileSystemLoader(pathlib.Path(__file__).parent)
@@ -94,10 +101,11 @@ def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[
         sections=sections,
         concerns=convergence.concerns(result, rows),
         rows=rows,
+        units=convergence.unit_lines(result),
         truth=truth,
-        corner=_image(_figures.corner_plot(joint, truth)) if has_corner else None,
+        corner=_image(_figures.plot_corner(result, joint, truth=truth)) if has_corner else None,
         in_corner=len(joint),
-        traces=_image(_figures.trace_plot({n: x for n, x in draws.items() if n in traced})),
+        traces=_image(_figures.plot_traces(result, [x.name for x in rows if x.name in traced])),
         traced=len(traced),
         surprising=[name for page in sections for name in page["surprising"]],
         sizes=result["posterior"].sizes,
@@ -111,7 +119,7 @@ def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[
     )
 
 
-def _gave(likelihood: Likelihood, part: Part, result: xr.DataTree) -> bool:
+def gave(likelihood: Likelihood, part: Part, result: xr.DataTree) -> bool:
     """Whether the likelihood still has the value that was stored for the first draw."""
     stored = np.asarray(result["sample_stats"][part.variable("total_log_likelihood")])[0, 0]
     now = likelihood(parameter_draws(likelihood, result, 1)[0])
@@ -119,8 +127,8 @@ def _gave(likelihood: Likelihood, part: Part, result: xr.DataTree) -> bool:
     return bool(np.isclose(now, stored, tolerance, tolerance))
 
 
-def _image(figure: Any) -> dict[str, Any]:
-    buffer = io.BytesIO()
+def _image(axes: np.ndarray) -> dict[str, Any]:
+    buffer, figure = io.BytesIO(), axes.flat[0].figure
     figure.savefig(buffer, format="png", dpi=130, bbox_inches="tight")
     return {
         "png": base64.b64encode(buffer.getvalue()).decode(),

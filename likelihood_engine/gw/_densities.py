@@ -15,6 +15,7 @@ from ._quadrature import log_integral
 
 Number = Any
 """A float or a JAX scalar."""
+_DISTANT = 1e6
 
 
 def only_where(condition: Any) -> jax.Array:
@@ -36,10 +37,19 @@ def decay_integral(rate: Number, span: Number, decayed: Number) -> jax.Array:
 
 def log_power_integral(slope: Number, low: Number, high: Number) -> jax.Array:
     """``log`` of the integral of ``x^slope``, smooth through a slope of -1."""
+    # An open end is given a stand-in, so that no derivative meets zero times infinity.
+    from_zero, to_infinity = low == 0, high == jnp.inf
+    low = jnp.where(from_zero, jnp.where(to_infinity, 1.0, high / 2), low)
+    high = jnp.where(to_infinity, 2 * low, high)
     rising, span = slope + 1 > 0, jnp.log(high / low)
     rate = jnp.where(rising, slope + 1, -(slope + 1))
     largest = (slope + 1) * jnp.log(jnp.where(rising, high, low))
-    return largest + jnp.log(decay_integral(rate, span, jnp.exp(-rate * span)))
+    diverges = jnp.where(rising, to_infinity, from_zero | (to_infinity & (rate == 0)))
+    endless = 1 / jnp.where(rate == 0, 1, rate)
+    area = jnp.where(
+        from_zero | to_infinity, endless, decay_integral(rate, span, jnp.exp(-rate * span))
+    )
+    return largest + jnp.log(area) + jnp.where(diverges, jnp.inf, 0)
 
 
 def power_law(x: Number, slope: Number, low: Number, high: Number) -> jax.Array:
@@ -52,11 +62,26 @@ def broken_power_law(
     x: Number, slope_1: Number, slope_2: Number, knee: Number, low: Number, high: Number
 ) -> jax.Array:
     """``(x / knee)^slope_1`` below ``knee`` and ``^slope_2`` above it, on ``[low, high]``."""
-    below = log_power_integral(slope_1, low / knee, 1.0)
-    above = log_power_integral(slope_2, 1.0, high / knee)
+    below = log_power_integral(slope_1, low, knee) - (slope_1 + 1) * jnp.log(knee)
+    above = log_power_integral(slope_2, knee, high) - (slope_2 + 1) * jnp.log(knee)
     shape = jnp.where(x < knee, slope_1, slope_2) * (floored_log(x) - jnp.log(knee))
     return (
         shape + only_where((x >= low) & (x <= high)) - jnp.log(knee) - jnp.logaddexp(below, above)
+    )
+
+
+def log_normal_mass(a: Number, b: Number) -> jax.Array:
+    """``log`` of a standard normal's probability between two values."""
+    # Reflected into the lower tail, where the difference of the two integrals does not cancel.
+    lower, upper = log_ndtr(jnp.where(a + b > 0, jnp.array([-b, -a]), jnp.array([a, b])))
+    return upper + jnp.log(-jnp.expm1(lower - upper))
+
+
+def _standardised(bound: Number, mean: Number, width: Number) -> jax.Array:
+    """An infinite bound becomes a distant one, whose derivatives are zero and not NaN."""
+    is_open = jnp.isinf(bound)
+    return jnp.where(
+        is_open, _DISTANT * jnp.sign(bound), (jnp.where(is_open, 0, bound) - mean) / width
     )
 
 
@@ -64,10 +89,8 @@ def truncated_normal(
     x: Number, mean: Number, width: Number, low: Number, high: Number
 ) -> jax.Array:
     """A normal cut to ``[low, high]``, however far into its tail that range lies."""
-    a, b = (low - mean) / width, (high - mean) / width
-    # Reflected into the lower tail, where the difference of the two integrals does not cancel.
-    lower, upper = log_ndtr(jnp.where(a + b > 0, jnp.array([-b, -a]), jnp.array([a, b])))
-    log_mass = upper + jnp.log(-jnp.expm1(lower - upper)) + jnp.log(width * math.sqrt(2 * math.pi))
+    a, b = (_standardised(bound, mean, width) for bound in (low, high))
+    log_mass = log_normal_mass(a, b) + jnp.log(width * math.sqrt(2 * math.pi))
     standard = (x - mean) / width
     return -0.5 * standard * standard + only_where((x >= low) & (x <= high)) - log_mass
 

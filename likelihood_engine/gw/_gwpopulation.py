@@ -8,6 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._likelihood import as_rate_volume
+from ._redshift import LOCAL_RATE
+
 
 def from_gwpopulation(*factors: Callable[..., Any]) -> Callable[[Any, Any], jax.Array]:
     """A model from gwpopulation's ``density(dataset, **parameters)`` functions, multiplied.
@@ -33,7 +36,16 @@ def from_gwpopulation(*factors: Callable[..., Any]) -> Callable[[Any, Any], jax.
         if "mass_1_source" in dataset:
             dataset["mass_1"] = dataset["mass_1_source"]
         densities = [_density(factor, dataset, params) for factor in factors]
-        return jnp.sum(jnp.log(jnp.stack([jnp.reshape(density, ()) for density in densities])))
+        total = jnp.sum(jnp.log(jnp.stack([jnp.reshape(density, ()) for density in densities])))
+        parts = (part for whole in factors for part in getattr(whole, "models", [whole]))
+        for law in (part for part in parts if hasattr(part, "psi_of_z")):
+            # Its normaliser is in Mpc^3. Swapping that for the marked one changes no value.
+            own = _arguments(law, params)
+            volume = jnp.log(
+                1e-9 * law.normalisation(own) / law.psi_of_z(redshift=jnp.zeros(()), **own)
+            )
+            total += volume - as_rate_volume(volume, LOCAL_RATE)
+        return total
 
     return model
 

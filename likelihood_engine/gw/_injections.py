@@ -7,10 +7,17 @@ from .._data import Injections
 from .._data.tables import Columns
 from ..io._formats import Path, choose, open_tables
 from ..io._table import Table
-from ._samples import magnitude_and_cos_tilt
+from ._coordinates import Coordinates, heavier_first, magnitude_and_cos_tilt
+from ._cosmology import OF_THE_LVK, Cosmology
 
-_YEAR = 365.25 * 86400
-_JOINT = "lnpdraw_mass1_source_mass2_source_redshift_spin1x_spin1y_spin1z_spin2x_spin2y_spin2z"
+YEAR = 365.25 * 86400
+_JOINT = "lnpdraw_mass1_source_mass2_source_redshift_"
+_CARTESIAN = _JOINT + "_".join(f"spin{i}{axis}" for i in "12" for axis in "xyz")
+POLAR = _JOINT + "_".join(
+    f"spin{i}_{x}" for i in "12" for x in ("magnitude", "polar_angle", "azimuthal_angle")
+)
+_TIMES = ("analysis_time_s", "total_analysis_time", "analysis_time")
+_LEAST_SECONDS = 1000
 _SEMIANALYTIC = "semianalytic_observed_phase_maximized_snr_net"
 
 
@@ -19,60 +26,91 @@ def read_injections(
     *,
     ifar_threshold: float,
     snr_threshold: float,
-    spins: bool = True,
+    spins: bool | str = True,
     total: float | None = None,
     time: float | None = None,
+    frame: str = "source",
+    cosmology: Cosmology | str = OF_THE_LVK,
+    a_max: float = 1.0,
 ) -> Injections:
     """The found injections of an O3 or O4 file, in the columns of the standard models.
+
+    Its ``found_by`` counts those of each search. ``spins``, ``frame``, ``cosmology`` and ``a_max``
+    must be as they were for ``read_events``.
 
     Args:
         ifar_threshold: In years. An injection is found if any search ranks it above this. Use
             the threshold that chose the events; the standard analyses have 1.
         snr_threshold: The same for O1 and O2, which have no search results. The standard is 10.
-        spins: False leaves the spins out, to match ``read_events(spins=False)``.
         total: The number generated, in place of the file's.
         time: The observing time in years, in place of the file's.
     """
+    coordinates = Coordinates(spins, a_max, frame, cosmology)
     table = choose(open_tables(path), ["injections", "events"], path)
-    found = _found(
-        table, positive(ifar_threshold, "ifar_threshold"), positive(snr_threshold, "snr_threshold")
+    thresholds = (
+        positive(ifar_threshold, "ifar_threshold"),
+        positive(snr_threshold, "snr_threshold"),
     )
+    searches = _searches(table, *thresholds)
+    found = np.any(list(searches.values()), axis=0)
+    with np.errstate(all="ignore"):  # Validation names any injection that is not finite.
+        samples, log_density = _drawn(table, found)
+        if spins is not True and a_max < 1:  # The population has no spin beyond a_max.
+            possible = np.maximum(samples["a_1"], samples["a_2"]) <= a_max
+            samples, log_density = (
+                {n: x[possible] for n, x in samples.items()},
+                log_density[possible],
+            )
+        samples, log_density = coordinates.convert(samples, log_density)
+    total = _scalar(table, "total", "total_generated") if total is None else total
+    try:
+        time = _years(table) if time is None else time
+        injections = Injections(samples, log_ref_prior=log_density, total=total, time=time)
+    except ValueError as error:
+        raise ValueError(f"{table.place}: {str(error).removeprefix(table.place + ' ')}") from error
+    injections.found_by = {name: int(np.sum(own)) for name, own in searches.items()}
+    return injections
+
+
+def _drawn(table: Table, found: np.ndarray) -> tuple[Columns, np.ndarray]:
+    """The standard columns, and the log density in them that the injections were drawn from."""
 
     def column(*names: str) -> np.ndarray:
         return _column(table, *names)[found].astype(float)
 
-    mass_1 = column("mass1_source")
-    samples: Columns = {"mass_1_source": mass_1, "mass_ratio": column("mass2_source") / mass_1}
-    samples["redshift"] = column("redshift", "z")
-    with np.errstate(all="ignore"):  # Validation names any injection that is not finite.
-        cartesian = table.find("sampling_pdf", _JOINT)
-        if cartesian == "sampling_pdf":
-            weight = column("mixture_weight") if table.find("mixture_weight") else 1.0
-            log_density = np.log(column("sampling_pdf") / weight)
+    joint = table.find("sampling_pdf", _CARTESIAN, POLAR)
+    if joint == "sampling_pdf":
+        weight = column("mixture_weight") if table.find("mixture_weight") else 1.0
+        log_density = np.log(column("sampling_pdf") / weight)
+    else:
+        factors = ["mass1_source", "mass2_source_GIVEN_mass1_source", "z"]
+        factors += [f"spin{i}_{part}" for i in "12" for part in ("magnitude", "polar_angle")]
+        terms = [joint] if joint else [f"lnpdraw_{factor}" for factor in factors]
+        log_density = sum(map(column, terms)) - np.log(column("weights"))
+    spins = {}
+    for i in "12":
+        if joint and joint != POLAR:
+            a, cos_tilt = magnitude_and_cos_tilt(*(column(f"spin{i}{axis}") for axis in "xyz"))
+            log_density += np.log(2 * np.pi * a**2)
         else:
-            factors = ["mass1_source", "mass2_source_GIVEN_mass1_source", "z"]
-            factors += [f"spin{i}_{part}" for i in "12" for part in ("magnitude", "polar_angle")]
-            terms = [_JOINT] if cartesian else [f"lnpdraw_{factor}" for factor in factors]
-            log_density = sum(map(column, terms)) - np.log(column("weights"))
-        log_density += np.log(mass_1)
-        for i in "12":
-            if cartesian:
-                a, cos_tilt = magnitude_and_cos_tilt(*(column(f"spin{i}{axis}") for axis in "xyz"))
-                log_density += np.log(2 * np.pi * a**2)
-            else:
-                a, tilt = column(f"spin{i}_magnitude"), column(f"spin{i}_polar_angle")
-                cos_tilt, log_density = np.cos(tilt), log_density - np.log(np.sin(tilt))
-            if spins:
-                samples |= {f"a_{i}": a, f"cos_tilt_{i}": cos_tilt}
-            else:  # The population of each spin is then the events' reference prior, 1/2.
-                log_density += np.log(2)
-    total = _scalar(table, "total", "total_generated") if total is None else total
-    if time is None:
-        time = _scalar(table, "time", "analysis_time_s", "total_analysis_time") / _YEAR
-    try:
-        return Injections(samples, log_ref_prior=log_density, total=total, time=time)
-    except ValueError as error:
-        raise ValueError(f"{table.place}: {error}") from error
+            a, tilt = column(f"spin{i}_magnitude"), column(f"spin{i}_polar_angle")
+            # The joint column has the azimuth's density too, which is uniform.
+            cos_tilt, log_density = (
+                np.cos(tilt),
+                log_density + np.log((2 * np.pi if joint else 1) / np.sin(tilt)),
+            )
+        spins |= {f"a_{i}": a, f"cos_tilt_{i}": cos_tilt}
+    masses = [column(f"mass{i}_source") for i in "12"]
+    if (masses[1] > masses[0]).any():
+        raise ValueError(
+            f"{table.place} has injections whose second mass is the greater, so its density may "
+            "count a binary twice. Give one in which mass1_source is the greater."
+        )
+    samples = heavier_first(masses, spins) | {"redshift": column("redshift", "z")}
+    if table.find("luminosity_distance") and table.find("dluminosity_distance_dredshift"):
+        samples["luminosity_distance"] = column("luminosity_distance")
+        samples["distance_derivative"] = column("dluminosity_distance_dredshift")
+    return samples, log_density + np.log(masses[0])
 
 
 def _column(table: Table, *names: str) -> np.ndarray:
@@ -80,20 +118,33 @@ def _column(table: Table, *names: str) -> np.ndarray:
     return table.read([own])[own]
 
 
-def _found(table: Table, ifar: float, snr: float) -> np.ndarray:
-    tests = [_column(table, name) > ifar for name in table.columns if name.startswith("ifar_")]
-    tests += [_column(table, name) < 1 / ifar for name in table.columns if name.endswith("_far")]
+def _searches(table: Table, ifar: float, snr: float) -> dict[str, np.ndarray]:
+    """Which injections each column finds. A false-alarm rate is per year."""
+    tests, words = {}, {name: name.lower().split("_") for name in table.columns}
+    for name, own in words.items():
+        if "ifar" in own:
+            tests[name] = _column(table, name) > ifar
+        elif "far" in own and ["ifar" if x == "far" else x for x in own] not in words.values():
+            tests[name] = _column(table, name) < 1 / ifar
     if table.find("name") and table.find("optimal_snr_net"):
         early = np.isin(_column(table, "name"), ["o1", "o2"])
-        tests.append(early & (_column(table, "optimal_snr_net") > snr))
+        tests["optimal_snr_net"] = early & (_column(table, "optimal_snr_net") > snr)
     if table.find(_SEMIANALYTIC):
-        tests.append(_column(table, _SEMIANALYTIC) > snr)
-    if not np.any(tests):
+        tests[_SEMIANALYTIC] = _column(table, _SEMIANALYTIC) > snr
+    if not np.any(list(tests.values())):
         raise ValueError(
             f"{table.place} has no found injection. Check the thresholds, and that it has "
-            "ifar_* or *_far columns."
+            "columns with far or ifar in their names."
         )
-    return np.any(tests, axis=0)
+    return tests
+
+
+def _years(table: Table) -> float:
+    if (seconds := _scalar(table, "time", *_TIMES)) < _LEAST_SECONDS:
+        raise ValueError(
+            f"its observing time is {seconds:g}, too short to be in seconds. Give time, in years."
+        )
+    return seconds / YEAR
 
 
 def _scalar(table: Table, argument: str, *names: str) -> float:

@@ -13,7 +13,7 @@ from jax import lax
 from ._densities import Number, decay_integral, floored_log, only_where
 from ._quadrature import log_integral, unit_rule
 
-_TABLE_PIECES = 256
+_TABLE_PIECES, _PAIR_GRID = 256, 1024
 
 
 def _fraction(mass: Number, low: Number, width: Number) -> tuple[jax.Array, jax.Array]:
@@ -117,6 +117,34 @@ def _ratio_times_taper(
     area = in_taper * decayed + decay_integral(slope + 1, span, decayed)
     shape = slope * floored_log(q) + taper(q * mass_1, low, width) + only_where(q <= 1)
     return shape - jnp.log(area) + only_where(has_room)
+
+
+def paired(
+    mass_1: Number,
+    q: Number,
+    log_density: Callable[[Any], jax.Array],
+    slope: Number,
+    low: float,
+    high: float,
+) -> jax.Array:
+    """``p(m1) p(m2) q^slope`` on ``low <= m2 <= m1 <= high``, as a density in ``m1`` and ``q``.
+
+    ``log_density`` is ``log p`` as a function of the logarithm of a mass.
+    """
+    # By the midpoint rule in both logarithms, where half of each cell on the diagonal counts.
+    step = math.log(high / low) / _PAIR_GRID
+    grid = math.log(low) + step * (np.arange(_PAIR_GRID) + 0.5)
+    logs = log_density(jnp.asarray(grid)) + grid
+    shift = lax.stop_gradient(logs.max())
+    heavier, lighter = (
+        jnp.exp(logs - shift + sign * slope * (grid - grid.mean())) for sign in (-1, 1)
+    )
+    log_norm = jnp.log(jnp.sum(heavier * (jnp.cumsum(lighter) - lighter / 2)) * step**2) + 2 * shift
+    first, ratio = floored_log(mass_1), floored_log(q)
+    inside = only_where((q <= 1) & (q * mass_1 >= low) & (mass_1 <= high))
+    return (
+        log_density(first) + log_density(first + ratio) + slope * ratio + first + inside - log_norm
+    )
 
 
 def _taper_table(slope: Number, low: Number, width: Number) -> jax.Array:

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from ._cosmology import Cosmology
 from ._densities import Number, beta, broken_power_law, mixture, power_law, truncated_normal
-from ._mass import mass_ratio, tapered, tapered_pair
+from ._mass import mass_ratio, paired, tapered, tapered_pair
 from ._redshift import power_law_volume, redshift_power_law
 from ._spin import tilts
 
@@ -47,6 +49,32 @@ def broken_power_law_two_peaks(params: Named, sample: Named) -> jax.Array:
     return primary + mass_ratio(sample["mass_ratio"], m1, p["beta"], p["mlow_2"], p["delta_m_2"])
 
 
+def power_law_dip_break(params: Named, sample: Named) -> jax.Array:
+    """Primary mass and mass ratio from 1 to 100 solar masses, with a gap above the neutron stars.
+
+    Each mass follows a power law that breaks at ``gap_low``, from ``alpha_1`` to ``alpha_2``. A
+    share ``gap_depth`` is missing up to ``gap_high``, and it falls off below ``mmin`` and above
+    ``mmax``. The ``eta_*`` say how sharply. Masses pair as ``q^beta`` (Farah et al., 2022).
+    """
+    p = params
+
+    def log_density(log_mass: jax.Array) -> jax.Array:
+        def above(edge: str, sharpness: str) -> jax.Array:
+            return p[sharpness] * (log_mass - jnp.log(p[edge]))
+
+        from_break = log_mass - jnp.log(p["gap_low"])
+        in_gap = jax.nn.sigmoid(above("gap_low", "eta_gap")) * jax.nn.sigmoid(
+            -above("gap_high", "eta_gap")
+        )
+        ends = jnp.logaddexp(0.0, -above("mmin", "eta_min")) + jnp.logaddexp(
+            0.0, above("mmax", "eta_max")
+        )
+        slope = jnp.where(from_break < 0, p["alpha_1"], p["alpha_2"])
+        return -slope * from_break + jnp.log1p(-p["gap_depth"] * in_gap) - ends
+
+    return paired(sample["mass_1_source"], sample["mass_ratio"], log_density, p["beta"], 1.0, 100.0)
+
+
 def _rate_per_volume(z_max: float) -> Callable[[Any], Any]:
     def attach(model: Any) -> Any:
         model.rate_volume = lambda params: power_law_volume(params["lamb"], z_max)
@@ -56,7 +84,7 @@ def _rate_per_volume(z_max: float) -> Callable[[Any], Any]:
 
 
 @_rate_per_volume(_GWTC3_Z_MAX)
-def gwtc3(params: Named, sample: Named) -> jax.Array:
+def gwtc3(params: Named, sample: Named, cosmology: Cosmology | str = "Planck15") -> jax.Array:
     """Power Law + Peak, with Beta spin magnitudes whose variance is ``sigma_chi``."""
     p, s = params, sample
     return (
@@ -64,12 +92,12 @@ def gwtc3(params: Named, sample: Named) -> jax.Array:
         + beta(s["a_1"], p["mu_chi"], p["sigma_chi"])
         + beta(s["a_2"], p["mu_chi"], p["sigma_chi"])
         + tilts(s["cos_tilt_1"], s["cos_tilt_2"], p["xi_spin"], 1.0, p["sigma_spin"])
-        + redshift_power_law(s["redshift"], p["lamb"], _GWTC3_Z_MAX)
+        + redshift_power_law(s["redshift"], p["lamb"], _GWTC3_Z_MAX, cosmology)
     )
 
 
 @_rate_per_volume(_GWTC4_Z_MAX)
-def gwtc4(params: Named, sample: Named) -> jax.Array:
+def gwtc4(params: Named, sample: Named, cosmology: Cosmology | str = "Planck15") -> jax.Array:
     """Broken Power Law + 2 Peaks, with normal spin magnitudes whose width is ``sigma_chi``."""
     p, s = params, sample
     return (
@@ -77,5 +105,5 @@ def gwtc4(params: Named, sample: Named) -> jax.Array:
         + truncated_normal(s["a_1"], p["mu_chi"], p["sigma_chi"], 0.0, 1.0)
         + truncated_normal(s["a_2"], p["mu_chi"], p["sigma_chi"], 0.0, 1.0)
         + tilts(s["cos_tilt_1"], s["cos_tilt_2"], p["xi_spin"], p["mu_spin"], p["sigma_spin"])
-        + redshift_power_law(s["redshift"], p["lamb"], _GWTC4_Z_MAX)
+        + redshift_power_law(s["redshift"], p["lamb"], _GWTC4_Z_MAX, cosmology)
     )

@@ -117,14 +117,14 @@ def data_in(table: Table, columns: Columns, naming: str | None = None) -> EventD
     if own is None:
         return EventData(columns, table.place)
     rest = {name: values for name, values in columns.items() if name != own}
-    return EventData({"event": _labels(table, own)} | rest, table.place)
+    return EventData({"event": labels_of(table, own)} | rest, table.place)
 
 
 def events_from(
     files: Files,
     plan: Callable[[str, Table], Reading],
     log_ref_prior: RefPrior,
-    label: Label,
+    label: Label | Mapping[str, Label],
     event_column: str | None,
     subsample: int | None,
     seed: int | None,
@@ -164,7 +164,7 @@ def events_from(
     return holding(Events, source, names, matched, exact, True)
 
 
-def _tables(files: Files, label: Label, by_group: bool) -> Iterable[tuple[str, Table]]:
+def _tables(files: Files, label: Any, by_group: bool) -> Iterable[tuple[str, Table]]:
     if isinstance(files, str | os.PathLike) and os.path.isfile(files):
         tables = open_tables(files)
         # The tables of these programs' files are analyses of one event, not several events.
@@ -172,11 +172,14 @@ def _tables(files: Files, label: Label, by_group: bool) -> Iterable[tuple[str, T
         if by_group and label is None and "" not in tables and not analyses:
             return tables.items()
         return [(_stem(files), choose(tables, label, files))]
-    named = files.items() if isinstance(files, Mapping) else [(_stem(p), p) for p in _paths(files)]
-    return ((str(name), choose(open_tables(path), label, path)) for name, path in named)
+    named = (
+        files.items() if isinstance(files, Mapping) else [(_stem(p), p) for p in paths_of(files)]
+    )
+    own = label.get if isinstance(label, Mapping) else lambda _: label
+    return ((str(name), choose(open_tables(path), own(name), path)) for name, path in named)
 
 
-def _paths(files: Any) -> list[Path]:
+def paths_of(files: Any) -> list[Path]:
     if not isinstance(files, str | os.PathLike):
         return list(files)
     pattern = os.path.join(glob.escape(str(files)), "*") if os.path.isdir(files) else str(files)
@@ -190,13 +193,13 @@ def _stem(path: Path) -> str:
     return pathlib.Path(str(path).removesuffix(".gz")).stem
 
 
-def _labels(table: Table, column: str) -> np.ndarray:
+def labels_of(table: Table, column: str) -> np.ndarray:
     return table.as_text(column) if table.as_text else table.read([column])[column]
 
 
 def _groups(table: Table, event_column: str) -> dict[str, range | np.ndarray]:
     """Each event's rows, with the events in the order that they first appear."""
-    labels = _labels(table, table.require(event_column))
+    labels = labels_of(table, table.require(event_column))
     names, firsts, counts = np.unique(labels, return_index=True, return_counts=True)
     together = np.count_nonzero(labels[1:] != labels[:-1]) + 1 == len(names)
     scattered = [] if together else np.split(np.argsort(labels, kind="stable"), np.cumsum(counts))

@@ -167,3 +167,48 @@ def test_one_distribution_in_every_injection_layout(tmp_path, kind):
         np.array([5, 10]),
         1e-5,
     )
+
+
+@pytest.mark.parametrize("far", ["far_gstlal", "o4a_cwb-bbh_far", "o3_far_pycbc", "FAR_mbta"])
+@pytest.mark.parametrize("time", ["total_analysis_time", "analysis_time"])
+def test_a_mixture_with_polar_spins(tmp_path, far, time):
+    spins = [f"spin{i}_{x}" for i in "12" for x in ("magnitude", "polar_angle", "azimuthal_angle")]
+    one = {"mass1_source": 30.0, "mass2_source": 20.0, "redshift": 0.2, "weights": 1.0}
+    one |= dict.fromkeys(spins, 1.0) | {
+        "lnpdraw_mass1_source_mass2_source_redshift_" + "_".join(spins): -10.0
+    }
+    searches = {
+        far: [9, 0.01, 0.01, 5],
+        "semianalytic_observed_phase_maximized_snr_net": [11, 0, 0, 0],
+    }
+    with h5py.File(tmp_path / "found.h5", "w") as file:
+        file["events"] = compound(**{name: [x] * 4 for name, x in one.items()}, **searches)
+        file.attrs.update({"total_generated": 100, time: 2 * 365.25 * 86400})
+    found = gw.read_injections(tmp_path / "found.h5", **CUTS)
+    assert (len(found), found.time, list(found.found_by.values())) == (3, 2.0, [2, 1])
+    assert f"{far} 2" in repr(found)
+    assert_close(first_table(found).log_ref_prior, np.full(3, -2.577841), 1e-6)
+
+
+def test_pycbcs_names_and_swapped_masses(tmp_path):
+    with h5py.File(tmp_path / "GW1.hdf", "w") as file:
+        masses = {"srcmass1": [30.0, 20], "srcmass2": [20.0, 30], "distance": [900.0, 900]}
+        spins = {
+            "spin1_a": [0.1, 0.7],
+            "spin2_a": [0.7, 0.1],
+            "spin1_polar": [1.0, 2],
+            "spin2_polar": [2.0, 1],
+        }
+        file.create_group("samples").update(masses | spins)
+    columns, log_prior, _ = first_table(
+        gw.read_events(tmp_path / "GW1.hdf", distance_prior="comoving")
+    )
+    expected = {
+        "mass_1_source": 30,
+        "mass_ratio": 2 / 3,
+        "a_1": 0.1,
+        "cos_tilt_1": np.cos(1),
+        "a_2": 0.7,
+    }
+    assert_close({name: columns[name] for name in expected}, expected)
+    assert log_prior[0] == log_prior[1]

@@ -265,6 +265,7 @@ RULES: dict[str, Rule] = {
     "concatenate": rearranging(lambda *xs, dimension: np.concatenate(xs, dimension)),
     "copy": rearranging(lambda x: x),
     "iota": Rule(_iota, 0),
+    "name": rearranging(lambda x, name: x),
     "optimization_barrier": rearranging(lambda *xs: list(xs)),
     "pad": rearranging(_pad),
     "reduce_and": reducing(operator.and_),

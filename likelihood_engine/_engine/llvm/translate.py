@@ -19,7 +19,7 @@ from .arrays import Array
 from .rules import RULES
 
 LARGEST_UNROLLED = 256
-_MOST_INSTRUCTIONS = 20_000
+_MOST_INSTRUCTIONS = 60_000
 _BLANKS = ("empty", "empty2")
 """What a branch gives for the intermediate values that only another branch has."""
 

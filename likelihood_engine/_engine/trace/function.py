@@ -77,6 +77,25 @@ class Function:
         results = evaluate(self.outputs, dict(zip(self.inputs, arrays, strict=True)), run)
         return jax.tree.unflatten(self.tree, map(jnp.asarray, results))
 
+    def marked(self, prefix: str) -> list[tuple[str, Value]]:
+        """The scalars of the parameters alone that ``checkpoint_name`` has named with that prefix.
+
+        Each comes with the rest of its name.
+        """
+        names = {op.outputs[0]: str(op.params["name"]) for op in self.ops if op.name == "name"}
+        found = [
+            (x.removeprefix(prefix), value) for value, x in names.items() if x.startswith(prefix)
+        ]
+        return [] if any(Depends.DATA in x.depends or x.shape for _, x in found) else found
+
+    def value_of(self, value: Value, *leading: Any) -> Any:
+        """One of its values, from as many of the first arguments as that needs."""
+        return evaluate([value], dict(zip(self.inputs, leading)))[0]
+
+    def with_value(self, value: Value, replacement: Any, *arrays: Any) -> Any:
+        """The first result, had one of its values been another."""
+        return evaluate(self.outputs, dict(zip(self.inputs, arrays)) | {value: replacement})[0]
+
     def applied(self, graph: Graph, *inputs: Value) -> list[Value]:
         """The results for other inputs, as values of ``graph``."""
         return graph.rebuild(self.outputs, lambda *_: None, dict(zip(self.inputs, inputs)))

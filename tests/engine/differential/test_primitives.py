@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.scipy import special
 from oracle import likelihood, mesh
 
@@ -154,6 +155,7 @@ CASES = {
             mixed(jnp.searchsorted(np.sort(EDGES), four(x, y), side)) for side in ("left", "right")
         )
     ),
+    "name": lambda x, y: checkpoint_name(x * y, "a product"),
     "tile": lambda x, y: jnp.tile(four(x, y), 2)[5],
     **{name: branching(getattr(lax, name)) for name in ["eq", "ne", "lt", "le", "gt", "ge"]},
     "log2": lambda x, _: jnp.log2(x),

@@ -1,0 +1,67 @@
+"""What a marginalised rate is a rate of.
+
+The likelihood gives the number of sources in a unit of time. A part of a model may know the volume
+that they fill, and says so by marking its normaliser. The mark is in the trace, so it is found
+however the model wraps that part.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from .._data.catalogue import Groups
+from .._data.params import Flat
+from .._engine import Function, TracedModel
+
+_MARK = "the log volume of a rate in "
+_TRIED = 64
+TOTAL = "per unit of the injections' time"
+
+
+def as_rate_volume(log_volume: jax.Array, unit: str) -> jax.Array:
+    """Mark the term that a normalised density subtracts. The rate over it has that ``unit``."""
+    return checkpoint_name(log_volume, _MARK + unit)
+
+
+class RateVolume(NamedTuple):
+    volumes: Any
+    unit: str | None
+    """None if a model's own ``rate_volume`` gave the volumes."""
+
+
+def rate_volume(
+    traced: TracedModel, own: Function | None, groups: Groups, batch: Flat
+) -> RateVolume | None:
+    """For a batch of parameter sets. ``own`` is the model's attribute, if it has one."""
+    marks = traced.function.marked(_MARK)
+    if len(marks) == 1 and _only_normalises(traced, marks[0][1], groups, batch):
+        unit, mark = marks[0]
+        logs = jax.jit(jax.vmap(lambda one: traced.function.value_of(mark, *one)))(batch)
+        if own is None:
+            return RateVolume(np.exp(np.asarray(logs, np.float64)), unit)
+        volumes = np.asarray(jax.jit(jax.vmap(own))(*batch))
+        return RateVolume(volumes, unit if np.allclose(np.log(volumes), logs, 1e-4) else None)
+    return own and RateVolume(np.asarray(jax.jit(jax.vmap(own))(*batch)), None)
+
+
+def _only_normalises(traced: TracedModel, mark: Any, groups: Groups, batch: Flat) -> bool:
+    """Whether the volume divides the whole density, and not just one part of a mixture."""
+    count, function = min(_TRIED, int(groups.source.starts[-1])), traced.function
+    run = groups.example() | groups.source.read_run(0, count).columns
+    columns = [
+        np.resize(run.get(name, 0), (count, *value.shape)).astype(value.dtype)
+        for name, value in zip(traced.columns, function.inputs[3:])
+    ]
+
+    def changes(one: Flat, *sample: jax.Array) -> jax.Array:
+        inputs = *one, jnp.zeros(()), *sample
+        return function(*inputs) - function.with_value(
+            mark, function.value_of(mark, *one) + 1, *inputs
+        )
+
+    first = jax.tree.map(lambda x: x[0], batch)
+    found = np.asarray(jax.jit(jax.vmap(changes, (None, *[0] * len(columns))))(first, *columns))
+    return bool(np.allclose(found[np.isfinite(found)], 1, atol=1e-3))

@@ -1,0 +1,103 @@
+"""A table of events, which chooses them and says how to read each."""
+
+import pathlib
+from typing import Any
+
+import numpy as np
+
+from .._arguments import positive
+from .._data import Events
+from .._messages import listing
+from ..io._events import EventData, Files, labels_of, paths_of
+from ..io._formats import Path, choose, open_tables
+from ..io._table import Table
+from ._samples import read_events
+
+
+def read_catalogue(
+    table: Path,
+    files: Files,
+    *,
+    ifar_threshold: float | None = None,
+    p_astro_threshold: float | None = None,
+    **options: Any,
+) -> Events:
+    """The events of a table that pass the thresholds. ``options`` are those of ``read_events``.
+
+    Args:
+        table: A file with a row for each event, and the column ``name``. It may have ``far`` (per
+            year), ``p_astro``, ``label``, ``distance_prior`` and ``file``. ``p_astro`` becomes
+            the events' data.
+        files: A folder, a glob or a list. An event's file is the one that has its name in its
+            own, or that the table names.
+        ifar_threshold: In years. Keep the events whose false-alarm rate is below its inverse.
+        p_astro_threshold: Keep those above it.
+    """
+    rows = choose(open_tables(table), None, table)
+    names = np.char.strip(labels_of(rows, rows.require("name", "event", "commonName")).astype(str))
+    if repeated := [
+        name for name, count in zip(*np.unique(names, return_counts=True)) if count > 1
+    ]:
+        raise ValueError(
+            f"{table} has several rows for {listing(map(str, repeated))}. Keep one of each."
+        )
+    kept = np.ones(len(names), bool)
+    if ifar_threshold is not None:
+        kept &= _numbers(rows, "far") < 1 / positive(ifar_threshold, "ifar_threshold")
+    if p_astro_threshold is not None:
+        kept &= _numbers(rows, "p_astro") > p_astro_threshold
+    if not kept.any():
+        raise ValueError(f"No event of {table} passes the thresholds. Lower them.")
+
+    def by_event(column: str) -> dict[str, str]:
+        return dict(zip(names[kept].tolist(), labels_of(rows, rows.require(column))[kept].tolist()))
+
+    for key in ("label", "distance_prior"):
+        if rows.find(key) and key in options:
+            raise ValueError(f"{table} has a column {key!r}, and {key} is given too. Keep one.")
+        options |= {key: by_event(key)} if rows.find(key) else {}
+    if "distance_prior" not in options:
+        raise ValueError(f"{table} has no column 'distance_prior'. Add it, or give distance_prior.")
+    if rows.find("p_astro") and options.get("event_data") is None:
+        options["event_data"] = EventData(
+            {"event": names, "p_astro": _numbers(rows, "p_astro")}, rows.place
+        )
+    paths, stated = (
+        [pathlib.Path(x) for x in paths_of(files)],
+        by_event("file") if rows.find("file") else {},
+    )
+    chosen = {
+        name: _file_of(name, stated.get(name), paths, names.tolist())
+        for name in names[kept].tolist()
+    }
+    return read_events(chosen, **options)
+
+
+def _numbers(rows: Table, column: str) -> np.ndarray:
+    """Catalogues give extreme values as bounds, such as ``<1e-5`` and ``>0.99``."""
+    written = labels_of(rows, rows.require(column)).astype(str)
+    try:
+        return np.char.replace(np.char.lstrip(written, "<>=\u2264\u2265 "), ",", ".").astype(float)
+    except ValueError as error:
+        raise ValueError(
+            f"{rows.place}: column {column!r} is not all numbers ({error}). Mend it."
+        ) from error
+
+
+def _file_of(
+    name: str, stated: str | None, paths: list[pathlib.Path], names: list[str]
+) -> pathlib.Path:
+    """A file that has a longer name of the table in its own is that event's: GW190521_074359."""
+    longer = [other for other in names if name in other and other != name]
+    if stated is None:
+        found = [
+            x for x in paths if name in x.name and not any(other in x.name for other in longer)
+        ]
+    else:
+        found = [x for x in paths if x.name == pathlib.Path(stated).name]
+    if len(found) != 1:
+        raise ValueError(
+            f"Event {name!r} needs one file, but has {listing(x.name for x in found)}. Check "
+            "files, or name its own in a column 'file'."
+        )
+    return found[0]
