@@ -164,7 +164,11 @@ def main() -> None:
             print(f"The {name} workload needs --data, and is left out.")
             continue
         jax.config.update("jax_enable_x64", case["precision"] == "float64")
-        work = workloads.simulated(**sizes) if sizes else workloads.real(arguments.data)
+        try:
+            work = workloads.simulated(**sizes) if sizes else workloads.real(arguments.data)
+        except ImportError as error:
+            print(f"The {name} workload needs {error.name}, and is left out.")
+            continue
         for row in measure(work, case, config["seconds"]):
             rows.append(row)
             print(line(row), flush=True)

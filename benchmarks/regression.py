@@ -17,6 +17,9 @@ from likelihood_engine._engine import offer_all_cores
 
 from . import timing, workloads
 
+_RELEASED = ["standard", "real", "full", "many", "spline", "gaussian", "tiny"]
+"""The workloads that every release can run."""
+
 
 def load(checkout: pathlib.Path) -> Any:
     """The other checkout's package, under a name of its own."""
@@ -56,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=pathlib.Path, help="the other one")
     parser.add_argument("--config", type=pathlib.Path, default="configs/benchmark.toml")
-    parser.add_argument("--only", nargs="+", help="workloads to run")
+    parser.add_argument("--only", nargs="+", default=_RELEASED, help="workloads to run")
     parser.add_argument("--data", type=pathlib.Path, help="the folder of the real catalogue")
     arguments = parser.parse_args()
     config, other = tomllib.loads(arguments.config.read_text()), load(arguments.checkout)
@@ -68,9 +71,7 @@ def main() -> None:
     )
     for case in config["cases"]["cpu" if jax.default_backend() == "cpu" else "gpu"]:
         sizes = config["workloads"][case["workload"]]
-        if case["workload"] in (arguments.only or config["workloads"]) and (
-            sizes or arguments.data
-        ):
+        if case["workload"] in arguments.only and (sizes or arguments.data):
             jax.config.update("jax_enable_x64", case["precision"] == "float64")
             work = workloads.simulated(**sizes) if sizes else workloads.real(arguments.data)
             measure(work, other, case, config["seconds"])

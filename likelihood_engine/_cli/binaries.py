@@ -154,6 +154,6 @@ def with_all_curves(
             rates = rates_from(quadrature, likelihood, _QUOTED_REDSHIFT, cosmology)
             curves, labels = rates.curves | curves, rates.labels
             lines.append(part.says(repr(rates)))
-        named = [{part.curve(name): x for name, x in own.items()} for own in (curves, labels)]
+        named: Any = [{part.curve(name): x for name, x in own.items()} for own in (curves, labels)]
         result = with_curves(result, *named)
     return result, lines

@@ -26,7 +26,10 @@ from .priors import build_prior, example_params
 from .simulate import POPULATIONS
 
 _MODELS = {"gwtc3": gw.gwtc3, "gwtc4": gw.gwtc4} | {n: p.model for n, p in POPULATIONS.items()}
-_TERMS = {"signal_or_noise": gw.signal_or_noise}
+_BUILT_IN: dict[str, Any] = {
+    "selection_model": _MODELS,
+    "event_term": {"signal_or_noise": gw.signal_or_noise},
+}
 _PRIORS = {"gwtc3": gw.gwtc3_prior, "gwtc4": gw.gwtc4_prior}
 _LAUNCHER_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 SECONDS_TO_NOTICE_A_DEATH = 30
@@ -84,7 +87,7 @@ def build_posterior(config: Section, data_folder: pathlib.Path) -> Posterior:
                 for table in (data_sets[name].section("model"), section):
                     table.refuse(["selection"], "beside injections")
                 own["selection"] = found
-        shared = compute.given("memory_budget", "kernel") | {"mesh": _mesh(compute)}
+        shared: dict[str, Any] = compute.given("memory_budget", "kernel") | {"mesh": _mesh(compute)}
     for own in options.values():
         if own.get("event_term") is gw.signal_or_noise:
             own["events"] = with_reference(config, own, example)
@@ -116,15 +119,15 @@ def _options(own: Section, shared: Section) -> dict[str, Any]:
     options["model"] = named_function(own if "function" in own else shared, "function", _MODELS)
     for key in ("selection", "selection_model", "event_term"):
         if key in (section := own if key in own else shared):
-            options[key] = named_function(
-                section, key, {"selection_model": _MODELS, "event_term": _TERMS}.get(key)
-            )
+            options[key] = named_function(section, key, _BUILT_IN.get(key))
     return options
 
 
 def _watchable(options: dict[str, Any]) -> dict[str, Callable[[Any, Any], Any]]:
     """A likelihood's functions, each as one of the parameters and a table's row."""
-    functions = {key: options[key] for key in ("model", "selection_model") if key in options}
+    functions: dict[str, Any] = {
+        key: options[key] for key in ("model", "selection_model") if key in options
+    }
     if (term := options.get("event_term")) is gw.signal_or_noise:
         functions["event_term"] = lambda _, event: event["p_astro"]  # The rest is computed.
     elif term:

@@ -59,8 +59,9 @@ def _labelled(table: Any, names: Sequence[str], named: bool, owner: str) -> tupl
                     "first. Give every event the same values."
                 )
         return list(table), {key: [row[key] for row in table.values()] for key in keys}
-    if (keys := column_names(table)) is None:
+    if column_names(table) is None:
         return None, table
+    keys = column_names(table) or []
     text = [key for key in keys if _is_text(table[key])]
     naming = [key for key in keys if str(key).strip().lower() in _NAMING]
     index = getattr(table, "index", None) if hasattr(table, "columns") else None

@@ -161,7 +161,7 @@ class LazySource(Source):
                     f"{owners[index]} has a count of {count!r}. Give a positive integer."
                 )
         for what, given in [("log_ref_prior", prior), ("log_weights", weights)]:
-            if isinstance(given, list | tuple | dict) or np.ndim(given) != 0:
+            if isinstance(given, list | tuple | dict) or getattr(given, "ndim", 0) > 0:
                 raise ValueError(
                     f"With lazy reading, {what} must be one number or a function of a table."
                 )

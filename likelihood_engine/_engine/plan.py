@@ -121,7 +121,8 @@ class Plan:
             self.loops += [like or Loop(models[part][0], width, max(jobs[part]))] * len(jobs[part])
 
     def build(self, budget: float | None, example: Flat) -> tuple[Engine, Placed, Placement]:
-        parts, placed, packings, columns, size = [], list[Placed](), list[Packing](), [], 0
+        parts, placed, packings = [], list[Placed](), list[Packing]()
+        columns, size = list[jax.Array](), 0
         for part in self._parts:
             (model, width, job), tasks = self.loops[part][0], self.tasks[part]
             own = [Packing(x.groups.source.counts, self.mesh.shape[DATA], width) for x in tasks]

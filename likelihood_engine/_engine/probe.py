@@ -37,7 +37,7 @@ def disagreement(
     event = np.repeat(np.arange(len(_ROWS_OF_EVENTS), dtype=np.int32), _ROWS_OF_EVENTS)
     ending = np.zeros(len(event), rows.ending.dtype)
     ending[np.cumsum(_ROWS_OF_EVENTS) - 1] = np.multiply(_ROWS_OF_EVENTS, reducer.planner.width)
-    groups = PlacedGroups(ending[ending > 0], {})
+    groups = PlacedGroups._make([ending[ending > 0], {}])
     if reducer.model.kind.is_plain_sum:
         ending[:] = (reducer.planner.width + 1) // 2
     local = [array.addressable_data(0) for array in rows.stored]

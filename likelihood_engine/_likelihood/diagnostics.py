@@ -51,7 +51,9 @@ class Diagnostics(eqx.Module):
             (np.isneginf(log_z), "no sample has weight in"),
         ]:
             if bad.any():
-                lines.append(f"{problem} {listing(self.names[i] for i in np.flatnonzero(bad))}")
+                lines.append(
+                    f"{problem} {listing(self.names[i] for i in np.flatnonzero(bad).tolist())}"
+                )
 
         shown = np.sort(np.argsort(variance)[::-1][:_MOST_ROWS])
         rows = [(self.names[i], log_z[i], n_eff[i], variance[i]) for i in shown]

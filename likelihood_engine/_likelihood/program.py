@@ -104,7 +104,7 @@ def _selection(program: Program, found: list[Reduced], params: Flat, inputs: Inp
 
 
 def _sums(
-    program: Program, params: Flat, inputs: Inputs, per_group: tuple[bool, bool], **options: bool
+    program: Program, params: Flat, inputs: Inputs, per_group: tuple[bool, bool], **options: Any
 ) -> tuple[Terms, Any, list[Reduced]]:
     """The likelihood's terms, the events' results, and those of the injections if any."""
     engine, formula = program.engine, program.formula
@@ -129,7 +129,8 @@ def _values(program: Program, params: Flat, inputs: Inputs) -> jax.Array:
 def _values_and_gradients(
     program: Program, params: Flat, inputs: Inputs, differentiable: bool = False
 ) -> tuple[jax.Array, jax.Array]:
-    engine, formula, options = program.engine, program.formula, {"differentiable": differentiable}
+    engine, formula = program.engine, program.formula
+    options: dict[str, Any] = {"differentiable": differentiable}
     twice = engine.sweeps_twice
     found: list[Any] = engine.reduce(
         params, inputs.placed, jacobian=True, skip_first=twice, **options

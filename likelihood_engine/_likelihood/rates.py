@@ -44,7 +44,7 @@ def rate_volume(
             return RateVolume(np.exp(np.asarray(logs, np.float64)), unit)
         volumes = np.asarray(jax.jit(jax.vmap(own))(*batch))
         return RateVolume(volumes, unit if np.allclose(np.log(volumes), logs, 1e-4) else None)
-    return own and RateVolume(np.asarray(jax.jit(jax.vmap(own))(*batch)), None)
+    return None if own is None else RateVolume(np.asarray(jax.jit(jax.vmap(own))(*batch)), None)
 
 
 def _only_normalises(traced: TracedModel, mark: Any, groups: Groups, batch: Flat) -> bool:

@@ -20,7 +20,7 @@ def blame(density: Density, point: np.ndarray) -> str:
 
 def _of_likelihood(core: Core, d: Diagnostics) -> str | None:
     def which(chosen: np.ndarray) -> str:
-        names = listing(d.names[index] for index in np.flatnonzero(chosen))
+        names = listing(d.names[index] for index in np.flatnonzero(chosen).tolist())
         return f"the {'rows' if core.has_rows else 'events'} {names}"
 
     log_z, terms, limit = d.event_log_likelihood, added_terms(d), core.formula.max_variance
@@ -39,7 +39,7 @@ def _of_likelihood(core: Core, d: Diagnostics) -> str | None:
         return f"the selection's variance is {d.selection_variance}. Return zero or more."
     if limit is None or d.variance <= limit:
         return None
-    worst = [] if core.formula.is_exact else np.argsort(d.event_variance)[::-1][:3]
+    worst = [] if core.formula.is_exact else np.argsort(d.event_variance)[::-1][:3].tolist()
     shares = "".join(f", {d.event_variance[i]:.3g} from event {d.names[i]!r}" for i in worst)
     source = "the injections" if core.formula.selection_function is None else "the selection"
     return (

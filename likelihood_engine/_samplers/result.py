@@ -79,7 +79,7 @@ def build_result(
 def _stored(survey: Survey, parts: list[tuple[Part, Core]], by_event: list[bool]) -> Any:
     """The parameters, the statistics, and each likelihood's terms and influences by event."""
     stats = {f"log_factor_{name}": value for name, value in survey.factors.items()}
-    terms, influences = {}, {}
+    terms, influences = dict[str, Any](), dict[str, Any]()
     for (part, _), outline, d, is_kept in zip(parts, survey.outlines, survey.diagnostics, by_event):
         stats[part.variable("total_log_likelihood")] = outline.log_likelihood
         stats[part.variable("likelihood_variance")] = outline.variance

@@ -148,7 +148,7 @@ def _support(outline: Outline, d: Diagnostics | None) -> Finding:
         remedy = "Check the rows' units, or widen the prior."
         return Finding("ok", message) if alive >= 0.05 else Finding("warning", message, remedy)
     empty = np.isneginf(added_terms(d))
-    if rare := [d.names[i] for i in np.flatnonzero(empty.mean(axis=0) > 0.95)]:
+    if rare := [d.names[i] for i in np.flatnonzero(empty.mean(axis=0) > 0.95).tolist()]:
         return Finding(
             "warning",
             f"These events have no support in over 95% of the prior: {listing(rare)}.",

@@ -27,7 +27,9 @@ def require_the_same_data(facts: Mapping[str, Mapping[str, Any]]) -> None:
     """Each run has checksums only of the columns that its model reads, so those in common count."""
     first: dict[str, tuple[str, Any]] = {}
     for run, own in facts.items():
-        for fact, value in ({"the events' data sets": []} | dict(own)).items():
+        # A run of an earlier release does not say that it has only one.
+        stated: dict[str, Any] = {"the events' data sets": []}
+        for fact, value in (stated | dict(own)).items():
             other, expected = first.setdefault(fact, (run, value))
             if value != expected:
                 raise ValueError(
@@ -119,7 +121,7 @@ def _run_notes(runs: list[Run], scores: Mapping[str, np.ndarray | None]) -> list
         if (score := scores[name]) is None:
             notes += [f"{name} has too few draws or too many events for leave-one-out scores."]
         elif (heavy := score[1] > convergence.MOST_PARETO_K).any():
-            names = [result["log_likelihood"][x.dimension].values for x in _in_order(result)]
+            names = [np.asarray(result["log_likelihood"][x.dimension]) for x in _in_order(result)]
             events = listing(np.concatenate(names)[heavy].tolist())
             notes += [
                 f"{name}: the leave-one-out scores of {events} are unreliable (Pareto k above "

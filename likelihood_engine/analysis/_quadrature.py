@@ -25,6 +25,8 @@ _POINTS = {0: 1, 1: 1024, 2: 4096}
 _MOST_POINTS, _LARGEST_BATCH, _SINGLES = 8192, 2**19, 4096
 _TRIED, _PAIRS, _ROUGH_DRAWS = 1024, 64, 16
 _PARENT_BINS, _BACKGROUNDS = 64, 6
+_BEYOND = 240
+"""The points tried on each side of the samples."""
 _NEGLIGIBLE = 1e-5
 
 
@@ -130,26 +132,28 @@ class Quadrature:
     def _support(self, name: str, values: np.ndarray, tried: Columns) -> tuple[float, float]:
         """The samples' range, widened on each side where the density goes on and then dies out."""
         low, high = float(values.min()), float(values.max())
-        reach = (high - low) * np.geomspace(1e-4, 1e3, 240)
+        reach = (high - low) * np.geomspace(1e-4, 1e3, _BEYOND)
         x = np.concatenate([(low - reach)[::-1], np.linspace(low, high, 224), high + reach])
-        # The columns that are tied to this one take the values of the anchor and of a few samples.
+        # The columns that are tied to this one take the values of samples at their own extremes.
         group = next(group for group in self._groups if name in group)
-        picks = np.argsort(tried[name])[[0, 1, _TRIED // 2, -2, -1]]
-        others = {n: np.append(tried[n][picks], self._anchor[n]) for n in group if n != name}
-        lines = 6 if others else 1
+        known = self._alive if len(self._alive[name]) else tried
+        picks = np.unique([find(known[n]) for n in group for find in (np.argmin, np.argmax)])
+        others = {n: np.append(known[n][picks], self._anchor[n]) for n in group if n != name}
+        lines = len(picks) + 1 if others else 1
         points = {name: np.tile(x, lines)} | {
             n: np.repeat(own, len(x)) for n, own in others.items()
         }
-        logs = self._at(points, self.sets).reshape(len(self.sets), lines, len(x))
-        logs = logsumexp(np.nan_to_num(logs, nan=-np.inf, neginf=-np.inf), axis=1) + np.log(
-            np.gradient(x)
-        )
-        inside = logsumexp(logs[:, 240:-240], axis=1, keepdims=True)
+        logs = np.nan_to_num(self._at(points, self.sets), nan=-np.inf, neginf=-np.inf)
+        logs = logs.reshape(-1, len(x)) + np.log(np.gradient(x))
+        inside = logsumexp(logs[:, _BEYOND:-_BEYOND], axis=1, keepdims=True)
         with np.errstate(all="ignore"):
-            shares = np.nan_to_num(np.exp(logs - inside), nan=0).max(axis=0)
-            beyond = [np.cumsum(side) > _NEGLIGIBLE for side in (shares[:240], shares[:-241:-1])]
+            shares = np.where(inside > -np.inf, np.exp(logs - inside), 0).max(axis=0)
+            sides = shares[:_BEYOND], shares[::-1][:_BEYOND]
+            beyond = [np.cumsum(side) > _NEGLIGIBLE for side in sides]
         below, above = (
-            reach[::-1][np.argmax(matters) - 1] if matters.any() and not matters[30] else 0.0
+            reach[::-1][np.argmax(matters) - 1]
+            if matters.any() and not matters[_BEYOND // 8]
+            else 0.0
             for matters in beyond
         )
         return low - below, high + above

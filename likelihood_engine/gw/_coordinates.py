@@ -1,6 +1,7 @@
 """From the standard columns to those that a model asks for, with the reference density."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from .._messages import choices
 from ._cosmology import NAMED, OF_THE_LVK, Cosmology, cosmology_of
 from ._isotropic import chi_eff_chi_p_prior, chi_eff_prior, precession_factor
 
-SPINS = [True, False, "chi_eff", "chi_eff_chi_p"]
-FRAMES = ["source", "detector"]
+SPINS: list[Any] = [True, False, "chi_eff", "chi_eff_chi_p"]
+FRAMES: list[Any] = ["source", "detector"]
 COMPONENTS = ("a_1", "cos_tilt_1", "a_2", "cos_tilt_2")
 
 

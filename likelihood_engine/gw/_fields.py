@@ -34,7 +34,7 @@ def binned(x: Any, edges: Sequence[Any], log_heights: Any, normalised: bool = Tr
             f"log_heights has shape {jnp.shape(log_heights)}. Give each of its dimensions one "
             "value, and rising edges that are one more than its bins."
         )
-    inside, places = 0.0, []
+    inside, places = jnp.zeros(()), []
     for value, grid in zip(values, grids):
         inside += only_where((value >= grid[0]) & (value <= grid[-1]))
         places.append(jnp.clip(jnp.searchsorted(grid, value, side="right") - 1, 0, len(grid) - 2))

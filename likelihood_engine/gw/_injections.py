@@ -87,7 +87,7 @@ def _drawn(table: Table, found: np.ndarray) -> tuple[Columns, np.ndarray]:
         factors += [f"spin{i}_{part}" for i in "12" for part in ("magnitude", "polar_angle")]
         terms = [joint] if joint else [f"lnpdraw_{factor}" for factor in factors]
         log_density = sum(map(column, terms)) - np.log(column("weights"))
-    spins = {}
+    spins: Columns = {}
     for i in "12":
         if joint and joint != POLAR:
             a, cos_tilt = magnitude_and_cos_tilt(*(column(f"spin{i}{axis}") for axis in "xyz"))

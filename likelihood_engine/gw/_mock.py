@@ -152,7 +152,7 @@ def _write_hdf5(path: pathlib.Path, name: str, columns: Columns, **attributes: A
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft, h5py.File(draft, "w") as file:
-        file[name] = np.rec.fromarrays(list(columns.values()), names=list(columns))
+        file[name] = np.rec.fromarrays(list(columns.values()), dtype=[(n, float) for n in columns])
         file.attrs.update(attributes | {"format_version": FORMAT_VERSION})
 
 

@@ -98,8 +98,9 @@ def spectral_siren(model: Callable[..., Any]) -> Callable[[Any, Any], jax.Array]
         z = cosmology.redshift(jnp.asarray(sample["luminosity_distance"]))
         source = {"mass_1_source": sample["mass_1_detector"] / (1 + z), "redshift": z}
         jacobian = (1 + z) * cosmology.distance_derivative(z)
-        return model(params, collections.ChainMap(source, sample), cosmology=cosmology) - jnp.log(
-            jacobian
-        )  # type: ignore[arg-type]
+        # Unlike a merged dict, a chain asks for a column only when the model does.
+        chained: Any = sample
+        density = model(params, collections.ChainMap(source, chained), cosmology=cosmology)
+        return density - jnp.log(jacobian)
 
     return in_the_detector

@@ -145,7 +145,7 @@ def _convert(distance_prior: str, coordinates: Coordinates, rows: Columns) -> Co
             raw[f"source_{i}"] if f"source_{i}" in raw else raw[f"detector_{i}"] / (1 + z)
             for i in "12"
         ]
-        spins = {name: raw[name] for name in ("chi_eff", "chi_p") if name in raw}
+        spins: Columns = {name: raw[name] for name in ("chi_eff", "chi_p") if name in raw}
         for i in "12":
             if f"x_{i}" in raw:
                 spins[f"a_{i}"], spins[f"cos_tilt_{i}"] = magnitude_and_cos_tilt(

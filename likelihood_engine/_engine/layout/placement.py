@@ -86,8 +86,8 @@ def place(
         arrays.update(
             zip(derived, _derive(model, mesh, width, list(own.values())) if derived else ())
         )
-        labels = _distribute(functools.partial(_labels, groups, packing), mesh)
-        placed.append(PlacedRows([arrays[value] for value in model.stored], *labels))
+        event, ending = _distribute(functools.partial(_labels, groups, packing), mesh)
+        placed.append(PlacedRows([arrays[value] for value in model.stored], event, ending))
     return tuple(placed), [array for own in columns for array in own.values()]
 
 
@@ -156,6 +156,7 @@ def _fill(
     groups: Groups, columns: dict[Name, Value], packing: Packing, shard: int
 ) -> list[np.ndarray]:
     owners, filled = groups.source.owners, dict[Name, np.ndarray]()
+    name: Name
     for name, values in groups.shared_with_samples.items():
         if name in columns:
             values = _narrow(values, columns[name].dtype, owners.__getitem__, name)

@@ -109,7 +109,7 @@ def cholesky(x: np.ndarray) -> np.ndarray:
                     _less_products(matrix[i, j], factor[i, :j], factor[j, :j]) / factor[j, j]
                 )
         exists = functools.reduce(operator.and_, (pivot > 0 for pivot in pivots))
-        factor.flat = [select(exists, entry, math.nan) for entry in factor.flat]
+        factor.flat[:] = [select(exists, entry, math.nan) for entry in factor.flat]
     return result
 
 

@@ -141,10 +141,10 @@ def _one_number(who: str, result: Any) -> jax.Array:
 
 
 def _explain_key(
-    who: str, error: KeyError, model: Model, params: Any, sample: dict[str, Any]
+    who: str, error: KeyError, model: Any, params: Any, sample: dict[str, Any]
 ) -> KeyError:
     """Tell a missing column from a missing parameter, by offering the model that column."""
-    name = error.args[0] if error.args else None
+    name: Any = error.args[0] if error.args else None
     if BARE not in sample and name not in sample:
         try:
             model(params, {**sample, name: next(iter(sample.values()), 1.0)})

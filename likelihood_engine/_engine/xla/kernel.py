@@ -63,7 +63,7 @@ def _log_weights(plan: Pass, prepared: Prepared, block: list[jax.Array]) -> tupl
     count = plan.block_rows * plan.width
     samples = [jnp.broadcast_to(x, shape + x.shape[2:]).reshape(count, *x.shape[2:]) for x in block]
     function = model.log_weight_and_gradients if plan.moments else model.log_weight
-    results = jax.vmap(function, (None, 0), axis_size=count)(prepared, samples)
+    results: Any = jax.vmap(function, (None, 0), axis_size=count)(prepared, samples)
     log_weight, gradients = results if plan.moments else (results, None)
     # The select drops the tangent of a zero weight, for derivatives of higher order.
     return jnp.where(log_weight == -jnp.inf, -jnp.inf, log_weight).reshape(shape), gradients
