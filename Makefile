@@ -5,7 +5,7 @@ PINS ?=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench docs
 
 demo: $(VENV)/.product
 	$(BIN)/likelihood-engine run configs/quickstart.toml --output results/quickstart --overwrite
@@ -19,6 +19,9 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+docs: $(VENV)/.tools
+	$(BIN)/mkdocs build
+
 bench: $(VENV)/.product
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
@@ -29,5 +32,5 @@ $(VENV)/.product: pyproject.toml
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.product
-	$(INSTALL) --group test --group lint
+	$(INSTALL) --group test --group lint --group docs
 	touch $@

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 import likelihood_engine as le
-from likelihood_engine import _distributed
+from likelihood_engine import _distributed, initialize_cluster
 
 from . import timing, workloads
 from .growth import peak_bytes
@@ -34,7 +34,7 @@ def point(arguments: argparse.Namespace) -> None:
         local = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
         jax.distributed.initialize(address, arguments.processes, arguments.index, **local)
     elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        jax.distributed.initialize()
+        initialize_cluster()
     samples = arguments.samples * (jax.device_count() if arguments.kind == "weak" else 1)
     work = workloads.simulated("gwtc3", 1, _EVENT_SAMPLES)
 

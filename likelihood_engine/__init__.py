@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._cluster import initialize_cluster
 from ._data import Events, Injections, Rows
 from ._data.params import stack, unstack
 from ._likelihood import Diagnostics, Likelihood
@@ -30,6 +31,7 @@ __all__ = [
     "analysis",
     "evidence",
     "gw",
+    "initialize_cluster",
     "io",
     "maximise",
     "sample",

@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import os
 import pathlib
 import warnings
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from .. import _distributed, analysis, gw
 from .._arguments import whole_number
+from .._cluster import launch_of
 from .._messages import listing
 from .._posterior import Posterior
 from .._result_file import open_result, parts_of
@@ -22,7 +24,8 @@ from ..analysis._report import gave
 from . import binaries
 from . import simulate as simulation
 from .compare import compare_folders
-from .config import Section, read_config
+from .config import Section, parse_config, read_config
+from .doctor import examine
 from .priors import numbers_in
 from .problem import build_posterior, model_of, start_jax, stored_config
 
@@ -34,19 +37,20 @@ def _say(text: object) -> None:
         print(text, flush=True)
 
 
+def _cluster(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("coordinator", "processes", "process_id")}
+
+
+def doctor(arguments: argparse.Namespace) -> int:
+    start_jax(parse_config("", pathlib.Path()), _cluster(arguments))
+    lines, is_well = examine()
+    _say("\n".join(lines))
+    return 0 if is_well else 1
+
+
 def _open_config(arguments: argparse.Namespace) -> tuple[Section, pathlib.Path]:
     config = read_config(arguments.config)
-    cluster = [arguments.coordinator, arguments.processes, arguments.process_id]
-    if any(x is not None for x in cluster) and None in cluster:
-        raise ValueError("--coordinator, --processes and --process-id go together. Give all three.")
-    distributed: dict[str, Any] = {}
-    if arguments.coordinator:
-        distributed = dict(zip(["coordinator_address", "num_processes", "process_id"], cluster))
-        distributed |= {
-            "coordinator_bind_address": arguments.coordinator,
-            "cluster_detection_method": "deactivate",
-        }
-    start_jax(config, distributed)
+    start_jax(config, _cluster(arguments))
     return config, (arguments.data or arguments.config.parent).resolve()
 
 
@@ -132,7 +136,15 @@ def _store_curves(result: Any, posterior: Posterior, config: Section, folder: pa
     return result
 
 
+def _require_one_process(command: str) -> None:
+    if launch := launch_of(os.environ):
+        raise ValueError(
+            f"{launch.count} copies of {command} would write the same files. Start just one."
+        )
+
+
 def export(arguments: argparse.Namespace) -> int:
+    _require_one_process("export")
     gw.write_popsummary(open_result(arguments.folder / RESULT), arguments.folder / "popsummary.h5")
     print(f"The popsummary file is {arguments.folder / 'popsummary.h5'}")
     return 0
@@ -192,6 +204,7 @@ def check(arguments: argparse.Namespace) -> int:
 
 
 def simulate(arguments: argparse.Namespace) -> int:
+    _require_one_process("simulate")
     sizes = [
         whole_number(getattr(arguments, n), f"--{n}", 1)
         for n in ("events", "samples", "injections")

@@ -1,6 +1,7 @@
 """The config file: its keys and types, and errors that give their place."""
 
 import dataclasses
+import functools
 import pathlib
 import re
 import tomllib
@@ -8,17 +9,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._engine import KERNELS
-from .._messages import choices
 from .._samplers.run import SAMPLERS
 from ..gw._coordinates import FRAMES
 from ..io._text import decode
+from .schema import ANY_NAME, first_fault
 from .simulate import POPULATIONS
 
 NUMBER = (int, float)
-_ANY_NAME = "*"
 _READING = {
     "reader": ["table", "lvk"],
     "rename": dict,
+    "names": list,
     "ref_prior": str,
     "log_ref_prior": (str, *NUMBER),
     "spins": (bool, str),
@@ -29,7 +30,7 @@ _READING = {
     "log_weights": (str, *NUMBER),
 }
 _RUN_LENGTH = {"chains": int, "draws": int}
-_TABLE = {"file": str, "label": str, "rename": dict}
+_TABLE = {"file": str, "label": str, "rename": dict, "names": list}
 _LIKELIHOOD = {
     **dict.fromkeys(["function", "selection", "selection_model", "event_term"], str),
     **{"poisson": bool, "max_variance": NUMBER, "taper": bool},
@@ -65,7 +66,7 @@ DATA_TABLES: dict[str, Any] = {
 """The tables that give one likelihood its data."""
 _KEYS: dict[str, Any] = {
     **DATA_TABLES,
-    "datasets": {_ANY_NAME: {**DATA_TABLES, "model": _LIKELIHOOD}},
+    "datasets": {ANY_NAME: {**DATA_TABLES, "model": _LIKELIHOOD}},
     "model": {**_LIKELIHOOD, "prior": str, "hard_edges": list, "factors": (list, dict)},
     "hyperparameters": dict,
     "priors": dict,
@@ -89,15 +90,6 @@ _KEYS: dict[str, Any] = {
     },
     "format_version": [1],
 }
-_TYPE_NAMES = {
-    str: "text",
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    list: "a list",
-    dict: "a table",
-}
-_MAY_BE_ZERO = ("seed", "warmup", "checkpoint_seconds")
 _LARGEST = 10**7
 
 
@@ -142,31 +134,6 @@ class Section:
         line = f", line {self.text.count(chr(10), 0, position) + 1}" if position else ""
         return ValueError(f"{self.path}{line}: {'.'.join((*self.keys, key))} {problem}")
 
-    def validate(self, allowed: Mapping[str, Any]) -> None:
-        for key, value in self.values.items():
-            if key not in allowed and _ANY_NAME not in allowed:
-                raise self.error(key, f"is not a known key. {choices(key, allowed)}")
-            rule = allowed[key if key in allowed else _ANY_NAME]
-            if isinstance(rule, list):
-                if value not in rule:
-                    raise self.error(key, f"is {value!r}. {choices(value, rule)}")
-                continue
-            kinds = rule if isinstance(rule, tuple) else (dict if isinstance(rule, dict) else rule,)
-            if type(value) not in kinds:
-                wanted = " or ".join(
-                    _TYPE_NAMES[k] for k in kinds if k is not int or float not in kinds
-                )
-                raise self.error(key, f"is {value!r}. Give {wanted}.")
-            if isinstance(rule, dict):
-                self.section(key).validate(rule)
-            elif type(value) in NUMBER and key not in ("log_ref_prior", "log_weights"):
-                if not (value > 0 or (value == 0 and key in _MAY_BE_ZERO)):
-                    raise self.error(key, f"is {value!r}. Give a positive number.")
-            elif isinstance(value, list | dict) and self.keys and key != "cosmology":
-                items = value.values() if isinstance(value, dict) else value
-                if not all(isinstance(item, str) for item in items):
-                    raise self.error(key, f"is {value!r}. Its entries must be text.")
-
 
 def read_config(path: pathlib.Path) -> Section:
     if not path.is_file() or path.stat().st_size > _LARGEST:
@@ -179,5 +146,7 @@ def parse_config(text: str, path: pathlib.Path) -> Section:
         config = Section(tomllib.loads(text), (), path, text)
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}. Mend that line.") from error
-    config.validate(_KEYS)
+    if fault := first_fault(config.values, _KEYS):
+        (*tables, key), problem = fault
+        raise functools.reduce(Section.section, tables, config).error(key, problem)
     return config

@@ -19,7 +19,7 @@ from .config import NUMBER, Section
 from .names import ColumnsInUse
 from .simulate import POPULATIONS, simulate
 
-_TABLE_ONLY = ["rename", "ref_prior", "log_ref_prior", "event_column", "exact"]
+_TABLE_ONLY = ["rename", "ref_prior", "log_ref_prior", "event_column", "exact", "names"]
 _LVK_ONLY = ["distance_prior", "mass_frame", "spins", "ifar_threshold", "snr_threshold"]
 _LVK_ONLY += ["a_max", "frame", "cosmology", "table", "p_astro_threshold"]
 
@@ -124,7 +124,7 @@ def _unused_weights(holder: str, name: str) -> str:
 
 def _open(section: Section, folder: pathlib.Path) -> Table:
     path = folder / section["file"]
-    return choose(open_tables(path), section.get("label"), path)
+    return choose(open_tables(path, section.get("names")), section.get("label"), path)
 
 
 def _in_file(section: Section) -> Callable[[str], str]:
@@ -223,7 +223,8 @@ def _events(
 
     label, event_column, most = (section.get(key) for key in ("label", "event_column", "subsample"))
     found = files, plan, prior, label, event_column, most, seed
-    return events_from(*found, log_weights=weights, data=data, exact=section.get("exact", False))
+    options = {"exact": section.get("exact", False), "column_names": section.get("names")}
+    return events_from(*found, log_weights=weights, data=data, **options)
 
 
 def _injections(section: Section, folder: pathlib.Path, columns: ColumnsInUse) -> Injections:

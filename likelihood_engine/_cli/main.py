@@ -21,9 +21,11 @@ def _parser() -> argparse.ArgumentParser:
     compare = commands.add_parser("compare", help="Bayes factors and leave-one-out scores of runs")
     export = commands.add_parser("export", help="write DIR/popsummary.h5 from a finished run")
     simulate = commands.add_parser("simulate", help="write a mock catalogue with a known truth")
+    doctor = commands.add_parser("doctor", help="test the devices and processes of this job")
 
     for command in (run, check):
         command.add_argument("config", type=pathlib.Path, metavar="CONFIG.toml")
+    for command in (run, check, doctor):
         cluster = command.add_argument_group(
             "several processes (found by itself under Slurm or Open MPI)"
         )

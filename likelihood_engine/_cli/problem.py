@@ -14,6 +14,7 @@ import xarray as xr
 from jax.sharding import Mesh
 
 from .. import _distributed, gw
+from .._cluster import initialize_cluster, launch_of
 from .._engine import CHAINS, DATA, offer_all_cores
 from .._likelihood import Likelihood
 from .._posterior import Posterior
@@ -31,26 +32,21 @@ _BUILT_IN: dict[str, Any] = {
     "event_term": {"signal_or_noise": gw.signal_or_noise},
 }
 _PRIORS = {"gwtc3": gw.gwtc3_prior, "gwtc4": gw.gwtc4_prior}
-_LAUNCHER_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
-SECONDS_TO_NOTICE_A_DEATH = 30
 
 
-def start_jax(config: Section, distributed: dict[str, Any]) -> None:
-    """Set the precision and the devices, and join the other processes if there are any."""
+def start_jax(config: Section, cluster: dict[str, Any]) -> None:
+    """Set the precision and the devices, and join the other processes if there are any.
+
+    ``cluster`` has the arguments of ``initialize_cluster`` that the user gave.
+    """
     compute = config.section("compute")
     jax.config.update("jax_enable_x64", compute.get("precision", "float64") == "float64")
-    launched = any(int(os.environ.get(name, 1)) > 1 for name in _LAUNCHER_SIZES)
     if "devices" in compute:
         with contextlib.suppress(RuntimeError):  # JAX is running: the mesh is checked below.
-            count = distributed.get("num_processes", 1)
-            jax.config.update(
-                "jax_num_cpu_devices", 1 if launched else -(-compute["devices"] // count)
-            )
-    if distributed or launched:
-        seconds = SECONDS_TO_NOTICE_A_DEATH
-        jax.distributed.initialize(
-            **distributed, heartbeat_timeout_seconds=seconds, shutdown_timeout_seconds=seconds
-        )
+            launch = launch_of(os.environ)
+            count = cluster.get("processes") or (launch.count if launch else 1)
+            jax.config.update("jax_num_cpu_devices", -(-compute["devices"] // count))
+    initialize_cluster(**cluster)
     offer_all_cores()
 
 

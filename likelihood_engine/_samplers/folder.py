@@ -1,20 +1,36 @@
 """A run's output folder. Only the leading process touches it, and all share its fate."""
 
 import contextlib
+import errno
 import os
 import pathlib
+import warnings
 from collections.abc import Iterator
 
 import filelock
+import jax
 import numpy as np
 import xarray as xr
 
 from .. import _distributed
+from .._cluster import launch_of
 from .._files import replacing
 from .._result_file import open_result
 from .checkpoint import Checkpoint
 
 CHECKPOINT, RESULT, _LOCK = "checkpoint.npz", "posterior.nc", "run.lock"
+_MARKER = "run.marker"
+"""The lock where the file system has no ``flock``. It outlives a run that is killed."""
+_WITHOUT_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+def _warn_of_copies(count: int, path: pathlib.Path) -> None:
+    warnings.warn(
+        f"This is one of {count} processes that have not been joined, so each would make its own "
+        f"run in {path}. Call likelihood_engine.initialize_cluster() first, or give each its "
+        "own folder.",
+        stacklevel=2,
+    )
 
 
 class Folder:
@@ -25,22 +41,28 @@ class Folder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The system drops the lock when its process dies, so a killed run leaves none."""
-        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        held = contextlib.ExitStack()
 
         def acquire() -> None:
             self.path.mkdir(parents=True, exist_ok=True)
+            if launch := jax.process_count() == 1 and launch_of(os.environ):
+                _warn_of_copies(launch.count, self.path)
             try:
-                lock.acquire()
-            except filelock.Timeout:
+                try:
+                    held.enter_context(filelock.FileLock(self.path / _LOCK, timeout=0))
+                except (NotImplementedError, OSError) as error:
+                    if getattr(error, "errno", errno.ENOSYS) not in _WITHOUT_FLOCK:
+                        raise
+                    held.enter_context(filelock.SoftFileLock(self.path / _MARKER, timeout=0))
+            except filelock.Timeout as error:
                 raise RuntimeError(
-                    f"Another run is using {self.path}. Wait for it, or choose another folder."
+                    f"Another run is using {self.path}. Wait for it, or choose another folder. If "
+                    f"none is, as after a node has died, delete {error.lock_file}."
                 ) from None
 
-        _distributed.as_leader(acquire)
-        try:
+        with held:
+            _distributed.as_leader(acquire)
             yield
-        finally:
-            lock.release()
 
     def load(self) -> Checkpoint | None:
         def read() -> bytes | None:

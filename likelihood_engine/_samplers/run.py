@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import json
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -139,6 +141,19 @@ def _settings_of(sampler: Any) -> NUTS | FlowMC | SMC:
     return settings
 
 
+def _require_flowmc() -> None:
+    """Its kernels, which that sampler calls, change between its versions."""
+    try:
+        found = importlib.metadata.version("flowMC")
+    except importlib.metadata.PackageNotFoundError:
+        found = "none"
+    if not (0, 6, 4) <= tuple(map(int, re.findall(r"\d+", found)[:3])) < (0, 7):
+        raise ImportError(
+            f'sampler="flowmc" needs flowMC from 0.6.4 to below 0.7, and this has {found}. Install '
+            "that, choose another sampler, or give posterior.logpdf to flowMC's own Sampler."
+        )
+
+
 def _method(
     density: Density,
     settings: NUTS | FlowMC | SMC,
@@ -159,7 +174,8 @@ def _method(
         return ParticleMethod(density, settings, keys[-1]), None
     kind: Any = NutsSampler
     if isinstance(settings, FlowMC):
-        from .flowmc import FlowSampler  # NUTS runs where flowMC is not installed.
+        _require_flowmc()
+        from .flowmc import FlowSampler
 
         kind = FlowSampler
     starts = None if initial is None else given_starts(density, initial, chains)

@@ -22,6 +22,9 @@ from ._table import Column, Table, read_rows
 
 Files = Path | Sequence[Path] | Mapping[str, Path]
 
+_OWN_WEIGHTS = "log_sample_weight"
+"""The column that is made from the weights of a sampler's own file."""
+
 
 class Reading(NamedTuple):
     """The columns that an event needs from its table, and what to make of their rows."""
@@ -49,6 +52,7 @@ def read_events(
     log_weights: LogWeights = None,
     event_data: Any = None,
     exact: bool = False,
+    names: Sequence[str] | None = None,
 ) -> Events:
     """Events from files. Samples of binary files are read when a likelihood places them.
 
@@ -65,6 +69,7 @@ def read_events(
         event_data: A table, or a file of one, with a row for each event. A column ``event`` or
             ``name`` says which event a row is of.
         exact: As for ``Events``.
+        names: The names of all the columns, for files that have none.
     """
     wanted = columns if columns is None or isinstance(columns, str) else list(columns)
 
@@ -78,7 +83,7 @@ def read_events(
     notice_weights = WeightsNotice(unused_weights)
     data = data_from(event_data)
     found = files, plan, log_ref_prior, label, event_column, subsample, seed
-    return events_from(*found, log_weights=log_weights, data=data, exact=exact)
+    return events_from(*found, log_weights=log_weights, data=data, exact=exact, column_names=names)
 
 
 class WeightsNotice:
@@ -88,7 +93,7 @@ class WeightsNotice:
         self._message, self._told = message, set[str]()
 
     def __call__(self, table: Table, in_use: Iterable[str]) -> None:
-        known = {table.find(name) for name in in_use} | self._told
+        known = {table.find(name) for name in in_use} | self._told | {table.weights}
         for name in filter(looks_like_a_weight, table.columns):
             if name not in known and _distributed.is_leader():
                 self._told.add(name)
@@ -132,17 +137,22 @@ def events_from(
     log_weights: LogWeights = None,
     data: EventData | None = None,
     exact: bool = False,
+    column_names: Sequence[str] | None = None,
 ) -> Events:
     if exact and subsample is not None:
         raise ValueError("A subsample of an exact sum is not exact. Leave out one of the two.")
     events = []
-    for name, table in _tables(files, label, by_group=event_column is None):
+    for name, table in _tables(files, label, column_names, by_group=event_column is None):
         reading = plan(name, table)
+        if table.weights and log_weights is None:
+            reading = _with_own_weights(reading, table)
         count = next(iter(reading.columns.values())).shape[0]
         groups = _groups(table, event_column) if event_column else {name: range(count)}
         if sum(map(len, groups.values())) != count:
             raise ValueError(f"{table.place}: {event_column!r} differs in length from the samples.")
         events += [_Event(event, table.place, reading, rows) for event, rows in groups.items()]
+    if any(_OWN_WEIGHTS in event.reading.columns for event in events):
+        log_weights = _OWN_WEIGHTS
     if subsample is not None:
         most, seed = (
             whole_number(subsample, "subsample", 1),
@@ -164,19 +174,31 @@ def events_from(
     return holding(Events, source, names, matched, exact, True)
 
 
-def _tables(files: Files, label: Any, by_group: bool) -> Iterable[tuple[str, Table]]:
+def _with_own_weights(reading: Reading, table: Table) -> Reading:
+    def convert(rows: Columns) -> Columns:
+        with np.errstate(divide="ignore", invalid="ignore"):  # Validation names the sample.
+            logs = np.log(rows.pop(_OWN_WEIGHTS))
+        return reading.convert(rows) | {_OWN_WEIGHTS: logs}
+
+    (weights,) = table.select([str(table.weights)]).values()
+    return Reading(reading.columns | {_OWN_WEIGHTS: weights}, convert)
+
+
+def _tables(
+    files: Files, label: Any, names: Sequence[str] | None, by_group: bool
+) -> Iterable[tuple[str, Table]]:
     if isinstance(files, str | os.PathLike) and os.path.isfile(files):
-        tables = open_tables(files)
+        tables = open_tables(files, names)
         # The tables of these programs' files are analyses of one event, not several events.
         analyses = any(t.layout in ("pesummary", "gwtc1") for t in tables.values())
         if by_group and label is None and "" not in tables and not analyses:
-            return tables.items()
+            return [(name.strip(), table) for name, table in tables.items()]
         return [(_stem(files), choose(tables, label, files))]
     named = (
         files.items() if isinstance(files, Mapping) else [(_stem(p), p) for p in paths_of(files)]
     )
     own = label.get if isinstance(label, Mapping) else lambda _: label
-    return ((str(name), choose(open_tables(path), own(name), path)) for name, path in named)
+    return ((str(name), choose(open_tables(path, names), own(name), path)) for name, path in named)
 
 
 def paths_of(files: Any) -> list[Path]:
@@ -190,7 +212,7 @@ def paths_of(files: Any) -> list[Path]:
 
 
 def _stem(path: Path) -> str:
-    return pathlib.Path(str(path).removesuffix(".gz")).stem
+    return pathlib.Path(str(path).removesuffix(".gz")).stem.strip()
 
 
 def labels_of(table: Table, column: str) -> np.ndarray:
@@ -200,6 +222,7 @@ def labels_of(table: Table, column: str) -> np.ndarray:
 def _groups(table: Table, event_column: str) -> dict[str, range | np.ndarray]:
     """Each event's rows, with the events in the order that they first appear."""
     labels = labels_of(table, table.require(event_column))
+    labels = np.char.strip(labels) if labels.dtype.kind == "U" else labels
     names, firsts, counts = np.unique(labels, return_index=True, return_counts=True)
     together = np.count_nonzero(labels[1:] != labels[:-1]) + 1 == len(names)
     scattered = [] if together else np.split(np.argsort(labels, kind="stable"), np.cumsum(counts))

@@ -1,18 +1,22 @@
 """Telling a file's format from its content, and choosing one of its tables."""
 
+import functools
 import gzip
 import json
 import os
 import pathlib
+import re
 import zipfile
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from .._messages import choices, listing
+from ._chains import emcee_tables, optional, with_sampler_columns
 from ._layouts import find_tables
-from ._table import LARGEST_COLUMN, LARGEST_PARSED, Table, naming_damage, require_within
+from ._table import LARGEST_COLUMN, LARGEST_PARSED, Table, naming_damage, renamed, require_within
 from ._text import decode, parse_text
 
 Path = str | os.PathLike[str]
@@ -20,29 +24,38 @@ Label = str | Sequence[str] | None
 
 
 def read_table(
-    path: Path, *, columns: Iterable[str] | None = None, label: Label = None
+    path: Path,
+    *,
+    columns: Iterable[str] | None = None,
+    label: Label = None,
+    names: Sequence[str] | None = None,
 ) -> dict[str, np.ndarray]:
-    """The columns of a table in a text, HDF5, NumPy, NetCDF, bilby, PESummary or GWTC-1 file.
+    """The columns of a table in a file, whose format is told from its content.
 
     Args:
         columns: The columns to read, in any letter case. The default is all of them.
         label: Which table, in a file of several. Of a list, the first that the file has is used.
+        names: The names of all the columns, for a file that has none.
     """
-    return choose(open_tables(path), label, path).read(columns)
+    return choose(open_tables(path, names), label, path).read(columns)
 
 
-def open_tables(path: Path) -> dict[str, Table]:
+def open_tables(path: Path, names: Sequence[str] | None = None) -> dict[str, Table]:
     file = pathlib.Path(path)
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {file}. Check the path.")
     with naming_damage(file, unless_named=file):
-        tables = _open(file)
+        tables = _open(file, names)
     if not tables:
         raise ValueError(f"{file} holds no table of samples. Check that it is the right file.")
-    return tables
+    if names is None:
+        return tables
+    if not all("column_0" in table.columns for table in tables.values()):
+        raise ValueError(f"{file} names its own columns. Leave out names.")
+    return {label: renamed(table, names) for label, table in tables.items()}
 
 
-def _open(file: pathlib.Path) -> dict[str, Table]:
+def _open(file: pathlib.Path, names: Sequence[str] | None) -> dict[str, Table]:
     import h5py
 
     from ._hdf5 import Group
@@ -51,15 +64,97 @@ def _open(file: pathlib.Path) -> dict[str, Table]:
         start = stream.read(8)
     if h5py.is_hdf5(file):
         with h5py.File(file, "r") as root:
+            if chains := [
+                n for n, x in root.items() if x and {"iteration", "nwalkers"} <= x.attrs.keys()
+            ]:
+                return emcee_tables(file, chains)
             return find_tables(Group(file.resolve(), root), file)
     if start.startswith((b"\x93NUMPY", b"PK\x03\x04")):
         return find_tables(_numpy(file), file)
     if start.startswith((b"CDF\x01", b"CDF\x02")):
         return find_tables(_netcdf3(file), file)
+    if start.startswith(b"SIMPLE  "):
+        return _fits(file)
+    if start.startswith(b"PAR1"):
+        return _parquet(file)
     text = _text(file, zipped=start.startswith(b"\x1f\x8b"))
-    if not text.lstrip().startswith("{"):
-        return {"": parse_text(text, file)}
-    return find_tables(json.loads(text, object_pairs_hook=_without_repeats), file)
+    if not re.match(r"\s*(\{|\[\s*\{)", text):
+        return {"": with_sampler_columns(parse_text(text, file, names), file)}
+    return find_tables(_by_column(json.loads(text, object_pairs_hook=_without_repeats)), file)
+
+
+def _by_column(content: Any) -> Any:
+    """pandas' layouts of JSON as lists of values. Any other is left as it is."""
+    if isinstance(content, list):
+        return pd.DataFrame(content, dtype=object).replace({np.nan: None}).to_dict("list")
+    if {"columns", "data"} <= content.keys() <= {"columns", "data", "index"}:
+        return pd.DataFrame(content["data"], columns=content["columns"], dtype=object).to_dict(
+            "list"
+        )
+    is_table = content and all(
+        isinstance(column, dict)
+        and column
+        and not any(isinstance(x, dict | list) for x in column.values())
+        for column in content.values()
+    )
+    if not is_table:
+        return content
+    # The outer keys are the rows' numbers in the layout "index", and otherwise the columns.
+    orient: Any = (
+        "index"
+        if all(key.isdigit() for key in content)
+        and not next(iter(next(iter(content.values())))).isdigit()
+        else "columns"
+    )
+    return (
+        pd.DataFrame.from_dict(content, orient, dtype=object)
+        .replace({np.nan: None})
+        .to_dict("list")
+    )
+
+
+def _fits(file: pathlib.Path) -> dict[str, Table]:
+    fits = optional("astropy.io.fits", "a FITS file", file)
+
+    def column(index: int, name: str) -> np.ndarray:
+        return _filled(
+            optional("astropy.table", "a FITS file", file).Table.read(
+                file, hdu=index, format="fits"
+            )[name]
+        )
+
+    with fits.open(file) as units:
+        found = {
+            i: x for i, x in enumerate(units) if isinstance(x, fits.BinTableHDU | fits.TableHDU)
+        }
+        return {
+            (x.name or str(i)) if len(found) > 1 else "": Table(
+                str(file),
+                {name: functools.partial(column, i, name) for name in x.columns.names},
+                scalars=dict(x.header),
+            )
+            for i, x in found.items()
+        }
+
+
+def _parquet(file: pathlib.Path) -> dict[str, Table]:
+    parquet = optional("pyarrow.parquet", "a Parquet file", file)
+    require_within(8 * parquet.read_metadata(file).num_rows, LARGEST_COLUMN, file)
+
+    def column(name: str) -> np.ndarray:
+        values = parquet.read_table(file, columns=[name])[name].to_numpy()
+        return np.stack(values) if values.size and isinstance(values[0], np.ndarray) else values
+
+    names = [
+        name for name in parquet.read_schema(file).names if not name.startswith("__index_level_")
+    ]
+    return {"": Table(str(file), {name: functools.partial(column, name) for name in names})}
+
+
+def _filled(x: Any) -> np.ndarray:
+    """A missing number is NaN, which validation names."""
+    is_missing = np.ma.is_masked(x) and x.dtype.kind in "iuf"
+    return np.asarray(np.ma.filled(x.astype(float), np.nan) if is_missing else x)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -101,10 +196,7 @@ def _netcdf3(file: pathlib.Path) -> Any:
     require_within(file.stat().st_size, LARGEST_PARSED, file)
     with netcdf_file(file, mmap=False, maskandscale=True) as source:
         arrays = {name: variable[...] for name, variable in source.variables.items()}
-    return {
-        name: np.ma.filled(x.astype(float), np.nan) if np.ma.is_masked(x) else np.asarray(x)
-        for name, x in arrays.items()
-    }
+    return {name: _filled(x) for name, x in arrays.items()}
 
 
 def choose(tables: dict[str, Table], label: Label, path: Path) -> Table:

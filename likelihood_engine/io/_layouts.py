@@ -1,5 +1,6 @@
 """Finding the tables in nested mappings of arrays, whichever format they came from."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +11,7 @@ import numpy as np
 from ._table import LARGEST_COLUMN, Table, read_rows, require_within
 
 _DEEPEST = 8
+_AXES = ("chain", "draw", "param", "parameter_names")
 _NOT_SAMPLES = ("history", "version", "meta_data")
 Thunks = dict[str, Callable[[], Any]]
 
@@ -22,7 +24,14 @@ def find_tables(root: Any, path: object) -> dict[str, Table]:
         if not layout and label.endswith(("_posterior", "_prior")) and "costheta_jn" in columns:
             layout = "gwtc1"
         tables[label] = Table(f"{path} ({label})" if label else str(path), columns, layout, scalars)
+        if isinstance(root, dict) and not keys:
+            tables[label].as_text = functools.partial(_as_written, root, tables[label])
     return tables
+
+
+def _as_written(root: dict[str, Any], table: Table, name: str) -> np.ndarray:
+    """An event that JSON names "007" is not the number 7."""
+    return np.asarray(root[name]) if isinstance(root.get(name), list) else table.read([name])[name]
 
 
 def _is_array(node: Any) -> bool:
@@ -35,6 +44,9 @@ def _as_array(node: Any) -> Any:
 
 def _column(node: Any) -> Any:
     array = _as_array(node)
+    if isinstance(node, list) and array.dtype.kind == "U":
+        with contextlib.suppress(ValueError):
+            return np.char.strip(array).astype(float)  # Some programs put numbers in quotes.
     if isinstance(node, list) and array.dtype.kind in "OU":
         odd = [row for row, entry in enumerate(node) if not isinstance(entry, int | float)]
         if 0 < len(odd) < len(node):
@@ -84,8 +96,8 @@ def _joined(chains: Mapping[str, Any], path: object) -> Thunks:
 
 
 def _scalars(node: Mapping[str, Any]) -> dict[str, Any]:
-    single = {name: x for name, x in node.items() if getattr(x, "shape", None) == ()}
-    numbers = {name: x[()] for name, x in single.items() if x.dtype.kind in "iuf"}
+    single = {name: x for name, x in node.items() if getattr(x, "shape", None) in ((), (1,))}
+    numbers = {name: np.squeeze(x[()])[()] for name, x in single.items() if x.dtype.kind in "iuf"}
     return {**getattr(node, "attrs", {}), **numbers}
 
 
@@ -107,6 +119,11 @@ def _walk(
             yield from _walk(node[name], keys, found, scalars, path)
             return
     arrays = {name: x for name, x in node.items() if _is_array(x) and not _is_compound(x)}
+    if any(len(x) > 1 if isinstance(x, list) else x.shape[0] > 1 for x in arrays.values()):
+        # One number beside longer columns is a scalar that was stored as an array.
+        arrays = {
+            n: x for n, x in arrays.items() if n in _AXES or getattr(x, "shape", None) != (1,)
+        }
     if node.get("mcmc_chains") and isinstance(node["mcmc_chains"], Mapping):
         yield keys, _joined(node["mcmc_chains"], path), "pesummary", scalars
     elif {"parameter_names", "samples"} <= arrays.keys():

@@ -7,7 +7,7 @@ import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,8 @@ class Table:
     scalars: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     as_text: Callable[[str], np.ndarray] | None = None
     """A column as it was written, where the file is text."""
+    weights: str | None = None
+    """The column of the rows' weights, where the file's format says that it has one."""
 
     def find(self, *names: str) -> str | None:
         """The table's spelling of the first of these names that it has."""
@@ -110,6 +112,22 @@ class Table:
 
     def read(self, names: Iterable[str] | None) -> dict[str, np.ndarray]:
         return {name: read_rows(column, slice(None)) for name, column in self.select(names).items()}
+
+
+def renamed(table: Table, names: Sequence[str], source: str = "names has") -> Table:
+    """The table with new names for its columns, in order."""
+    if isinstance(names, str) or len(names) != len(table.columns) or len(set(names)) < len(names):
+        raise ValueError(
+            f"{table.place} has {len(table.columns)} columns, but {source} {listing(names)}. "
+            "Name each, once."
+        )
+    old, as_text = dict(zip(names, table.columns)), table.as_text
+    return dataclasses.replace(
+        table,
+        columns={name: table.columns[own] for name, own in old.items()},
+        as_text=as_text and (lambda name: as_text(old[name])),
+        weights=next((name for name, own in old.items() if own == table.weights), None),
+    )
 
 
 def read_rows(column: Column, rows: slice) -> np.ndarray:

@@ -3,9 +3,11 @@
 import json
 import os
 import pathlib
+import signal
 import socket
 import subprocess
 import sys
+import time
 
 import forms
 import numpy as np
@@ -121,3 +123,52 @@ def test_the_command_line_prints_and_writes_once(tmp_path):
     assert ["R-hat" in out for out, *_ in outcomes] == [True, False]
     assert "in 2 process(es)" in outcomes[0][0]
     assert "Predictive check</h2>" in (tmp_path / "report.html").read_text()
+
+
+SLOW_MODEL = """
+import pathlib, time, jax
+pathlib.Path(__file__).with_name(f"loading-{jax.process_index()}").touch()
+time.sleep(DELAY * jax.process_index())
+def model(p, s):
+    return -0.5 * (s["x"] - p["mu"]) ** 2
+"""
+ROWS = """
+rows.file = "rows.csv"
+model.function = "slow.py:model"
+priors.mu = { distribution = "Normal", loc = 0, scale = 1 }
+sampler = { name = "nuts", seed = 0, chains = 1, draws = 10_000_000, checkpoint_seconds = 2 }
+"""
+
+
+@pytest.mark.parametrize(("delay", "awaited"), [(35, "out/checkpoint.npz"), (600, "loading-1")])
+def test_a_late_process_is_waited_for_and_sigterm_stops_all(tmp_path, delay, awaited):
+    files = {
+        "slow.py": SLOW_MODEL.replace("DELAY", str(delay)),
+        "run.toml": ROWS,
+        "rows.csv": "x\n1\n2\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    command = [sys.executable, "-m", "likelihood_engine", "run", "run.toml", "--output", "out"]
+    command += ["--coordinator", f"127.0.0.1:{free_port()}", "--processes", "2", "--process-id"]
+    options = {
+        "cwd": tmp_path,
+        "env": os.environ | {"PYTHONPATH": str(HERE.parents[1])},
+        "stderr": subprocess.DEVNULL,
+    }
+    started = [subprocess.Popen([*command, index], **options) for index in "01"]
+    try:
+        while not (tmp_path / awaited).exists():
+            assert all(process.poll() is None for process in started)
+            time.sleep(0.05)
+        saved = (tmp_path / awaited).stat().st_mtime_ns
+        for process in started:
+            process.send_signal(signal.SIGTERM)
+        statuses = [process.wait(100) for process in started]
+    finally:
+        for process in started:
+            process.kill()
+    if awaited.endswith(".npz"):
+        assert statuses == [143, 143] and (tmp_path / awaited).stat().st_mtime_ns > saved
+    else:
+        assert statuses == [-signal.SIGTERM] * 2

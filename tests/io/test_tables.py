@@ -2,12 +2,15 @@ import gzip
 import json
 import pickle
 
+import astropy.table
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
 from likelihood_engine.io import read_table
+from likelihood_engine.io._formats import open_tables
 
 CLEAN = {"mass_1": [1.5, -20.0], "z": [0.25, 0.003]}
 
@@ -30,6 +33,12 @@ def as_lists(table):
         b"Catalogue,\nRun,5\nmass_1,z\n1.5,0.25\n-20,3e-3\n",
         b'sep=;\n"MASS_1";"z"\n"1,5";"0,25"\n"-20";"0,003"\n',
         b"mass_1\tz\t\n1.5\t0.25\t\n-20\t3e-3\t\n",
+        b"# mass_1, z\n1.5 0.25\n-20 3e-3\n",
+        b'{"mass_1": ["1.5", "-20"], "z": [" 0.25", 3e-3]}',
+        *(
+            pd.DataFrame(CLEAN).to_json(orient=x).encode()
+            for x in ("columns", "records", "split", "index")
+        ),
         gzip.compress(b"mass_1,z\n1.5,0.25\n-20,3e-3", mtime=0),
         json.dumps({"posterior": {"__dataframe__": True, "content": CLEAN}}).encode(),
     ],
@@ -42,7 +51,14 @@ def test_text_as_people_save_it(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "no line of column names"),
+        (b"", "is empty"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n",
+            "Git LFS pointer",
+        ),
+        (b"name,x\na,1\nb,2\nTotal,3\n", "line 4, is a row of totals"),
+        (b"# mass radius\n# Msun km\n1.4 12\n", "looks like units"),
+        (b'a,b\n1,2\n3,"4\n5,6"\n', "quotation mark"),
         (b"a,b\n", "no line of column names"),
         (b"1,2\n3,4\n", "no line of column names"),
         (b"a,b\nNA,NA\n3,4\n", "no line of column names"),
@@ -69,6 +85,25 @@ def test_what_is_ambiguous_or_broken_is_refused_by_name(tmp_path, content, messa
         read_table(tmp_path / "bad.csv")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["café", "größe", "µ", "år"])
+@pytest.mark.parametrize("rows", [1, 3000])
+def test_names_in_each_encoding(tmp_path, encoding, name, rows):
+    (tmp_path / "t.csv").write_bytes((f"x,{name}\n" + "1.5e-3,-2.25\n" * rows).encode(encoding))
+    assert read_table(tmp_path / "t.csv")[name].tolist() == [-2.25] * rows
+
+
+@pytest.mark.parametrize("delimiter", [" ", ",", "\t"])
+def test_a_file_without_names(tmp_path, delimiter):
+    np.savetxt(tmp_path / "t.txt", np.transpose(list(CLEAN.values())), delimiter=delimiter)
+    assert as_lists(read_table(tmp_path / "t.txt")) == dict(
+        zip(["column_0", "column_1"], CLEAN.values())
+    )
+    assert as_lists(read_table(tmp_path / "t.txt", names=list(CLEAN))) == CLEAN
+    with pytest.raises(ValueError, match="has 2 columns, but names has 'a'"):
+        read_table(tmp_path / "t.txt", names=["a"])
+
+
 def test_only_the_columns_asked_for_matter(tmp_path):
     (tmp_path / "t").write_text("M,m,Note,z\n1,2,,3\n4,5,odd,6\n")
     assert as_lists(read_table(tmp_path / "t", columns=["M", "Z"])) == {"M": [1, 4], "Z": [3, 6]}
@@ -90,7 +125,12 @@ def test_binary_formats(tmp_path):
         {n: (("chain", "draw"), [x]) for n, x in CLEAN.items()}, {"chain": [0], "draw": [0, 1]}
     )
     chains.to_netcdf(tmp_path / "f.nc", group="posterior", engine="h5netcdf")
-    assert [as_lists(read_table(path)) for path in tmp_path.iterdir()] == [CLEAN] * 6
+    pd.DataFrame(CLEAN, index=[7, 3]).to_parquet(tmp_path / "g.parquet")
+    astropy.table.Table(CLEAN).write(tmp_path / "h.fits")
+    with h5py.File(tmp_path / "i.h5", "w") as file:
+        file.update(CLEAN | {"total": [100.0]})
+    assert open_tables(tmp_path / "i.h5")[""].scalars["total"] == 100
+    assert [as_lists(read_table(path)) for path in tmp_path.iterdir()] == [CLEAN] * 9
 
 
 def test_pickled_arrays_and_huge_files_are_refused(tmp_path):

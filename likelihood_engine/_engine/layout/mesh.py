@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
+
+from ..._cluster import visible_cards
 
 CHAINS, DATA = "chains", "data"
 EVERYWHERE, BY_ROW = PartitionSpec(), PartitionSpec(DATA)
@@ -40,6 +43,17 @@ def offer_all_cores() -> None:
 
 def all_devices() -> np.ndarray:
     offer_all_cores()
+    if (
+        jax.default_backend() == "cpu"
+        and not jax.config.values["jax_platforms"]
+        and visible_cards(os.environ)
+    ):
+        warnings.warn(
+            "This machine has an NVIDIA card that JAX does not see, so the CPU is used. Install "
+            "the 'cuda12' or 'cuda13' extra to match its driver, or set JAX_PLATFORMS=cpu.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return np.array(jax.devices())
 
 

@@ -100,6 +100,13 @@ def _resident_warps(kernel: int, ordinal: int) -> int:
         return answer.value
 
     device = ask("cuDeviceGet", ordinal)
+    # A kernel is otherwise loaded at its first launch, which can deadlock with a collective.
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context := ctypes.c_void_p()), device)
+    _call("cuCtxPushCurrent_v2", context)
+    try:
+        _call("cuKernelGetFunction", ctypes.byref(ctypes.c_void_p()), ctypes.c_void_p(kernel))
+    finally:
+        _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
     used = ask("cuKernelGetAttribute", _KERNEL_REGISTERS, ctypes.c_void_p(kernel), device)
     processors, threads, registers = (ask("cuDeviceGetAttribute", x, device) for x in _CARD_SIZES)
     threads = min(threads, registers // (-(-used // 8) * 8))  # They are handed out in eights.

@@ -49,6 +49,7 @@ class Driver:
     def __init__(self, workers_at_once=8, backwards=False):
         self.threads, self.backwards = workers_at_once * LANES, backwards
         self.kernels, self.errors, self.launches = [], [], 0
+        self.contexts, self.loaded = [], set()
         self.intrinsic = ctypes.CFUNCTYPE(INT, *[INT] * 5)(self._intrinsic)
         launch = ctypes.CFUNCTYPE(INT, POINTER, *[INT] * 7, POINTER, POINTER, POINTER)
         self.cuLaunchKernel = launch(self._launch)
@@ -97,6 +98,19 @@ class Driver:
     def cuDeviceGet(self, answer, ordinal):
         answer._obj.value = ordinal
 
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        context._obj.value = device + 1
+
+    def cuCtxPushCurrent_v2(self, context):
+        self.contexts.append(context.value)
+
+    def cuCtxPopCurrent_v2(self, _):
+        self.contexts.pop()
+
+    def cuKernelGetFunction(self, _, kernel):
+        assert self.contexts
+        self.loaded.add(kernel.value)
+
     def cuKernelGetAttribute(self, answer, *_):
         answer._obj.value = 64
 
@@ -111,6 +125,7 @@ class Driver:
 
     def _launch(self, kernel, blocks, _y, _z, threads, *rest):
         try:
+            assert kernel in self.loaded and not self.contexts
             _, function, count = self.kernels[kernel - 1]
             places = ctypes.cast(rest[-2], ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
             arguments = [places[index][0] for index in range(count)]
