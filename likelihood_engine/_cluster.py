@@ -24,10 +24,10 @@ _PORTS = range(20_000, 30_000)
 
 class Launch(NamedTuple):
     launcher: str
-    count: int
-    index: int
+    size: int
+    rank: int
     on_this_node: int
-    index_on_node: int
+    rank_on_node: int
 
 
 def launch_of(environment: Mapping[str, str]) -> Launch | None:
@@ -54,7 +54,7 @@ def launch_of(environment: Mapping[str, str]) -> Launch | None:
             "PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"
         )
         launch = Launch("MPI", count, index, on_node or 1, local)
-    return launch if launch.count > 1 else None
+    return launch if launch.size > 1 else None
 
 
 def visible_cards(environment: Mapping[str, str]) -> int:
@@ -82,7 +82,7 @@ def own_cards(launch: Launch, environment: Mapping[str, str]) -> list[int] | Non
             "processes. Start one process for each GPU, or one for each node."
         )
     each = visible // launch.on_this_node
-    return list(range(launch.index_on_node * each, (launch.index_on_node + 1) * each))
+    return list(range(launch.rank_on_node * each, (launch.rank_on_node + 1) * each))
 
 
 def _is_loopback(address: str) -> bool:
@@ -105,9 +105,9 @@ def _meeting_file(environment: Mapping[str, str]) -> pathlib.Path:
 def _open_mpi_coordinator(launch: Launch, environment: Mapping[str, str]) -> str:
     """Open MPI does not say where process 0 is, so that leaves its name in the working folder."""
     port, file = _PORTS[_job_number(environment) % len(_PORTS)], _meeting_file(environment)
-    if launch.on_this_node == launch.count:
+    if launch.on_this_node == launch.size:
         return f"127.0.0.1:{port}"
-    if launch.index == 0:
+    if launch.rank == 0:
         with replacing(file) as draft:
             draft.write_text(f"format_version 1\n{socket.gethostname()}:{port}")
     deadline = time.monotonic() + _SECONDS_TO_MEET
@@ -137,8 +137,8 @@ def arguments_for(
     arguments: dict[str, Any] = {"num_processes": processes, "process_id": process_id}
     if launch is not None:
         arguments = {
-            "num_processes": launch.count if processes is None else processes,
-            "process_id": launch.index if process_id is None else process_id,
+            "num_processes": launch.size if processes is None else processes,
+            "process_id": launch.rank if process_id is None else process_id,
             "local_device_ids": own_cards(launch, environment),
         }
         coordinator = coordinator or environment.get("JAX_COORDINATOR_ADDRESS")
@@ -146,7 +146,7 @@ def arguments_for(
             return arguments | {"cluster_detection_method": "slurm"}
         if coordinator is None and launch.launcher == "MPI":
             raise ValueError(
-                f"This is one of {launch.count} processes, whose launcher does not say where the "
+                f"This is one of {launch.size} processes, whose launcher does not say where the "
                 "first is. Give --coordinator HOST:PORT, or start it with srun or Open MPI."
             )
     coordinator = coordinator or _open_mpi_coordinator(launch, environment)  # type: ignore[arg-type]

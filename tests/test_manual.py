@@ -6,6 +6,8 @@ import shlex
 
 import numpy as np
 import pytest
+from scipy.special import expit, softmax
+from scipy.stats import norm
 
 import likelihood_engine as le
 from likelihood_engine._cli.main import main
@@ -32,11 +34,19 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::likelihood_engine._samplers.run.ConvergenceWarning")
-def test_the_tutorial_recovers_its_truth(run):
+def test_the_tutorial_finds_the_exact_posterior(run):
     names = run("tutorial.md")
-    for name, true in names["example"].items():
-        low, high = np.quantile(names["result"]["posterior"][name], [0.025, 0.975])
-        assert low < true < high
+    # With normal errors, the posterior needs neither samples nor injections.
+    grid = {"mu": np.linspace(15, 45, 151), "sigma": np.linspace(3, 15, 61)}
+    mu, width = grid["mu"][:, None, None], np.hypot(grid["sigma"], 3)[:, None]
+    seen, x = names["measured"][names["is_noticed"]], np.linspace(-40, 110, 301)
+    noticed = np.sum(norm.pdf(x, mu, width) * expit((x - 35) / 6), -1)
+    exact = softmax(norm.logpdf(seen, mu, width).sum(-1) - len(seen) * np.log(noticed))
+    for name, other_axis in ("mu", 1), ("sigma", 0):
+        draws = names["result"]["posterior"][name].values
+        mean = exact.sum(other_axis) @ grid[name]
+        spread = np.sqrt(exact.sum(other_axis) @ (grid[name] - mean) ** 2)
+        assert abs(draws.mean() - mean) < 0.3 * spread and abs(draws.std() / spread - 1) < 0.15
     assert "passed its checks" in pathlib.Path("report.html").read_text()
 
 

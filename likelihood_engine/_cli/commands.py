@@ -139,7 +139,7 @@ def _store_curves(result: Any, posterior: Posterior, config: Section, folder: pa
 def _require_one_process(command: str) -> None:
     if launch := launch_of(os.environ):
         raise ValueError(
-            f"{launch.count} copies of {command} would write the same files. Start just one."
+            f"{launch.size} copies of {command} would write the same files. Start just one."
         )
 
 

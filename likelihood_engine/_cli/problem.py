@@ -44,7 +44,7 @@ def start_jax(config: Section, cluster: dict[str, Any]) -> None:
     if "devices" in compute:
         with contextlib.suppress(RuntimeError):  # JAX is running: the mesh is checked below.
             launch = launch_of(os.environ)
-            count = cluster.get("processes") or (launch.count if launch else 1)
+            count = cluster.get("processes") or (launch.size if launch else 1)
             jax.config.update("jax_num_cpu_devices", -(-compute["devices"] // count))
     initialize_cluster(**cluster)
     offer_all_cores()

@@ -35,6 +35,7 @@ def _type_of(key: str, rule: Any, is_nested: bool) -> Any:
         return pydantic.with_config(pydantic.ConfigDict(extra="forbid", strict=True))(table)
     bound = {} if key in _MAY_BE_ANY_NUMBER else {"ge" if key in _MAY_BE_ZERO else "gt": 0}
     entry: Any = str if is_nested and key != "cosmology" else Any
+    special: dict[Any, Any]
     special = {kind: Annotated[kind, pydantic.Field(**bound)] for kind in (int, float)}  # type: ignore[call-overload]
     special |= {list: list[entry], dict: dict[str, entry]}
     return Union[tuple(special.get(kind, kind) for kind in _kinds(rule))]  # noqa: UP007

@@ -46,7 +46,7 @@ class Folder:
         def acquire() -> None:
             self.path.mkdir(parents=True, exist_ok=True)
             if launch := jax.process_count() == 1 and launch_of(os.environ):
-                _warn_of_copies(launch.count, self.path)
+                _warn_of_copies(launch.size, self.path)
             try:
                 try:
                     held.enter_context(filelock.FileLock(self.path / _LOCK, timeout=0))

@@ -122,6 +122,10 @@ CASES = {
     ),
     "cumlogsumexp": lambda x, y: mixed(lax.cumlogsumexp(four(tame(x), tame(y)))),
     "polyval": lambda x, y: jnp.polyval(four(tame(x), tame(y)), tame(y)),
+    "searchsorted in the sample's own array": lambda x, y: sum(
+        jnp.searchsorted(jnp.sort(four(x, y)), y, side, method="compare_all") * (1.0 + order)
+        for order, side in enumerate(["left", "right"])
+    ),
     "sort": lambda x, y: (
         jnp.sort(four(x, y))[1] + mixed(jnp.lexsort((four(y, x), jnp.sign(four(x, y)))))
     ),

@@ -125,7 +125,7 @@ def test_switch_loop_and_numpyro():
         looped = lax.fori_loop(0, 3, lambda _, total: 0.5 * total + p["a"] * s["x"], 0.0)
         return chosen + looped + distributions.Normal(p["a"], 2.0).log_prob(s["x"])
 
-    assert "portable" in repr(check(model, {"which": 1, "a": 0.8}))
+    assert "compiled loop" in repr(check(model, {"which": 1, "a": 0.8}))
 
 
 def test_a_loop_of_varying_length_has_a_value():
@@ -133,7 +133,7 @@ def test_a_loop_of_varying_length_has_a_value():
         return lax.while_loop(lambda y: y < 10, lambda y: a * y, x)
 
     built = likelihood([[1.0], [3.0]], model, 2.0)
-    assert "portable (the model uses while)" in repr(built)
+    assert "portable (the model uses a function that JAX cannot differentiate)" in repr(built)
     assert_close(built(2.0), 16 + 12)
 
 
