@@ -5,8 +5,9 @@ that the model ties together form a group, and groups are integrated apart. The 
 gravitational-wave models then need no integral of more than two dimensions.
 """
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,14 +74,18 @@ class Quadrature:
         self._conditionals: dict[tuple[str, str], np.ndarray] | None = None
         if has_weight.any():
             self._groups = self._tied(self._alive)
-        self.edges = {}
-        for name, values in columns.items():
-            low, high = ranges.get(name) or self._support(name, values, tried)
-            within = np.quantile(
-                np.clip(values[:: -(-len(values) // 10**5)], low, high), midpoints(BINS)
-            )
-            x = np.union1d(np.linspace(low, high, BINS), within)
-            self.edges[name] = _equal_shares(x, [np.diff(x), np.histogram(within, x)[0]], [1, 1])
+        limits = {
+            name: ranges.get(name) or _support(x, functools.partial(self._along, name, tried))
+            for name, x in columns.items()
+        }
+        self.edges = {name: _first_edges(x, *limits[name]) for name, x in columns.items()}
+        # With several tied columns, a tail can need them all to move at once, which no line does.
+        for name in [n for group in self._groups if len(group) > 2 for n in group]:
+            if name not in ranges:
+                ends = limits[name] + _support(
+                    columns[name], functools.partial(self._marginal, name)
+                )
+                self.edges[name] = _first_edges(columns[name], min(ends), max(ends))
         # Selection puts the samples far from the population, so rough passes find where it is.
         for _ in range(2):
             self.edges = {name: self._refined(name) for name in columns}
@@ -129,11 +134,8 @@ class Quadrature:
         count, labels = connected_components(links, directed=False)
         return [[name for name, x in zip(names, labels) if x == label] for label in range(count)]
 
-    def _support(self, name: str, values: np.ndarray, tried: Columns) -> tuple[float, float]:
-        """The samples' range, widened on each side where the density goes on and then dies out."""
-        low, high = float(values.min()), float(values.max())
-        reach = (high - low) * np.geomspace(1e-4, 1e3, _BEYOND)
-        x = np.concatenate([(low - reach)[::-1], np.linspace(low, high, 224), high + reach])
+    def _along(self, name: str, tried: Columns, x: np.ndarray) -> np.ndarray:
+        """The log density along some lines on which only this column changes."""
         # The columns that are tied to this one take the values of samples at their own extremes.
         group = next(group for group in self._groups if name in group)
         known = self._alive if len(self._alive[name]) else tried
@@ -143,26 +145,16 @@ class Quadrature:
         points = {name: np.tile(x, lines)} | {
             n: np.repeat(own, len(x)) for n, own in others.items()
         }
-        logs = np.nan_to_num(self._at(points, self.sets), nan=-np.inf, neginf=-np.inf)
-        logs = logs.reshape(-1, len(x)) + np.log(np.gradient(x))
-        inside = logsumexp(logs[:, _BEYOND:-_BEYOND], axis=1, keepdims=True)
-        with np.errstate(all="ignore"):
-            shares = np.where(inside > -np.inf, np.exp(logs - inside), 0).max(axis=0)
-            sides = shares[:_BEYOND], shares[::-1][:_BEYOND]
-            beyond = [np.cumsum(side) > _NEGLIGIBLE for side in sides]
-        below, above = (
-            reach[::-1][np.argmax(matters) - 1]
-            if matters.any() and not matters[_BEYOND // 8]
-            else 0.0
-            for matters in beyond
-        )
-        return low - below, high + above
+        return self._at(points, self.sets).reshape(-1, len(x))
+
+    def _marginal(self, name: str, x: np.ndarray) -> np.ndarray:
+        return self._over_the_rest({name: x}, self._rough, most=_POINTS[1])
 
     def _refined(self, name: str) -> np.ndarray:
         """Bins that follow the population, and crowd where its density changes fast."""
         edges = self.edges[name]
         x = spread(midpoints(BINS), edges)[0]
-        logs = self._over_the_rest({name: x}, self._rough, most=_POINTS[1])
+        logs = self._marginal(name, x)
         with np.errstate(invalid="ignore"):
             density = np.nan_to_num(np.exp(logs - logs.max(axis=1, keepdims=True)))
         mass = density * np.diff(edges)
@@ -256,6 +248,33 @@ class Quadrature:
 
     def grid(self, name: str, points: int = 2 * BINS) -> np.ndarray:
         return spread(midpoints(points), self.edges[name])[0]
+
+
+def _support(
+    values: np.ndarray, log_densities: Callable[[np.ndarray], np.ndarray]
+) -> tuple[float, float]:
+    """The samples' range, widened on each side where a density goes on and then dies out."""
+    low, high = float(values.min()), float(values.max())
+    reach = (high - low) * np.geomspace(1e-4, 1e3, _BEYOND)
+    x = np.concatenate([(low - reach)[::-1], np.linspace(low, high, 224), high + reach])
+    logs = np.nan_to_num(log_densities(x), nan=-np.inf, neginf=-np.inf) + np.log(np.gradient(x))
+    inside = logsumexp(logs[:, _BEYOND:-_BEYOND], axis=1, keepdims=True)
+    with np.errstate(all="ignore"):
+        shares = np.where(inside > -np.inf, np.exp(logs - inside), 0).max(axis=0)
+        sides = shares[:_BEYOND], shares[::-1][:_BEYOND]
+        beyond = [np.cumsum(side) > _NEGLIGIBLE for side in sides]
+    below, above = (
+        reach[::-1][np.argmax(matters) - 1] if matters.any() and not matters[_BEYOND // 8] else 0.0
+        for matters in beyond
+    )
+    return low - below, high + above
+
+
+def _first_edges(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Bins that are half even, and half where the samples are."""
+    within = np.quantile(np.clip(values[:: -(-len(values) // 10**5)], low, high), midpoints(BINS))
+    x = np.union1d(np.linspace(low, high, BINS), within)
+    return _equal_shares(x, [np.diff(x), np.histogram(within, x)[0]], [1, 1])
 
 
 def _equal_shares(

@@ -121,6 +121,12 @@ def test_curves_of_a_model_whose_spins_follow_the_mass_ratio(mock):
     np.testing.assert_allclose(
         curves["mass_1_source"].at([7, 10, 35])[0], [0.10384, 0.10468, 0.011221], 0.01
     )
+    # The samples' mass ratios stop at 0.25. The tail below that needs both spins high at once.
+    grid = {"mass_1_source": np.array([[50.0], [80.0]]), "mass_ratio": np.linspace(1e-4, 1, 5000)}
+    direct = np.exp(
+        jnp.vectorize(lambda *x: gw.power_law_peak(A, dict(zip(grid, x))))(*grid.values())
+    )
+    np.testing.assert_allclose(curves["mass_1_source"].at([50, 80])[0], direct.mean(axis=1), 0.01)
     given = analysis.conditional_density(
         built, result, "a_1", given={"mass_ratio": 0.8, "mass_1_source": 20}
     )
