@@ -17,7 +17,7 @@ plugins:
         python:
           options:
             docstring_section_style: list
-            filters: public
+            filters: ["!^_", "^__call__$"]
             heading_level: 2
             inherited_members: false
             merge_init_into_class: true

@@ -75,13 +75,16 @@ def read_catalogue(
 
 def _numbers(rows: Table, column: str) -> np.ndarray:
     """Catalogues give extreme values as bounds, such as ``<1e-5`` and ``>0.99``."""
-    written = labels_of(rows, rows.require(column)).astype(str)
-    try:
-        return np.char.replace(np.char.lstrip(written, "<>=\u2264\u2265 "), ",", ".").astype(float)
-    except ValueError as error:
-        raise ValueError(
-            f"{rows.place}: column {column!r} is not all numbers ({error}). Mend it."
-        ) from error
+    numbers = []
+    for row, cell in enumerate(map(str, labels_of(rows, rows.require(column))), 1):
+        try:
+            numbers.append(float(cell.lstrip("<>=\u2264\u2265 ").replace(",", ".")))
+        except ValueError:
+            raise ValueError(
+                f"{rows.place}: column {column!r} holds {cell!r} in row {row}. "
+                "Give a number or a bound, such as <1e-5."
+            ) from None
+    return np.array(numbers)
 
 
 def _file_of(

@@ -72,6 +72,11 @@ def _is_number(cell: str) -> bool:
     return "_" not in cell
 
 
+def _has_figure(cells: list[str]) -> bool:
+    """A catalogue's row may hold only a name and bounds, such as ``<1e-5``, and is no header."""
+    return any(_is_number(cell.lstrip("<>=\u2264\u2265 ")) for cell in cells)
+
+
 def _could_be_names(cells: list[str], separator: str | None) -> bool:
     if separator is None and any(mark in "".join(cells) for mark in ",;"):
         return False
@@ -87,7 +92,7 @@ def _find_header(
     plain = [index for index, (line, _) in enumerate(opening) if not line.is_comment]
     for before, start, after in zip([-1, *plain], plain, [*plain[1:], *plain[-1:]]):
         row = opening[start][1]
-        if not any(map(_is_number, row)):
+        if not _has_figure(row):
             continue
         above = opening[before : before + 1] if before >= 0 else []
         comments = opening[before + 1 : start][::-1]
@@ -112,7 +117,7 @@ def _find_header(
             (x for x in written + commented + others if _could_be_names(x, separator)), None
         )
         only_numbers = all(map(_is_number, row))
-        if names and (only_numbers or any(map(_is_number, opening[after][1]))):
+        if names and (only_numbers or _has_figure(opening[after][1])):
             return names, start
         if only_numbers:
             break

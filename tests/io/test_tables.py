@@ -171,3 +171,11 @@ def test_several_waveforms_are_never_chosen_between(real_data):
         match=r"GW170608.*Pv2_posterior', 'Overall_posterior', 'SEOBNRv3_posterior'\. Give",
     ):
         read_table(real_data / "formats" / "GW170608_GWTC-1.hdf5")
+
+
+@pytest.mark.parametrize("rest", ["", "B,0.5,0.7\n", "B,<1e-5,>0.99\nC,0.5,0.7\n"])
+def test_a_first_row_of_bounds_is_not_the_header(tmp_path, rest):
+    path = tmp_path / "events.csv"
+    path.write_text("name,far,p_astro\nA,<1e-5,>0.99\n" + rest)
+    names = read_table(path, columns=["name"])["name"]
+    assert list(names) == list("ABC"[: 1 + rest.count("\n")])
