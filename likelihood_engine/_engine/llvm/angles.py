@@ -9,7 +9,7 @@ from jax import lax
 from ..trace.polynomials import economised, polynomial
 from .ir import Value, alike, intrinsic, select
 from .logarithms import log1p, power
-from .special import bits_of, exp, expm1, fma, sine_and_cosine
+from .special import bits_of, exp, expm1, fma, sin, sine_and_cosine
 
 _EIGHTH = math.sqrt(2) - 1
 """The tangent of an eighth of a half turn."""
@@ -24,6 +24,24 @@ def tan(x: Value) -> Value:
     is_even = (whole & 1).eq(0)
     value = select(is_even, sine, -cosine) / select(is_even, cosine, sine)
     return select(bits_of(x) < 0, -value, value)
+
+
+def _within_a_half_turn(x: Value) -> tuple[Value, Value]:
+    """``x`` less the nearest whole number, which is exact, and whether that number is even."""
+    whole = intrinsic("rint", x)
+    return x - whole, (0.5 * whole).eq(intrinsic("rint", 0.5 * whole))
+
+
+def sinpi(x: Value) -> Value:
+    rest, is_even = _within_a_half_turn(x)
+    value = sin(math.pi * rest)
+    return select(rest.eq(0), _signed(rest, x), select(is_even, value, -value))
+
+
+def cospi(x: Value) -> Value:
+    rest, is_even = _within_a_half_turn(x)
+    value = sin(math.pi * (0.5 - abs(rest)))
+    return select(is_even, value, -value)
 
 
 @functools.cache

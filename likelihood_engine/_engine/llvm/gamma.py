@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 from ..trace.polynomials import clenshaw, economised, fitted, polynomial
@@ -72,7 +73,9 @@ def digamma(x: Value) -> Value:
 
     def reflected() -> Value:
         angle = _half_turns(x)
-        return select(angle.eq(0), math.nan, value - math.pi / tan(angle))
+        result = select(angle.eq(0), math.nan, value - math.pi / tan(angle))
+        # From 0.12 JAX gives a zero the infinity of its own side, and no longer NaN.
+        return select(x.eq(0), -1 / x, result) if jax.__version_info__ >= (0, 12) else result
 
     return seldom(x <= 0, value, reflected)
 

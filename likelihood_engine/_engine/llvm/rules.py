@@ -237,6 +237,8 @@ RULES: dict[str, Rule] = {
     "polygamma": elementwise(_polygamma, 90),
     "pow": elementwise(logarithms.power, 130),
     "sin": elementwise(special.sin, 35),
+    "sinpi": elementwise(angles.sinpi, 45),
+    "cospi": elementwise(angles.cospi, 45),
     "sinh": elementwise(angles.sinh, 40),
     "tan": elementwise(angles.tan, 45),
     "tanh": elementwise(special.tanh, 30),

@@ -176,6 +176,13 @@ class _Freezer:
             return self.inline(params[_CALLS[name]], inputs)
         if name in _CUSTOM and not any(value.differentiable for value in inputs):
             return self.inline(params["call_jaxpr"], inputs)
+        if name == "call_hi_primitive" and not self._freezing.find_searches:
+            # From JAX 0.12 these two are primitives that stand for a function of ordinary ones.
+            # They are opened only where their own derivative rules are no longer needed.
+            known = [x for x in params.values() if type(x).__name__ in ("Einsum", "SearchSorted")]
+            if known and not any(value.differentiable for value in inputs):
+                opened = Function(known[0].expand, inputs, self._freezing)
+                return opened.applied(self._graph, *inputs)
         freeze = _custom if name in _CUSTOM else _primitive
         operation = self._once(freeze, equation, inputs)
         assert operation is not None

@@ -41,7 +41,7 @@ _APPROXIMATED = {
     *("cos", "custom_jvp_call", "erf", "erfc", "exp", "expm1", "log", "log1p", "log2"),
     *("logistic", "pow", "rsqrt", "sin", "tanh", "acos", "acosh", "asin", "asinh", "atan"),
     *("atan2", "atanh", "bessel_i0e", "bessel_i1e", "cbrt", "cosh", "digamma", "erf_inv"),
-    *("exp2", "lgamma", "sinh", "tan"),
+    *("exp2", "lgamma", "sinh", "tan", "sinpi", "cospi"),
 }
 """No two libraries agree on the last bit of these."""
 _ARITHMETIC = {"abs", "add", "div", "integer_pow", "max", "min", "mul", "neg", "select_n", "sub"}

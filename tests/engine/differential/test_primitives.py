@@ -98,6 +98,11 @@ CASES = {
     **{name: lambda x, _, name=name: getattr(lax, name)(x) for name in UNARY.split()},
     **{name: getattr(lax, name) for name in ["add", "sub", "mul", "div", "max", "min", "pow"]},
     **{name: getattr(lax, name) for name in ["atan2", "rem"]},
+    **{
+        name: lambda x, y, name=name: getattr(lax, name)(x) + getattr(lax, name)(y / 4)
+        for name in ["sinpi", "cospi"]
+        if hasattr(lax, name)
+    },
     "lgamma": lambda x, _: lax.lgamma(x),
     # Further below zero, JAX's own derivative is wrong.
     "digamma": lambda x, _: lax.digamma(jnp.maximum(x, -1.5)),
@@ -298,6 +303,8 @@ def test_every_rule_has_a_case():
     }
     # No function of jax.numpy gives these in every version of JAX, and the rewrites give the last.
     elsewhere = {
+        "cospi",
+        "sinpi",
         "fma",
         "fmuladd",
         "log2",
