@@ -9,7 +9,7 @@ from .gradients import Results
 from .ir import Pointer, Value, select, vector
 from .row_loop import RowLoop
 from .simd import Simd, Tile
-from .special import exp
+from .special import weight_of
 from .translate import call
 
 SCALARS = 3
@@ -71,7 +71,7 @@ class AddingLoop(RowLoop):
     ) -> Value:
         shift, a, b, d = factors
         above = self._load_log_weight(tile, results) - shift
-        weight = exp(select(above > MOST_ABOVE_SHIFT, MOST_ABOVE_SHIFT, above))
+        weight = weight_of(select(above > MOST_ABOVE_SHIFT, MOST_ABOVE_SHIFT, above))
         if self.model.kind.is_weighted:
             a = a + d * self._load_offset(tile, row)
         return weight * (a + b * weight)

@@ -11,7 +11,7 @@ from .gradients import times
 from .ir import I64, Pointer, Type, Value, select
 from .row_loop import RowLoop
 from .simd import Simd, Tile
-from .special import exp
+from .special import exp, weight_of
 from .translate import call
 
 _HEADROOM = MOST_ABOVE_SHIFT - 1
@@ -78,7 +78,9 @@ class EventLoop(RowLoop):
         self._raise_shift(top.load(), state)
         weights = self._blank_weights(tile)
         with tile.step():
-            weight = exp(self._load_log_weight(tile, results) - self._accumulator.open.shift.load())
+            weight = weight_of(
+                self._load_log_weight(tile, results) - self._accumulator.open.shift.load()
+            )
             self._weights[0].add(weight)
             self._weights[1].add(weight * weight)
             if self._is_weighted:

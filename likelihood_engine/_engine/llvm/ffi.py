@@ -37,6 +37,10 @@ _METADATA_EXTENSION, _INTERNAL_ERROR = 1, 13
 REPLAYABLE = 1
 """The trait of a handler that XLA may record in a CUDA graph."""
 
+# Calls of the C library, such as memset, then have their addresses in the module's one block of
+# memory. The stubs that LLVM would make otherwise have no room there.
+_CALLS_THROUGH_A_TABLE = '!llvm.module.flags = !{!0}\n!0 = !{i32 7, !"RtLibUseGOT", i32 1}'
+
 # XLA cannot forget a target, so its code must stay in memory.
 _ENGINES: dict[str, Any] = {}
 
@@ -154,10 +158,18 @@ def compile_for_host(text: str) -> Any:
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
+    target = llvm.Target.from_default_triple()
+    # By default code may lie anywhere, and x86 then spends an instruction and a register on the
+    # address of each constant. With all sections in one block, which use_lmm asks for, it need not.
+    is_near = target.triple.startswith("x86_64") and "linux" in target.triple
+    machine = target.create_target_machine(
+        cpu=llvm.get_host_cpu_name(),
+        features=llvm.get_host_cpu_features().flatten(),
+        jit=True,
+        **({"codemodel": "small", "reloc": "pic"} if is_near else {}),
     )
-    engine = llvm.create_mcjit_compiler(optimised(text, machine), machine)
+    module = optimised(f"{text}\n{_CALLS_THROUGH_A_TABLE}", machine)
+    engine = llvm.create_mcjit_compiler(module, machine, use_lmm=is_near or None)
     engine.finalize_object()
     return engine
 

@@ -118,9 +118,7 @@ class Value:
             return self.ne(0)
         grows = source == BOOL or target.dtype.itemsize > source.itemsize
         if source.kind == "f" and target.dtype.kind != "f":
-            # Saturating. The plain conversion is undefined for NaN and out of range.
-            name = f"llvm.fpto{'s' if target.dtype.kind == 'i' else 'u'}i.sat"
-            return self.out.call(target, f"{name}.{target.suffix}.{self.type.suffix}", self)
+            return self._saturated(target)
         if source.kind == "f":
             code = "fpext" if grows else "fptrunc"
         elif target.dtype.kind == "f":
@@ -128,6 +126,20 @@ class Value:
         else:
             code = ("sext" if source.kind == "i" else "zext") if grows else "trunc"
         return self.out.let(target, f"{code} {self.typed} to {target}")
+
+    def _saturated(self, target: Type) -> "Value":
+        """A float as an integer. LLVM's plain conversion is undefined for NaN and out of range."""
+        code, limits = f"fpto{target.dtype.kind.replace('i', 's')}i", np.iinfo(target.dtype)
+        if self.lanes == 1 or target.dtype != I32:
+            return self.out.call(
+                target, f"llvm.{code}.sat.{target.suffix}.{self.type.suffix}", self
+            )
+        # The saturating one would take the lanes one by one. A float64 holds both limits exactly.
+        x = select(self.eq(self), self, 0).astype(F64)
+        x = select(x > limits.min, x, limits.min)
+        return self.out.let(
+            target, f"{code} {select(x < limits.max, x, limits.max).typed} to {target}"
+        )
 
     def view(self, dtype: Any) -> "Value":
         """The same bits as numbers of another type, with more or fewer lanes to hold them."""

@@ -75,8 +75,8 @@ def _log_pair(x: Value) -> Pair:
 
 
 def _beyond_range(x: Value, logarithm: Value) -> Value:
-    special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
-    return select((x > 0) & (x < math.inf), logarithm, special)
+    below = select(x.eq(0), x.out.constant(-math.inf, x.dtype), math.nan)
+    return select(x > 0, select(x < math.inf, logarithm, x), below)
 
 
 def log(x: Value) -> Value:

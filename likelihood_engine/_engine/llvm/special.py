@@ -70,6 +70,23 @@ def exp(x: Value) -> Value:
     return (rest * first + first) * second
 
 
+def weight_of(x: Value) -> Value:
+    """``exp x`` for a log weight less its shift, which cannot overflow.
+
+    A weight below the least normal number is zero. The error is below that which rounding ``x``
+    has already brought, so ``log 2`` needs no second part.
+    """
+    info = np.finfo(x.dtype)
+    bias, least = info.maxexp - 1, -(info.maxexp - 1) * math.log(2)
+    magic, x = 1.5 * 2**info.nmant + bias, select(x < least, least, x)
+    shifted = x * math.log2(math.e) + magic
+    rest, power = (
+        fma(shifted - magic, -math.log(2), x),
+        (bits_of(shifted) << info.nmant).view(x.dtype),
+    )
+    return polynomial(rest, [1.0, *_expm1_series(x.dtype)]) * power
+
+
 def expm1(x: Value) -> Value:
     rest, first, second = _reduced_exp(clipped(x, -50, exp_range(x.dtype)[1]))
     half = first * (second * 0.5)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
+from ..trace.control_flow import scan_operands
 from ..trace.function import like
 from ..trace.graph import Depends, Op, Value, schedule
 from ..trace.table_uses import LARGEST_SMALL
@@ -269,21 +270,12 @@ class _Steps:
             rolled.copy(self._tile, result, memory)
 
     def _scan(self, op: Op) -> list[Array]:
-        """Which operands are scanned over, and which results are stacked, shows in their shapes."""
         closed, length = op.params["jaxpr"], op.params["length"]
-        if (len(op.inputs), len(op.outputs)) != (
-            len(closed.in_avals),
-            len(closed.out_avals),
-        ) or not length:
+        if (operands := scan_operands(op, op.inputs)) is None:
             raise ir.Unsupported("this kind of scan")
-        scanned = sum(x.shape != inner.shape for x, inner in zip(op.inputs, closed.in_avals))
-        carries = sum(x.shape == inner.shape for x, inner in zip(op.outputs, closed.out_avals))
-        first, last = len(op.inputs) - scanned - carries, len(op.inputs) - scanned
-        fixed, carried = (
-            list(map(self._array, op.inputs[:first])),
-            list(map(self._own_copy, op.inputs[first:last])),
-        )
-        sequences = [self._array(value) for value in op.inputs[last:]]
+        fixed, carries = list(map(self._array, operands.fixed)), len(operands.carried)
+        carried = list(map(self._own_copy, operands.carried))
+        sequences = list(map(self._array, operands.scanned))
         sequences = [x if x.in_order() else rolled.copied(self._tile, x) for x in sequences]
         stacked = [rolled.new_array(self._tile, x.dtype, x.shape) for x in op.outputs[carries:]]
         with self._tile.out.loop(length) as turn:

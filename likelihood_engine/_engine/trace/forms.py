@@ -6,7 +6,7 @@ a few units of rounding. Where one has a derivative rule, the rule shares work w
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,18 +33,36 @@ def _twice_atanh(top: jax.Array, bottom: jax.Array, largest: float) -> jax.Array
     return s * polynomial(s * s, _atanh_series(largest, s.dtype))
 
 
-def _normal_log(x: jax.Array) -> jax.Array:
-    """With ``x = 2^e m`` and ``m`` near 1, ``log m = 2 atanh((m - 1) / (m + 1))``."""
-    info, root = jnp.finfo(x.dtype), _bits(math.sqrt(0.5), x.dtype)
-    bits = lax.bitcast_convert_type(x, root.dtype) + (_bits(1, x.dtype) - root)
-    mantissa = lax.bitcast_convert_type((bits & (2**info.nmant - 1)) + root, x.dtype)
+def _bits_of(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, _bits(0, x.dtype).dtype)
+
+
+def _split(x: jax.Array, least: float) -> tuple[jax.Array, jax.Array]:
+    """The whole ``e``, and ``m`` from ``least`` to twice that, of a positive number ``2^e m``."""
+    info, start = jnp.finfo(x.dtype), _bits(least, x.dtype)
+    bits = _bits_of(x) + (_bits(1, x.dtype) - start)
+    mantissa = lax.bitcast_convert_type((bits & (2**info.nmant - 1)) + start, x.dtype)
+    return lax.shift_right_logical(bits, start.dtype.type(info.nmant)) - (info.maxexp - 1), mantissa
+
+
+def _scaled_log(x: jax.Array, twos: Any = 0) -> jax.Array:
+    """``log(2^twos x)``. For ``m`` near 1, ``log m = 2 atanh((m - 1) / (m + 1))``."""
+    whole, mantissa = _split(x, math.sqrt(0.5))
     # AVX2 cannot convert 64-bit integers, so the exponent is read as a float's low bits.
-    biased = lax.shift_right_logical(bits, root.dtype.type(info.nmant))
-    biased |= _bits(2**info.nmant, x.dtype)
-    exponent = lax.bitcast_convert_type(biased, x.dtype) - float(2**info.nmant + info.maxexp - 1)
-    result = exponent * math.log(2) + _twice_atanh(mantissa - 1, mantissa + 1, 0.172)
-    special = jnp.where(x == 0, -jnp.inf, jnp.where(x < 0, jnp.nan, x))
-    return jnp.where((x > 0) & (x < jnp.inf), result, special)
+    large = 1.5 * 2 ** jnp.finfo(x.dtype).nmant
+    exponent = lax.bitcast_convert_type(whole + twos + _bits(large, x.dtype), x.dtype) - large
+    return exponent * math.log(2) + _twice_atanh(mantissa - 1, mantissa + 1, 0.172)
+
+
+def _with_edges(x: jax.Array, usual: Any) -> jax.Array:
+    """``usual`` where ``x`` is positive and finite, and elsewhere its logarithm."""
+    # LLVM would turn the two tests, if they were joined, into ten instructions on integers.
+    below = jnp.where(x == 0, -jnp.inf, jnp.nan).astype(x.dtype)
+    return jnp.where(x > 0, jnp.where(x < jnp.inf, usual, x), below)
+
+
+def _normal_log(x: jax.Array) -> jax.Array:
+    return _with_edges(x, _scaled_log(x))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -169,7 +187,7 @@ def _power_jvp(on_cpu: bool, primals: Any, tangents: Any) -> tuple[jax.Array, ja
 
 def _has_sign(x: jax.Array) -> jax.Array:
     """True for negative numbers and for -0."""
-    return lax.bitcast_convert_type(x, _bits(0, x.dtype).dtype) < 0
+    return _bits_of(x) < 0
 
 
 def power_of_data(base: jax.Array, exponent: jax.Array) -> jax.Array:
@@ -216,16 +234,58 @@ def _logaddexp_with_ratio(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Ar
     return jnp.where(a > b, a, b) + _twice_atanh(ratio, 2 + ratio, 0.334), ratio
 
 
-@functools.partial(logaddexp.defjvp, symbolic_zeros=True)
-def _logaddexp_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    a, b = primals
+def _shares(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The two derivatives of ``logaddexp``."""
     ratio = _logaddexp_with_ratio(a, b)[1]
     larger = 1 / (1 + ratio)
     smaller = ratio * larger
-    share_a, share_b = jnp.where(a > b, larger, smaller), jnp.where(a > b, smaller, larger)
-    return logaddexp(a, b), _given(
+    return jnp.where(a > b, larger, smaller), jnp.where(a > b, smaller, larger)
+
+
+@functools.partial(logaddexp.defjvp, symbolic_zeros=True)
+def _logaddexp_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    share_a, share_b = _shares(*primals)
+    return logaddexp(*primals), _given(
         (tangents[0], lambda t: share_a * t), (tangents[1], lambda t: share_b * t)
     )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def sum_of_logarithms(kinds: Sequence[tuple[bool, int]], *operands: jax.Array) -> jax.Array:
+    """Several logarithms for the price of one, that of their product. It is for a CPU.
+
+    Each term has a kind: whether it is subtracted, and whether it is the ``log`` of one operand or
+    the ``logaddexp`` of two. Powers of two are counted apart, so the product cannot overflow.
+    """
+    products: list[Any] = [1, 1]
+    rest: Any = 0
+    twos: Any = 0
+    for minus, (a, *others) in _terms(kinds, operands):
+        if others:
+            ratio = _logaddexp_with_ratio(a, *others)[1]
+            # The product with zero hands on a NaN, which the work on bits would lose.
+            whole, factor, added = 0, 1 + ratio, jnp.where(a > others[0], a, *others) + 0 * ratio
+        else:
+            (whole, factor), added = _split(a, 1), _with_edges(a, 0)
+        products[minus] *= factor
+        twos, rest = (twos - whole, rest - added) if minus else (twos + whole, rest + added)
+    return _scaled_log(products[0] / products[1], twos) + rest
+
+
+def _terms(kinds: Sequence[tuple[bool, int]], operands: Sequence[Any]) -> list[tuple[bool, Any]]:
+    remaining = iter(operands)
+    return [(minus, [next(remaining) for _ in range(count)]) for minus, count in kinds]
+
+
+@functools.partial(sum_of_logarithms.defjvp, symbolic_zeros=True)
+def _sum_of_logarithms_jvp(kinds: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    slopes = [
+        -slope if minus else slope
+        for minus, own in _terms(kinds, primals)
+        for slope in (_shares(*own) if len(own) > 1 else [1 / own[0]])
+    ]
+    terms = [(t, functools.partial(jnp.multiply, slope)) for t, slope in zip(tangents, slopes)]
+    return sum_of_logarithms(kinds, *primals), _given(*terms)
 
 
 def bisect(from_the_right: bool, table: jax.Array, key: jax.Array) -> jax.Array:

@@ -245,7 +245,9 @@ def _primitive(equation: Any, inputs: list[Value], freezing: Freezing) -> Operat
     parts += [(key, *_describe(value, opaque)) for key, value in sorted(described.items())]
     inner = sum(body.elements for body in bodies)
     run = _binding(equation, params)
-    return Operation(name, params, results, run, repr(parts), tuple(opaque), inner)
+    return Operation(
+        name, params, results, run, repr(parts), tuple(opaque), inner, bodies=tuple(bodies)
+    )
 
 
 def _describe(param: Any, opaque: list[Any]) -> Iterator[str]:

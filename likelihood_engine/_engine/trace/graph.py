@@ -68,6 +68,8 @@ class Operation:
     """How many numbers the functions inside it compute."""
     entrywise: bool = False
     """Whether it is a function with a rule of its own that treats each entry of arrays alone."""
+    bodies: tuple[Any, ...] = ()
+    """Of control flow: a ``Function`` for each branch, or for the body of the loop."""
 
 
 @dataclasses.dataclass(eq=False)

@@ -17,6 +17,7 @@ from .tracing import TracedModel
 
 _STORED_ELEMENTS = 48
 """The most numbers per sample that work on data alone may leave in memory."""
+_LONGEST_FOLDED = 8
 
 
 class Prepared(NamedTuple):
@@ -171,19 +172,22 @@ def stage(traced: TracedModel, kind: Kind, on_cpu: bool, cheapen: bool) -> Stage
 def _split(results: Sequence[Value], twins: set[Value]) -> tuple[list[Value], list[Op]]:
     """The loop's inputs and its ops."""
 
+    def is_quickly_folded(constant: Value) -> bool:
+        """LLVM makes a literal of it. A long way to a constant is left to XLA, outside the loop."""
+        return constant.shape == () and len(schedule([constant])) <= _LONGEST_FOLDED
+
     def stays_inside(value: Value) -> bool:
         return (
             value.depends == Depends.BOTH
             or value.constant is not None
             or value in twins
-            # The compiler folds a constant scalar.
-            or (value.depends == Depends.NOTHING and value.shape == ())
+            or (value.depends == Depends.NOTHING and is_quickly_folded(value))
             # The sums of gradients are real, so a complex value cannot take one out of the loop.
             or (value.differentiable and not value.is_real)
         )
 
     values = [*(value for op in schedule(results) for value in op.inputs), *results]
-    outside = {value for value in values if not stays_inside(value)}
+    outside = {value for value in set(values) if not stays_inside(value)}
     while True:
         loop = schedule(results, outside)
         used = dict.fromkeys([*(value for op in loop for value in op.inputs), *results])

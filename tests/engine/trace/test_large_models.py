@@ -74,7 +74,7 @@ def test_repeated_components_are_rolled_into_arrays():
         terms = [
             jnp.log(p["w"][k])
             + (1 + k / 9) * jax.scipy.stats.cauchy.logpdf(s["x"], p["means"][k], p["widths"][k % 7])
-            + jax.scipy.stats.norm.logpdf(s["x"], p["means"][k], 3 + k)
+            + jax.scipy.stats.t.logpdf(s["x"], 3 + k, p["means"][k])
             for k in range(60)
         ]
         # The weight of zero is only compared, and so has no gradient to spoil.
