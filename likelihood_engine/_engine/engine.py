@@ -111,4 +111,4 @@ class Engine:
         )
         reducer = self._parts[0].reducer
         is_busy = reducer.planner.on_cpu and slots // reducer.shards >= _SAMPLES_THAT_FILL_A_CORE
-        return not is_busy or reducer.slices(chains) > 1
+        return not is_busy or reducer.slices(chains) > 1 or reducer.threads > 1

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _distributed
+from .llvm.cpu import Cpu
 from .llvm.ir import Unsupported
 from .llvm.kernel import CompiledKernel, compile_loop, machine_for
 from .reduce.reduction import Kernel, Reducer
 from .reduce.sums import Job
+from .trace.staging import StagedModel
 from .xla.kernel import PortableKernel
 
 KERNELS = ("auto", "compiled", "portable")
@@ -44,6 +46,17 @@ def choose_kernels(reducer: Reducer, job: Job, wanted: str, probe: Probe) -> Ker
     return Kernels(value or portable, gradient or portable, reason)
 
 
+def fits_a_cpu(model: StagedModel, width: int, job: Job, threads: int) -> bool:
+    """Whether the model gets compiled loops there. If not, ``choose_kernels`` says why."""
+    machine, dtype = Cpu(threads), np.dtype(jnp.result_type(float))
+    try:
+        return machine.fallback_reason() is None and all(
+            compile_loop(model, width, own, machine, dtype) for own in (Job(0), job)
+        )
+    except Exception:
+        return False
+
+
 def _agreed(
     reducer: Reducer, job: Job, wanted: str, probe: Probe
 ) -> tuple[CompiledKernel | None, str | None]:
@@ -55,7 +68,7 @@ def _agreed(
 
 def _attempt(reducer: Reducer, job: Job, wanted: str, probe: Probe) -> CompiledKernel | str:
     model, width = reducer.model, reducer.planner.width
-    if (machine := machine_for(reducer.mesh.local_devices)) is None:
+    if (machine := machine_for(reducer.mesh.local_devices, reducer.threads)) is None:
         return "this is no CPU, and no NVIDIA GPU of compute capability 7.0 or later"
     if (fault := machine.fallback_reason()) is None:
         try:

@@ -15,9 +15,18 @@ from .._data.catalogue import Groups
 from .._data.params import Flat
 from .._messages import byte_size, choices
 from .engine import Engine, Part
-from .kernels import KERNELS, choose_kernels
+from .kernels import KERNELS, choose_kernels, fits_a_cpu
 from .layout.blocks import BlockPlanner
-from .layout.mesh import CHAINS, DATA, Layout, adopt_mesh, all_devices, default_layout, free_memory
+from .layout.mesh import (
+    CHAINS,
+    DATA,
+    Layout,
+    adopt_mesh,
+    all_devices,
+    default_layout,
+    free_memory,
+    threaded_layout,
+)
 from .layout.packing import Packing, best_width
 from .layout.placement import place, place_groups, row_bytes, sample_bytes
 from .probe import disagreement
@@ -27,9 +36,8 @@ from .trace.staging import StagedModel, stage
 from .trace.tracing import TracedModel
 
 _BUDGET_WHERE_UNKNOWN = 2**30
-_SMALL_GRADIENT, _COST_OF_AN_ENTRY, _COST_OF_A_WEIGHT = 64, 8, 25
-"""The last two are of moving an entry of an event's gradient, and of a sample's exponential.
-Their unit is the time to compute one of the model's numbers."""
+_SMALL_GRADIENT, _COST_OF_AN_ENTRY = 64, 8
+"""The second is that of moving an entry of an event's gradient, in units of ``sweep_cost``."""
 _NUMBERS_FOR_A_FINISHED_GROUP = 24
 _PLACING = threading.RLock()
 """Placing reads the user's files, whose readers need not be safe for threads."""
@@ -107,18 +115,27 @@ class Plan:
         counts = [task.groups.source.counts for task in tasks]
         self.tasks, self.kernel = tasks, kernel
         self.work = sum(int(x.sum()) * model.loop_elements for x, model in zip(counts, models))
-        self.layout = layout or default_layout(self.work)
-        self.mesh = self.layout.mesh
         self.columns = [list(model.columns) for model in models]
         """For each task, the names of those that its model uses."""
         jobs = list(map(_job, tasks, models))
         shared = len(set(models)) == 1 and not jobs[0].with_factors
         self._parts = [slice(None)] if shared else [slice(i, i + 1) for i in range(len(tasks))]
-        self.loops: list[Loop] = []
+
+        def loops_on(shards: int) -> list[Loop]:
+            loops = []
+            for part in self._parts:
+                width = best_width(counts[part], shards, not on_cpu)
+                loops += [like or Loop(models[part][0], width, max(jobs[part]))] * len(jobs[part])
+            return loops
+
+        if layout is None and kernel != "portable":
+            threaded = threaded_layout(self.work, sum(x.prepared_elements for x in set(models)))
+            if threaded and all(fits_a_cpu(*loop, threaded.threads) for loop in loops_on(1)):
+                layout = threaded
+        self.layout = layout or default_layout(self.work)
+        self.mesh = self.layout.mesh
+        self.loops = loops_on(self.mesh.shape[DATA])
         """For each task."""
-        for part in self._parts:
-            width = best_width(counts[part], self.mesh.shape[DATA], not on_cpu)
-            self.loops += [like or Loop(models[part][0], width, max(jobs[part]))] * len(jobs[part])
 
     def build(self, budget: float | None, example: Flat) -> tuple[Engine, Placed, Placement]:
         parts, placed, packings = [], list[Placed](), list[Packing]()
@@ -150,7 +167,7 @@ def _job(task: Task, model: StagedModel) -> Job:
     """One sweep, unless the events need more than it keeps, or their gradients outweigh them."""
     moments, counts = 1 + task.with_variance, task.groups.source.counts
     entries = moments * model.gradient_size
-    sweep = counts.mean() * (model.loop_elements + _COST_OF_A_WEIGHT)
+    sweep = counts.mean() * model.sweep_cost
     is_large = entries > max(_SMALL_GRADIENT, sweep / _COST_OF_AN_ENTRY)
     needs_more = task.finished_with is not None or (task.with_variance and model.kind.is_weighted)
     return Job(1, True) if needs_more or (is_large and len(counts) > 1) else Job(moments)

@@ -19,12 +19,17 @@ EVERYWHERE, BY_ROW = PartitionSpec(), PartitionSpec(DATA)
 _WORTH_A_CORE, _WORTH_AN_ACCELERATOR = 2**20, 2**24
 """With less work than this on a device, the exchange costs more than the split saves."""
 _LARGE_BATCH = 64
+_WORTH_A_MESH_OF_CORES = 2**23
+_COST_OF_A_PREPARED_NUMBER = 16
+"""XLA passes over memory for each, forwards and backwards. The unit is a number of the loop's."""
 
 
 class Layout(NamedTuple):
     mesh: Mesh
     least_shared: int
     """The smallest batch to share out. With fewer chains each device takes all, and none waits."""
+    threads: int = 1
+    """How many the compiled loop may use on each device."""
 
 
 def usable_cores() -> int:
@@ -72,6 +77,22 @@ def default_layout(work: int) -> Layout:
     least_shared = max(2, 2 * worth * shards // work) if alone else 1
     # Copies of a shard stay together, so that a process reads only its own share.
     return Layout(Mesh(devices.reshape(shards, -1), (DATA, CHAINS)), least_shared)
+
+
+def threaded_layout(work: int, prepared: int) -> Layout | None:
+    """One CPU device whose loop uses all cores, if that is better than a device for each core.
+
+    It needs no exchange, and does not repeat the work on parameters alone, which computes
+    ``prepared`` numbers. But a mesh shares that work out for a batch, and each core's samples
+    stay in its own cache.
+    """
+    devices = all_devices()
+    if devices[0].platform != "cpu" or jax.process_count() > 1 or os.name != "posix":
+        return None
+    is_light = work < _WORTH_A_MESH_OF_CORES + _COST_OF_A_PREPARED_NUMBER * prepared
+    if len(devices) > 1 and not is_light:
+        return None
+    return Layout(Mesh(devices[:1].reshape(1, 1), (DATA, CHAINS)), 1, usable_cores())
 
 
 def adopt_mesh(mesh: Mesh) -> Mesh:

@@ -32,7 +32,7 @@ class PlacedRows(NamedTuple):
     """Samples on the devices. See ``Packing.row_labels`` for ``event`` and ``ending``."""
 
     stored: list[jax.Array]
-    """``(rows, width, ...)`` each, or ``(rows, 1, ...)`` for one that belongs to the event."""
+    """``(rows, ..., width)`` each, or ``(rows, ..., 1)`` for one that belongs to the event."""
     event: jax.Array
     ending: jax.Array
     """In a plain sum, which has no events to end, it is each row's number of samples."""
@@ -50,8 +50,8 @@ class PlacedGroups(NamedTuple):
 
 def each_sample(function: Callable[..., Any], arrays: Sequence[jax.Array], width: int) -> Any:
     """Apply a function of one sample to a row."""
-    spread = [jnp.broadcast_to(x, (width, *x.shape[1:])) for x in arrays]
-    return jax.vmap(function, axis_size=width)(spread)
+    spread = [jnp.broadcast_to(x, (*x.shape[:-1], width)) for x in arrays]
+    return jax.vmap(function, -1, -1, axis_size=width)(spread)
 
 
 def sample_bytes(values: Sequence[Value]) -> int:
@@ -160,9 +160,9 @@ def _fill(
     for name, values in groups.shared_with_samples.items():
         if name in columns:
             values = _narrow(values, columns[name].dtype, owners.__getitem__, name)
-            filled[name] = values[packing.real_tables(shard), None]
+            filled[name] = values[packing.real_tables(shard), ..., None]
     slots = {
-        name: np.empty((packing.rows, packing.width, *value.shape), value.dtype)
+        name: np.empty((packing.rows, *value.shape, packing.width), value.dtype)
         for name, value in columns.items()
         if name not in filled
     }
@@ -174,7 +174,8 @@ def _fill(
 
         for name, target in slots.items():
             values = _narrow(run[name], target.dtype, owner, name)
-            np.take(values, span.samples, axis=0, out=target[span.rows], mode="clip")
+            by_sample = np.moveaxis(target[span.rows], -1, 1)
+            np.take(values, span.samples, axis=0, out=by_sample, mode="clip")
             if name in (LOG_REF_PRIOR, OFFSET):
                 target[span.rows][span.is_padding] = np.inf
     return [(filled | slots)[name] for name in columns]
@@ -203,7 +204,7 @@ def _derive(
 
     def one_row(columns: list[jax.Array]) -> list[jax.Array]:
         results = each_sample(model.derive, columns, width)
-        return [x[:1] if value in model.by_event else x for value, x in zip(derived, results)]
+        return [x[..., :1] if value in model.by_event else x for value, x in zip(derived, results)]
 
     def on_device(columns: list[jax.Array]) -> list[jax.Array]:
         return lax.map(one_row, columns, batch_size=max(1, _DERIVED_TOGETHER // width))

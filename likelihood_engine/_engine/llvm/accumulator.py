@@ -42,6 +42,14 @@ def compensated(total: jax.Array, excess: jax.Array, term: jax.Array) -> tuple[A
     return total + term, jnp.where(jnp.isfinite(total + term), (total + term - total) - term, 0)
 
 
+def continued(open: Sums, part: Sums) -> tuple[Sums, list[jax.Array]]:
+    """The open event with a later part of it, and the factors that bring each to the new shift."""
+    shift = jnp.maximum(open.shift, part.shift)
+    scales = [jnp.where(x.first == 0, 0, jnp.exp(x.shift - shift)) for x in (open, part)]
+    both = jax.tree.map(lambda *x: jnp.stack(x), open, part)
+    return both.totalled(shift, jnp.sum), scales
+
+
 class Closing(NamedTuple):
     accumulator: Accumulator
     is_first: Any

@@ -54,6 +54,9 @@ class AddingLoop(RowLoop):
             for place, number in zip(places, call(compensated, *map(Pointer.load, places), total)):
                 place.store(number)
 
+    def join(self, chain: Value, worker: Value) -> None:
+        self._add_entries(self._state(chain, 0), self._state(chain, worker), self.state_size)
+
     def _add_terms(self, tile: Tile, results: Results, row: Value, count: list[Value]) -> Value:
         """Returns 1 for a sample and 0 for padding."""
         lanes = vector([self.out.constant(lane, self.dtype) for lane in range(self.simd.lanes)])

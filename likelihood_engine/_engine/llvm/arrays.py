@@ -14,7 +14,6 @@ from .ir import BOOL, I32, I64, Function, Pointer, Type, Value, vector
 from .simd import Tile
 
 Index = Value | int
-_MOST_SHUFFLED = 8
 
 
 class Memory(Protocol):
@@ -64,33 +63,27 @@ class Table:
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """A row of placed samples, each of ``size`` neighbouring numbers."""
+    """A row of placed samples, where each element has ``width`` values side by side."""
 
     tile: Tile
     start: Pointer
     dtype: np.dtype
-    size: int
-    first: Index = 0
+    width: int
+
+    def _in_hand(self, element: Index) -> Pointer:
+        return self.start + element * self.width + self.tile.column
 
     def load(self, element: Index) -> Value:
-        lanes, element = self.tile.lanes, self.first + element
-        if isinstance(element, Value) or self.size > _MOST_SHUFFLED:
-            return self.at(self.tile.out.constant(0, I64), element - self.first)
-        block = (self.start + self.tile.column * self.size).to(
-            self.start.type.dtype, lanes * self.size
-        )
-        return block.load().shuffle(range(element, lanes * self.size, self.size)).astype(self.dtype)
+        place = self._in_hand(element).to(self.start.type.dtype, self.tile.lanes)
+        return place.load().astype(self.dtype)
 
-    def at(self, positions: Value, offset: Index = 0) -> Value:
-        first = self.start + self.tile.column * self.size + (self.first + offset)
-        wide = positions.astype(I64)
-        loads = [
-            (first + lane * self.size + wide.lane(lane)).load() for lane in range(self.tile.lanes)
-        ]
-        return vector(loads).astype(self.dtype)
+    def at(self, positions: Value, offset: int = 0) -> Value:
+        first, wide = self._in_hand(offset), positions.astype(I64)
+        places = [first + lane + wide.lane(lane) * self.width for lane in range(self.tile.lanes)]
+        return vector([place.load() for place in places]).astype(self.dtype)
 
     def moved(self, elements: Index) -> Self:
-        return dataclasses.replace(self, first=self.first + elements)
+        return dataclasses.replace(self, start=self.start + elements * self.width)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,38 +1,87 @@
-"""The loop on a CPU, where one call takes all workers and chains in turn."""
+"""The loop on a CPU. A task is one worker's rows for some of the chains."""
 
 import dataclasses
+from collections.abc import Sequence
 
-from . import ffi
-from .ir import minimum
+from . import ffi, threads
+from .ir import I64, Type, Value, maximum, minimum
 from .row_loop import RowLoop
 from .vector import Vector
 
 _SHARED_SAMPLES = 2048
 """All chains take their turns on this many samples, which then come from memory only once."""
+_WORTH_A_THREAD = 2**19
+"""So many numbers take about as long to compute as a sleeping thread takes to wake."""
+_COST_OF_AN_ENTRY = 4
+"""That of blanking one number of a worker's state, and of joining it to the first."""
+_TASKS_FOR_A_THREAD = 8
+"""Where there are chains enough, so that a slow thread keeps nobody waiting for long."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Cpu:
+    threads: int = 1
+    """The most that one device may use."""
     simd = Vector
     needs_probe = False
+    joins_workers = True
+    """Whether the first worker's state ends up holding those of all."""
 
     def fallback_reason(self) -> str | None:
         return ffi.fallback_reason()
 
+    def least_rows(self, loop: RowLoop) -> int:
+        """How many rows of one chain make it worth starting another worker."""
+        cost = _WORTH_A_THREAD + _COST_OF_AN_ENTRY * loop.state_size
+        return -(-cost // (loop.width * loop.model.sweep_cost))
+
     def write(self, loop: RowLoop) -> str:
-        out, given, step = loop.out, loop.given, max(1, _SHARED_SAMPLES // loop.width)
-        with out.loop(given.workers) as worker:
-            with out.loop(given.chains) as chain:
-                loop.start(chain, worker)
-            begin, end = loop.rows_of(worker)
-            with out.loop(end, start=begin, step=step) as first, out.loop(given.chains) as chain:
-                loop.advance(chain, worker, first, minimum(first + step, end))
-        return out.text(f'internal void @row_loop({given.signature}) noinline "stackrealign"')
+        out, step = loop.out, max(1, _SHARED_SAMPLES // loop.width)
+        task = [Value(out, Type(I64), name) for name in ("%worker", "%first_chain", "%end_chain")]
+        worker, first_chain, end_chain = task
+        with out.loop(end_chain, start=first_chain) as chain:
+            loop.start(chain, worker)
+        begin, end = loop.rows_of(worker)
+        with (
+            out.loop(end, start=begin, step=step) as first,
+            out.loop(end_chain, start=first_chain) as chain,
+        ):
+            loop.advance(chain, worker, first, minimum(first + step, end))
+        # A task past the last worker's has no chains of its own, and joins the workers of all.
+        with (
+            out.when(worker.eq(loop.given.workers)),
+            out.loop(loop.given.chains) as chain,
+            out.loop(worker, start=1) as other,
+        ):
+            loop.join(chain, other)
+        signature = ", ".join([*(x.typed for x in task), loop.given.signature])
+        return out.text(f'internal void @row_loop({signature}) noinline "stackrealign"')
 
     def register(self, name: str, loop: RowLoop, text: str) -> int:
         """Returns how many workers run at once."""
-        out = ffi.handler()
-        operands = [place.load().typed for place in loop.given.in_frame(out)]
-        out.do(f"call void @row_loop({', '.join(operands)})")
-        ffi.register(name, "cpu", out, [text])
-        return 1
+        out, callees = ffi.handler(), [text]
+        operands = [place.load() for place in loop.given.in_frame(out)]
+        chains, workers, rows = operands[:3]
+        if self.threads == 1:
+            with out.loop(workers) as worker:
+                _run_task(worker, [out.constant(1, I64), *operands])
+        else:
+            worthwhile = chains * rows // self.least_rows(loop)
+            count = maximum(minimum(minimum(worthwhile, chains * workers), self.threads), 1)
+            slices = minimum(chains, (_TASKS_FOR_A_THREAD * count - 1) // workers + 1)
+            arguments = count, workers * slices, [slices, *operands]
+            callees.append(threads.share(out, *arguments, _run_task))
+        _call(workers, out.constant(0, I64), out.constant(0, I64), *operands)
+        ffi.register(name, "cpu", out, callees)
+        return self.threads
+
+
+def _run_task(number: Value, given: Sequence[Value]) -> None:
+    """``given`` is the number of slices into which the chains are cut, then the ``Operands``."""
+    slices, *operands = given
+    bounds = [(number % slices + next) * operands[0] // slices for next in (0, 1)]
+    _call(number // slices, *bounds, *operands)
+
+
+def _call(*arguments: Value) -> None:
+    arguments[0].out.do(f"call void @row_loop({', '.join(x.typed for x in arguments)})")

@@ -46,6 +46,7 @@ class Cuda:
     simd = Warp
     needs_probe = True
     """The driver compiles the loop once more, with a compiler that no test of ours has seen."""
+    joins_workers = False
 
     @property
     def is_supported(self) -> bool:
@@ -53,6 +54,9 @@ class Cuda:
 
     def fallback_reason(self) -> str | None:
         return ffi.fallback_reason() if _driver() else "no driver for CUDA 12 or later was found"
+
+    def least_rows(self, loop: RowLoop) -> int:
+        return 1
 
     def write(self, loop: RowLoop) -> str:
         out, given = loop.out, loop.given

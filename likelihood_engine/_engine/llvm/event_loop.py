@@ -1,12 +1,14 @@
 """The loop that sums each event's weights, and leaves a ``State`` in memory."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import jax
 
-from ..reduce.sums import CLOSED, FIRST, GROUPS, MOST_ABOVE_SHIFT, OPEN
+from ..reduce.sums import CLOSED, FIRST, GROUPS, MOST_ABOVE_SHIFT, OPEN, Sums
 from ..trace.staging import StagedModel
-from .accumulator import Accumulator, close
+from .accumulator import Accumulator, close, continued
 from .gradients import times
 from .ir import I64, Pointer, Type, Value, select
 from .row_loop import RowLoop
@@ -40,11 +42,8 @@ class EventLoop(RowLoop):
 
     def advance(self, chain: Value, worker: Value, begin: Value, end: Value) -> None:
         out, state = self.out, self._state(chain, worker)
-        variables = jax.tree.leaves(self._accumulator)
-        for place, variable in enumerate(variables):
-            variable.store((state + place).load())
         self._clear_registers()
-        with out.loop(end, start=begin) as row:
+        with self._taking_up(state), out.loop(end, start=begin) as row:
             with self.simd.tiles(self.width) as tile:
                 self._weigh(tile, chain, row, state)
             count = (self._reals(self.given.ending) + row).load()
@@ -52,9 +51,43 @@ class EventLoop(RowLoop):
                 self._flush_registers(state)
                 with out.when(count > 0):
                     self._close(count, state, chain, row)
+
+    def join(self, chain: Value, worker: Value) -> None:
+        """A worker's first event goes on from the open one, and its last becomes the open one."""
+        state, theirs, own = self._state(chain, 0), self._state(chain, worker), self._accumulator
+        other = Accumulator.of([(theirs + place).load() for place in range(self._scalars)])
+        with self._taking_up(state):
+            with self.out.when(other.first_count > 0):
+                self._continue(other.first, state, theirs, FIRST)
+                self._close(other.first_count, state, chain, self.rows_of(worker)[0])
+                own.log_z.add(other.log_z)
+                own.variance.add(other.variance)
+                closed = (self._gradient(x, CLOSED, 0) for x in (state, theirs))
+                self._add_entries(
+                    next(closed), next(closed), self.moments * self.model.gradient_size
+                )
+            self._continue(other.open, state, theirs, OPEN)
+
+    @contextlib.contextmanager
+    def _taking_up(self, state: Pointer) -> Iterator[None]:
+        """Keep a state's scalars in variables for a while."""
+        variables = jax.tree.leaves(self._accumulator)
+        for place, variable in enumerate(variables):
+            variable.store((state + place).load())
+        yield
         with self.simd.once():
             for place, variable in enumerate(variables):
                 (state + place).store(variable.load())
+
+    def _continue(self, part: Sums, state: Pointer, theirs: Pointer, group: int) -> None:
+        sums, scales = call(continued, jax.tree.map(Pointer.load, self._accumulator.open), part)
+        jax.tree.map(Pointer.store, self._accumulator.open, sums)
+        for moment in range(self.moments):
+            old, new = (x * x if moment else x for x in scales)
+            with self.simd.entries(self.model.gradient_size) as entry:
+                place = self._gradient(state, OPEN, moment) + entry
+                added = (self._gradient(theirs, group, moment) + entry).load()
+                place.store(times(old, place.load()) + times(new, added))
 
     def _gradient(self, state: Pointer, group: Value | int, moment: int) -> Pointer:
         start = (group * self.moments + moment) * self.model.gradient_size

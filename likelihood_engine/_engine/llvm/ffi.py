@@ -25,8 +25,12 @@ _FIELDS = {
     "Api_Version": "ptr extension_start, i32 major_version, i32 minor_version",
     "Metadata": "%Api_Version api_version, i32 traits",
     "Api": "ptr extension_start, %Api_Version api_version, ptr internal_api, ptr Error_Create, "
-    "ptr Error_Get, ptr Error_Destroy, ptr Handler_Register, ptr Stream_Get",
+    "ptr Error_Get, ptr Error_Destroy, ptr Handler_Register, ptr Stream_Get, ptr Type_Register, "
+    "ptr Context_Get, ptr State_Set, ptr State_Get, ptr DeviceMemory_Allocate, "
+    "ptr DeviceMemory_Free, ptr ThreadPool_Schedule",
     "Stream_Get_Args": "ptr extension_start, ptr ctx, ptr stream",
+    "ThreadPool_Schedule_Args": "ptr extension_start, ptr ctx, ptr task, ptr data",
+    "Error_Destroy_Args": "ptr extension_start, ptr error",
     "Error_Create_Args": "ptr extension_start, ptr message, i32 errc",
 }
 _LAYOUTS = {
@@ -119,6 +123,15 @@ def stream(out: Function) -> Value:
     return _field("Stream_Get_Args", answer, "stream").load()
 
 
+def schedule(out: Function, task: Value, data: Value) -> Value:
+    """Ask XLA's pool of threads to call ``task(data)``. Returns whether there is such a pool."""
+    context = _of_frame(out, "ctx").load()
+    error, _ = _ask_xla(out, "ThreadPool_Schedule", ctx=context, task=task, data=data)
+    with out.when(error.ne(0)):
+        _ask_xla(out, "Error_Destroy", error=error)
+    return error.eq(0)
+
+
 def fail(out: Function, message: Value) -> None:
     out.leave(_ask_xla(out, "Error_Create", message=message, errc=_INTERNAL_ERROR)[0])
 
@@ -181,7 +194,11 @@ def register(name: str, platform: str, entry: Function, callees: Iterable[str] =
         for structure, fields in _LAYOUTS.items()
     ]
     handler = entry.text("ptr @handler(ptr %frame)", "ptr null")
-    engine = compile_for_host("\n".join([*types, *callees, handler]))
+    lines = "\n".join([*callees, handler]).splitlines()
+    # Functions declare what they call, and a module may declare each thing only once.
+    declared = dict.fromkeys(line for line in lines if line.startswith("declare "))
+    defined = [line for line in lines if line not in declared]
+    engine = compile_for_host("\n".join([*types, *declared, *defined]))
     address = ctypes.CFUNCTYPE(ctypes.c_void_p)(engine.get_function_address("handler"))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform=platform)
     _ENGINES[name] = engine

@@ -34,10 +34,10 @@ _COMPILING = threading.Lock()
 """LLVM's global context serves one thread at a time, and XLA takes each name only once."""
 
 
-def machine_for(devices: Sequence[Any]) -> Machine | None:
+def machine_for(devices: Sequence[Any], threads: int = 1) -> Machine | None:
     """The kind of machine that the devices are, if there is a loop for it."""
     if devices[0].platform == "cpu":
-        return Cpu()
+        return Cpu(threads)
     versions = [str(getattr(device, "compute_capability", "")) for device in devices]
     numbers = [int(x.replace(".", "")) if re.fullmatch(r"\d+\.\d", x) else 0 for x in versions]
     card = Cuda(min(numbers), tuple(device.local_hardware_id for device in devices))
@@ -51,11 +51,16 @@ class CompiledKernel:
     state_size: int
     itemsize: int
     at_once: int
+    least_rows: int
+    joins_workers: bool
     constants: list[np.ndarray] = dataclasses.field(compare=False)
     """The model's constant tables. They are the same wherever the model is."""
 
     def plan(self, planner: BlockPlanner, chains: int, rows: int) -> Block:
-        return planner.plan_workers(chains, rows, self.state_size * self.itemsize, self.at_once)
+        at_once = self.at_once
+        if planner.on_cpu:
+            at_once = max(1, min(at_once, chains * rows // self.least_rows))
+        return planner.plan_workers(chains, rows, self.state_size * self.itemsize, at_once)
 
     def __call__(self, plan: Pass, prepared: Prepared, rows: PlacedRows) -> State:
         blank = jnp.zeros((4 + plan.is_weighted, plan.events), rows.ending.dtype)
@@ -81,9 +86,7 @@ class CompiledKernel:
     ) -> list[jax.Array]:
         """One chain's pass, shared among workers that each take up to ``plan.block_rows``."""
         workers, dtype = -(-len(rows.ending) // plan.block_rows), rows.ending.dtype
-        # The spare word at the end keeps the vector from being empty.
-        parts = (*prepared.differentiable, *prepared.fixed, *self.constants, 0)
-        vector = jnp.concatenate([_words(part, dtype) for part in parts])
+        vector = _words([*prepared.differentiable, *prepared.fixed, *self.constants], dtype)
 
         @jax.custom_batching.custom_vmap
         def call(vectors: jax.Array, per_event: jax.Array, arrays: list[jax.Array]) -> Any:
@@ -105,7 +108,7 @@ class CompiledKernel:
             return [x[:, None] for x in call(*own, given[2])], [True, True]
 
         results = call(vector[None], per_event[None], [rows.event, rows.ending, *rows.stored])
-        return [x[0] for x in results]
+        return [results[0][0, : 1 if self.joins_workers else workers], results[1][0]]
 
 
 def write_loop(
@@ -127,16 +130,18 @@ def compile_loop(
 ) -> CompiledKernel:
     with _COMPILING:
         loop, text = write_loop(model, width, job, machine, dtype)
-        name = "likelihood_engine_" + hashlib.sha256(text.encode()).hexdigest()[:24]
+        name = "likelihood_engine_" + hashlib.sha256(f"{machine}{text}".encode()).hexdigest()[:24]
         if name not in _AT_ONCE:
             _AT_ONCE[name] = machine.register(name, loop, text)
-    sizes = loop.state_size, dtype.itemsize, _AT_ONCE[name]
-    return CompiledKernel(name, *sizes, loop.program.constants)
+    sizes = loop.state_size, dtype.itemsize, _AT_ONCE[name], machine.least_rows(loop)
+    return CompiledKernel(name, *sizes, machine.joins_workers, loop.program.constants)
 
 
-def _words(array: Any, real: np.dtype) -> jax.Array:
-    """Numbers of any type as integers as wide as ``real``, with floats as their bits."""
-    array, word = jnp.ravel(array), np.dtype(f"i{real.itemsize}")
-    if jnp.issubdtype(array.dtype, jnp.floating):
-        return lax.bitcast_convert_type(array.astype(real), word)
-    return array.astype(word)
+def _words(arrays: Sequence[Any], real: np.dtype) -> jax.Array:
+    """Numbers of any type, end to end, each as wide as ``real``. There is at least one."""
+    parts, word = [jnp.ravel(x) for x in arrays if np.size(x)], np.dtype(f"i{real.itemsize}")
+    parts = [x.astype(real if jnp.issubdtype(x.dtype, jnp.floating) else word) for x in parts]
+    if any(x.dtype == word for x in parts):
+        # Floats travel as integers, because an integer's bits might not survive as a float.
+        parts = [lax.bitcast_convert_type(x, word) for x in parts]
+    return jnp.concatenate(parts) if parts else jnp.zeros(1, real)

@@ -24,7 +24,7 @@ def offsets(values: Sequence[Value]) -> dict[Value, int]:
 
 
 class SampleProgram:
-    """Reads a chain's vector of words: the prepared parameters, ``constants`` and a spare.
+    """Reads a chain's vector of words: the prepared parameters, then ``constants``.
 
     ``results`` has the structure of what the staged model gives for one sample.
     """
@@ -56,7 +56,7 @@ class SampleProgram:
         tables = [value for value in used if value.constant is not None and value.shape]
         self._shared = flat.inputs[: len(shared)] + tables
         self.constants = [value.constant for value in tables]
-        self.words = sum(value.size for value in self._shared) + 1
+        self.words = max(sum(value.size for value in self._shared), 1)
 
     def write(
         self,
@@ -78,7 +78,7 @@ class SampleProgram:
                 memories[value] = Table(start + row * value.size, value.dtype)
             else:
                 memories[value] = Column(
-                    tile, start + row * (width * value.size), value.dtype, value.size
+                    tile, start + row * (width * value.size), value.dtype, width
                 )
         inputs = {value: Array.whole(memory, value.shape) for value, memory in memories.items()}
         return dict(zip(self._results, write_steps(simd, tile, self._results, inputs)))

@@ -34,6 +34,10 @@ class RowLoop(abc.ABC):
         """Take the rows from ``begin`` to ``end`` into a worker's state."""
 
     @abc.abstractmethod
+    def join(self, chain: Value, worker: Value) -> None:
+        """Add a worker's state to that of the first, which already holds those between."""
+
+    @abc.abstractmethod
     def _running_gradient(self, state: Pointer, moment: int) -> Pointer:
         """Where samples' derivatives are added up, times that power of their weights less one."""
 
@@ -47,13 +51,17 @@ class RowLoop(abc.ABC):
         """The first row of a worker's equal share, and that of the next."""
         return [(worker + next) * self.given.rows // self.given.workers for next in (0, 1)]
 
+    def _add_entries(self, target: Pointer, source: Pointer, count: int) -> None:
+        with self.simd.entries(count) as entry:
+            (target + entry).add((source + entry).load())
+
     def _registers(self, count: int, type: Type | None = None) -> list[Pointer]:
         return [self.out.variable(type or self._vector) for _ in range(count)]
 
     def _reals(self, address: Value) -> Pointer:
         return Pointer(address, Type(self.dtype))
 
-    def _state(self, chain: Value, worker: Value) -> Pointer:
+    def _state(self, chain: Value, worker: Value | int) -> Pointer:
         index = chain * self.given.workers + worker
         return self._reals(self.given.states) + index * self.state_size
 

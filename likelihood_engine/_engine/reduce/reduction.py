@@ -15,7 +15,7 @@ from ..layout.blocks import Block, BlockPlanner
 from ..layout.mesh import BY_ROW, CHAINS, DATA, EVERYWHERE, on_mesh
 from ..layout.placement import PlacedRows, each_sample
 from ..trace.staging import Prepared, StagedModel
-from .collectives import Reduced, among_all, each, share_of, sum_over_devices, whole_ends
+from .collectives import Reduced, all_of, among_all, each, share_of, sum_over_devices, whole_ends
 from .sums import FIRST, OPEN, Added, Pass, State
 
 Placed = tuple[PlacedRows, ...]
@@ -54,6 +54,7 @@ class Reducer:
     mesh: Mesh
     least_shared: int
     """The smallest batch to share out along the chains axis."""
+    threads: int
     planner: BlockPlanner
     groups: tuple[int, ...]
     """How many there are in each set. Each term of a plain sum counts as one."""
@@ -80,11 +81,16 @@ class Reducer:
                 for rows, groups, state, whole in zip(placed, self.groups, states, wholes)
             ]
 
+        def of_whole_events(mine: Flat, placed: Placed) -> list[Reduced]:
+            one = functools.partial(self._whole_events, kernel, plans, placed)
+            return in_turns(functools.partial(each, one), mine)
+
         def of_a_plain_sum(mine: Flat, placed: Placed) -> list[Reduced]:
             one = functools.partial(self._plain_sum, kernel, plans[0], placed[0])
             return [in_turns(functools.partial(each, one), mine)]
 
-        body = of_a_plain_sum if self.model.kind.is_plain_sum else of_events
+        body = of_events if self.shards > 1 else of_whole_events
+        body = of_a_plain_sum if self.model.kind.is_plain_sum else body
         return self.on_devices(body, params, placed, together)
 
     def together(self, kernels: Sequence[Kernel], chains: int, placed: Placed) -> int:
@@ -176,6 +182,21 @@ class Reducer:
             columns = jnp.stack([terms, jnp.zeros_like(terms), jnp.ones_like(terms)])
             per_group = among_all(columns, lax.axis_index(DATA) * len(terms), self.groups[0])
         return Reduced(totals, jacobian, per_group)
+
+    def _whole_events(
+        self, kernel: Kernel, plans: Sequence[Pass], placed: Placed, params: Flat
+    ) -> list[Reduced]:
+        """With no exchange to wait for, each set has one gradient to carry back, and not three."""
+        moments = plans[0].moments
+        if moments:
+            prepared, pull_back = self.prepare_with_pull_back(params)
+        else:
+            prepared = self.model.prepare(params)
+        found = [all_of(kernel(plan, prepared, rows)) for plan, rows in zip(plans, placed)]
+        if not moments:
+            return [x._replace(jacobian=params.reals[None][:0]) for x in found]
+        pulled = each(pull_back, jnp.concatenate([x.jacobian for x in found]))
+        return [x._replace(jacobian=own) for x, own in zip(found, jnp.split(pulled, len(found)))]
 
     def _one_chain(
         self, kernel: Kernel, plans: Sequence[Pass], placed: Placed, params: Flat

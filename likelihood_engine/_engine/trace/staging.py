@@ -17,7 +17,7 @@ from .tracing import TracedModel
 
 _STORED_ELEMENTS = 48
 """The most numbers per sample that work on data alone may leave in memory."""
-_LONGEST_FOLDED = 8
+_LONGEST_FOLDED, _COST_OF_A_WEIGHT = 8, 25
 
 
 class Prepared(NamedTuple):
@@ -101,6 +101,16 @@ class StagedModel:
         """How many numbers the loop computes for one sample: a measure of its work and scratch."""
         computed = sum(op.elements for op in self._loop)
         return computed + sum(value.size for value in self.stored + self.direct)
+
+    @property
+    def sweep_cost(self) -> int:
+        """The same, with as many more as would take the time of the sample's exponential."""
+        return self.loop_elements + _COST_OF_A_WEIGHT
+
+    @property
+    def prepared_elements(self) -> int:
+        """How many numbers the work on parameters alone computes."""
+        return sum(op.elements for op in schedule(self.differentiable + self.fixed))
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
     def prepare(self, params: Flat, for_reverse_mode: bool = False) -> Prepared:

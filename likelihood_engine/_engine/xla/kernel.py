@@ -61,6 +61,7 @@ def _log_weights(plan: Pass, prepared: Prepared, block: list[jax.Array]) -> tupl
     """``(rows, width)``, and each sample's derivatives if the pass needs them."""
     shape, model = (plan.block_rows, plan.width), plan.model
     count = plan.block_rows * plan.width
+    block = [jnp.moveaxis(x, -1, 1) for x in block]
     samples = [jnp.broadcast_to(x, shape + x.shape[2:]).reshape(count, *x.shape[2:]) for x in block]
     function = model.log_weight_and_gradients if plan.moments else model.log_weight
     results: Any = jax.vmap(function, (None, 0), axis_size=count)(prepared, samples)
