@@ -31,7 +31,7 @@ from .layout.packing import Packing, best_width
 from .layout.placement import place, place_groups, row_bytes, sample_bytes
 from .probe import disagreement
 from .reduce.reduction import Placed, Reducer
-from .reduce.sums import Job
+from .reduce.sums import MOST_WAITING, Job
 from .trace.staging import StagedModel, stage
 from .trace.tracing import TracedModel
 
@@ -117,31 +117,24 @@ class Plan:
         self.work = sum(int(x.sum()) * model.loop_elements for x, model in zip(counts, models))
         self.columns = [list(model.columns) for model in models]
         """For each task, the names of those that its model uses."""
-        jobs = list(map(_job, tasks, models))
-        shared = len(set(models)) == 1 and not jobs[0].with_factors
-        self._parts = [slice(None)] if shared else [slice(i, i + 1) for i in range(len(tasks))]
-
-        def loops_on(shards: int) -> list[Loop]:
-            loops = []
-            for part in self._parts:
-                width = best_width(counts[part], shards, not on_cpu)
-                loops += [like or Loop(models[part][0], width, max(jobs[part]))] * len(jobs[part])
-            return loops
-
         if layout is None and kernel != "portable":
             threaded = threaded_layout(self.work, sum(x.prepared_elements for x in set(models)))
-            if threaded and all(fits_a_cpu(*loop, threaded.threads) for loop in loops_on(1)):
+            if threaded and all(
+                fits_a_cpu(*loop, threaded.threads)
+                for _, loop in _parts(tasks, models, threaded, like)
+            ):
                 layout = threaded
         self.layout = layout or default_layout(self.work)
         self.mesh = self.layout.mesh
-        self.loops = loops_on(self.mesh.shape[DATA])
+        self._parts = _parts(tasks, models, self.layout, like)
+        self.loops = [loop for part, loop in self._parts for _ in tasks[part]]
         """For each task."""
 
     def build(self, budget: float | None, example: Flat) -> tuple[Engine, Placed, Placement]:
         parts, placed, packings = [], list[Placed](), list[Packing]()
         columns, size = list[jax.Array](), 0
-        for part in self._parts:
-            (model, width, job), tasks = self.loops[part][0], self.tasks[part]
+        for part, (model, width, job) in self._parts:
+            tasks = self.tasks[part]
             own = [Packing(x.groups.source.counts, self.mesh.shape[DATA], width) for x in tasks]
             with _PLACING:
                 rows, held = place([task.groups for task in tasks], own, model, self.mesh)
@@ -154,13 +147,49 @@ class Plan:
             sizes = tuple(
                 int(x.counts[0]) if model.kind.is_plain_sum else len(x.counts) for x in own
             )
-            reducer = Reducer(model, *self.layout, planner, sizes, tuple(x.reach for x in own))
+            reducer = Reducer(model, *self.layout[:3], planner, sizes, tuple(x.reach for x in own))
             probe = functools.partial(disagreement, reducer, rows[0], example)
             parts.append(Part(reducer, choose_kernels(reducer, job, self.kernel, probe), job))
             kept = row_bytes(model, list({*model.stored, *model.columns.values()}), width)
             size += kept * sum(packing.rows for packing in own)
             placed, packings, columns = [*placed, rows], packings + own, columns + held
         return Engine(tuple(parts)), sum(placed, ()), Placement(packings, self.mesh, size, columns)
+
+
+def _parts(
+    tasks: Sequence[Task], models: Sequence[StagedModel], layout: Layout, like: Loop | None
+) -> list[tuple[slice, Loop]]:
+    """Which of the tasks share a loop, and that loop."""
+    counts, jobs = [x.groups.source.counts for x in tasks], list(map(_job, tasks, models))
+    on_cpu, shards = layout.mesh.devices.flat[0].platform == "cpu", layout.mesh.shape[DATA]
+    width = like.width if like else best_width(counts[:1], shards, not on_cpu)
+    can_wait = layout.is_threaded and _can_wait(tasks[0], models[0], width)
+    if like:
+        is_safe = can_wait or not like.job.whole_events
+        return [(slice(None), like if is_safe else like._replace(job=jobs[0]))]
+    can_wait = can_wait and _gains_by_waiting(tasks[0], models[0])
+    if can_wait:
+        jobs[0] = Job(1, whole_events=True)
+    shared = len(set(models)) == 1 and not (jobs[0].with_factors or can_wait)
+    return [
+        (part, Loop(models[part][0], best_width(counts[part], shards, not on_cpu), max(jobs[part])))
+        for part in ([slice(None)] if shared else [slice(i, i + 1) for i in range(len(tasks))])
+    ]
+
+
+def _can_wait(task: Task, model: StagedModel, width: int) -> bool:
+    """Whether the gradient may come from a list of each event's lookups."""
+    is_plain = not (task.with_variance or task.finished_with is not None or model.kind.is_plain_sum)
+    slots = -(-int(task.groups.source.counts.max()) // width) * width
+    return is_plain and slots * model.lookups <= MOST_WAITING
+
+
+def _gains_by_waiting(task: Task, model: StagedModel) -> bool:
+    """Whether that list is shorter than the gradient, which is nearly all of looked-up tables."""
+    others = [*model.direct, *(use.table for use in model.table_uses if not use.is_lookup)]
+    listed = task.groups.source.counts.mean() * model.lookups
+    is_long = model.gradient_size > max(listed, _SMALL_GRADIENT)
+    return is_long and sum(value.size for value in others) <= _SMALL_GRADIENT
 
 
 def _job(task: Task, model: StagedModel) -> Job:

@@ -127,7 +127,7 @@ class Core:
         with jax.set_mesh(None):
             task = Task(host.plan.tasks[which].model, catalogue.groups[0])
             like = None if loop_of is None else host.plan.loops[which]
-            plan = Plan([task], self.mesh, host.plan.kernel, like)
+            plan = Plan([task], host.plan.layout if like else self.mesh, host.plan.kernel, like)
             frozen = [host.models[which]], self.structure, host.example
             return build_core(*frozen, catalogue, Formula(len(events)), plan, None)
 

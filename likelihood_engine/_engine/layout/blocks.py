@@ -7,6 +7,8 @@ from typing import NamedTuple
 from ..._messages import byte_size
 
 _CPU_BLOCK_BYTES = 4 * 2**20
+_CPU_TURN_BYTES = 2**25
+"""The C library maps more than this afresh in every call, and each page then costs a fault."""
 _CPU_BLOCK_SAMPLES = 2**20
 _CPU_CHAINS_TOGETHER = 8
 _ACCELERATOR_BLOCK_SAMPLES = 2**24
@@ -56,6 +58,11 @@ class BlockPlanner:
 
     def scratch(self, block: Block) -> int:
         return block.chains * (self.chain_bytes + block.rows * self.row_bytes)
+
+    def in_one_turn(self, chains: int, prepared_bytes: int) -> int:
+        """The most chains to take at once, if each needs that much for its work on parameters."""
+        fitting = _CPU_TURN_BYTES // (self.chain_bytes + prepared_bytes + 1)
+        return _even_part(chains, fitting) if self.on_cpu else chains
 
     def plan_workers(self, chains: int, rows: int, state_bytes: int, at_once: int) -> Block:
         """For the compiled loop: the chains of one launch, and the most rows of one worker."""

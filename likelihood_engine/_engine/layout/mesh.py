@@ -30,6 +30,8 @@ class Layout(NamedTuple):
     """The smallest batch to share out. With fewer chains each device takes all, and none waits."""
     threads: int = 1
     """How many the compiled loop may use on each device."""
+    is_threaded: bool = False
+    """Whether it is a ``threaded_layout``, which is chosen only for models that compile."""
 
 
 def usable_cores() -> int:
@@ -92,7 +94,7 @@ def threaded_layout(work: int, prepared: int) -> Layout | None:
     is_light = work < _WORTH_A_MESH_OF_CORES + _COST_OF_A_PREPARED_NUMBER * prepared
     if len(devices) > 1 and not is_light:
         return None
-    return Layout(Mesh(devices[:1].reshape(1, 1), (DATA, CHAINS)), 1, usable_cores())
+    return Layout(Mesh(devices[:1].reshape(1, 1), (DATA, CHAINS)), 1, usable_cores(), True)
 
 
 def adopt_mesh(mesh: Mesh) -> Mesh:

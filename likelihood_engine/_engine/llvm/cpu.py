@@ -36,7 +36,7 @@ class Cpu:
         return -(-cost // (loop.width * loop.model.sweep_cost))
 
     def write(self, loop: RowLoop) -> str:
-        out, step = loop.out, max(1, _SHARED_SAMPLES // loop.width)
+        out, step = loop.out, max(1, _SHARED_SAMPLES // loop.width) if loop.may_pause else 2**31
         task = [Value(out, Type(I64), name) for name in ("%worker", "%first_chain", "%end_chain")]
         worker, first_chain, end_chain = task
         with out.loop(end_chain, start=first_chain) as chain:

@@ -8,7 +8,7 @@ import jax
 
 from ..reduce.sums import CLOSED, FIRST, GROUPS, MOST_ABOVE_SHIFT, OPEN, Sums
 from ..trace.staging import StagedModel
-from .accumulator import Accumulator, close, continued
+from .accumulator import Accumulator, Closing, close, continued
 from .gradients import times
 from .ir import I64, Pointer, Type, Value, select
 from .row_loop import RowLoop
@@ -23,11 +23,13 @@ _HEADROOM = MOST_ABOVE_SHIFT - 1
 class EventLoop(RowLoop):
     """The lanes' sums join the open event's when the event ends or the loop pauses."""
 
+    groups = len(GROUPS)
+
     def __init__(self, model: StagedModel, width: int, moments: int, simd: Simd) -> None:
         super().__init__(model, width, moments, simd)
         self._is_weighted = model.kind.is_weighted
         self._scalars = Accumulator.size(self._is_weighted)
-        self.state_size = self._scalars + len(GROUPS) * moments * model.gradient_size
+        self.state_size = self._scalars + self.groups * moments * model.gradient_size
         # In the order of the fields of Sums, after its shift.
         self._weights = self._registers(2 + self._is_weighted)
         self._accumulator = Accumulator.of(self._registers(self._scalars, Type(self.dtype)))
@@ -82,6 +84,11 @@ class EventLoop(RowLoop):
     def _continue(self, part: Sums, state: Pointer, theirs: Pointer, group: int) -> None:
         sums, scales = call(continued, jax.tree.map(Pointer.load, self._accumulator.open), part)
         jax.tree.map(Pointer.store, self._accumulator.open, sums)
+        self._continue_gradients(scales, state, theirs, group)
+
+    def _continue_gradients(
+        self, scales: list[Value], state: Pointer, theirs: Pointer, group: int
+    ) -> None:
         for moment in range(self.moments):
             old, new = (x * x if moment else x for x in scales)
             with self.simd.entries(self.model.gradient_size) as entry:
@@ -138,11 +145,15 @@ class EventLoop(RowLoop):
     def _rescale(self, power: int, factor: Value, state: Pointer) -> None:
         for variable in (self._weights[power], self._open[power]):
             variable.store(factor * variable.load())
-        if self._gradients and power < self.moments:
-            self._gradients.rescale(power, factor)
-            with self.simd.entries(self.model.gradient_size) as entry:
-                place = self._gradient(state, OPEN, power) + entry
-                place.store(times(factor, place.load()))
+        if power < self.moments:
+            self._rescale_gradient(power, factor, state)
+
+    def _rescale_gradient(self, moment: int, factor: Value, state: Pointer) -> None:
+        assert self._gradients
+        self._gradients.rescale(moment, factor)
+        with self.simd.entries(self.model.gradient_size) as entry:
+            place = self._gradient(state, OPEN, moment) + entry
+            place.store(times(factor, place.load()))
 
     def _flush_registers(self, state: Pointer) -> None:
         """Add up the lanes' sums, and move them to the open event's."""
@@ -162,11 +173,12 @@ class EventLoop(RowLoop):
             for place, number in zip(self._per_event(chain, row, len(column)), column):
                 place.store(number)
         if self.moments:
-            group = select(after.is_first, out.constant(FIRST, I64), CLOSED)
-            self._move_gradients(state, group, *after.factors)
+            self._move_gradients(state, after)
 
-    def _move_gradients(self, state: Pointer, group: Value, a: Value, b: Value, c: Value) -> None:
+    def _move_gradients(self, state: Pointer, closing: Closing) -> None:
         """Empty the open event's gradients into a group's. See ``Sums.gradient_factors``."""
+        group = select(closing.is_first, self.out.constant(FIRST, I64), CLOSED)
+        a, b, c = closing.factors
         with self.simd.entries(self.model.gradient_size) as entry:
             sources = [
                 self._gradient(state, OPEN, moment) + entry for moment in range(self.moments)

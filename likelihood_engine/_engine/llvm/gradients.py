@@ -2,7 +2,7 @@
 
 Each lane keeps its own sums, which join the worker's state in memory now and then: in registers
 for scalars and small arrays, and on the stack for large arrays and the matrices of products.
-The derivatives by a looked-up entry go to the state at once.
+The derivatives by a looked-up entry are handed on at once.
 """
 
 import collections
@@ -26,6 +26,8 @@ _SUMS_IN_A_STEP = 8
 Results = Mapping[graph.Value, Array]
 Targets = Callable[[int], Pointer]
 """For each moment, the gradient in the state."""
+Scatter = Callable[[Value, list[tuple[int, int, Value]]], None]
+"""Takes each lane's position, and terms that each have a moment and the entry at position zero."""
 
 
 def times(factor: Value, gradient: Value) -> Value:
@@ -81,22 +83,26 @@ class GradientSums:
     def rescale(self, moment: int, factor: Value) -> None:
         self._each_sum(moment, lambda place: place.store(times(factor, place.load())))
 
-    def flush(self, targets: Targets) -> None:
+    def flush(self, targets: Targets, factor: Value | None = None) -> None:
         """Add up the lanes' sums, and add them to the state."""
         simd = self._simd
+
+        def total_of(sums: Pointer) -> Value:
+            return simd.total(sums.load()) if factor is None else factor * simd.total(sums.load())
+
         for moment, registers in enumerate(self._registers):
-            totals = [simd.total(register.load()) for register in registers]
+            totals = list(map(total_of, registers))
             with simd.once():
                 for entries, total in zip(self._small.values(), totals):
                     for entry in entries:
                         (targets(moment) + entry).add(total)
             if len(self._entries):
                 with simd.out.loop(len(self._entries)) as index:
-                    total = simd.total((self._on_stack[moment] + index * simd.lanes).load())
+                    total = total_of(self._on_stack[moment] + index * simd.lanes)
                     with simd.once():
                         (targets(moment) + place_of(self._entries, index)).add(total)
 
-    def add(self, tile: Tile, results: Results, weights: Kept, targets: Targets) -> None:
+    def add(self, tile: Tile, results: Results, weights: Kept, scatter: Scatter) -> None:
         """``weights`` is zero past the row's end."""
         self._add_small(tile, results, weights)
         first = 0
@@ -109,7 +115,7 @@ class GradientSums:
         for use, at_use, partner in zip(self._uses, self._found.at_uses, self._found.partners):
             arrays = results[at_use], results[partner]
             if use.is_lookup:
-                self._add_lookup(tile, use, *arrays, weights, targets)
+                self._add_lookup(tile, use, *arrays, weights, scatter)
             else:
                 self._add_product(tile, use, *arrays, weights, first)
                 first += use.table.size
@@ -136,7 +142,7 @@ class GradientSums:
         gradient: Array,
         positions: Array,
         weights: Kept,
-        targets: Targets,
+        scatter: Scatter,
     ) -> None:
         if gradient.places.size > LARGEST_UNROLLED:
             raise Unsupported(f"a lookup of over {LARGEST_UNROLLED} numbers")
@@ -147,13 +153,13 @@ class GradientSums:
                 position = positions.element(index)
                 weight = select(position >= 0, weights.load(), 0)
                 additions = [
-                    (targets(moment) + (self._starts[use.table] + offset), term)
+                    (moment, self._starts[use.table] + offset, term)
                     for offset in use.offsets
                     for moment, term in enumerate(
                         self._terms(weight, gradient.element(next(remaining)))
                     )
                 ]
-                self._simd.add_at(select(position >= 0, position, 0).astype(I64), additions)
+                scatter(select(position >= 0, position, 0).astype(I64), additions)
 
     def _add_product(
         self, tile: Tile, use: TableUse, gradient: Array, partner: Array, weights: Kept, first: int

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 import re
 import threading
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ from .cuda import Cuda
 from .event_loop import EventLoop
 from .ir import Unsupported
 from .row_loop import RowLoop
+from .whole_event_loop import WholeEventLoop
 
 Machine = Cpu | Cuda
 
@@ -67,9 +69,9 @@ class CompiledKernel:
         states, per_event = self._launch(plan, prepared, rows, blank)
         scalars = Accumulator.size(plan.is_weighted)
         sums = Accumulator.of(jnp.unstack(states[:, :scalars], axis=1))
-        gradients = states[:, scalars:].reshape(
-            len(states), len(GROUPS), plan.moments, plan.model.gradient_size
-        )
+        shape = plan.moments, plan.model.gradient_size
+        groups = (self.state_size - scalars) // math.prod(shape) if all(shape) else len(GROUPS)
+        gradients = states[:, scalars:].reshape(len(states), groups, *shape)
         totals = jnp.stack([sums.log_z, sums.variance], axis=1)
         shares = State(totals, sums.first, sums.first_count, sums.open, gradients, per_event)
         return merge(plan, shares, rows)
@@ -115,7 +117,8 @@ def write_loop(
     model: StagedModel, width: int, job: Job, machine: Machine, dtype: np.dtype
 ) -> tuple[RowLoop, str]:
     """The loop and its text. Raises ``Unsupported`` for a model that it cannot take."""
-    kind = AddingLoop if job.with_factors or model.kind.is_plain_sum else EventLoop
+    kind: type[RowLoop] = AddingLoop if job.with_factors or model.kind.is_plain_sum else EventLoop
+    kind = WholeEventLoop if job.whole_events else kind
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         loop = kind(model, width, job.moments, machine.simd(width, dtype))
         text = machine.write(loop)

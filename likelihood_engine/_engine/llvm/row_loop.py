@@ -18,6 +18,8 @@ class RowLoop(abc.ABC):
 
     state_size: int
     """The numbers that a worker leaves for one chain."""
+    may_pause = True
+    """Whether a worker's rows may be taken in several calls of ``advance``."""
 
     def __init__(self, model: StagedModel, width: int, moments: int, simd: Simd) -> None:
         self.model, self.width, self.moments, self.simd = model, width, moments, simd
@@ -92,8 +94,14 @@ class RowLoop(abc.ABC):
         return weights
 
     def _add_gradients(self, tile: Tile, results: Results, weights: Kept, state: Pointer) -> None:
+        def scatter(positions: Value, additions: list[tuple[int, int, Value]]) -> None:
+            tables = [
+                self._running_gradient(state, moment) + start for moment, start, _ in additions
+            ]
+            self.simd.add_at(positions, [(x, own[2]) for x, own in zip(tables, additions)])
+
         if self._gradients:
-            self._gradients.add(tile, results, weights, lambda x: self._running_gradient(state, x))
+            self._gradients.add(tile, results, weights, scatter)
 
     def _clear_gradients(self) -> None:
         if self._gradients:

@@ -91,8 +91,9 @@ def share_of(rows: PlacedRows, groups: int, state: State, whole: Sums) -> Reduce
 def all_of(state: State) -> Reduced:
     """One chain's results on a device that has all rows, and so leaves no event open."""
     ended = state.first.terms(state.first_count)
-    factors = jnp.where(state.first.first == 0, 0, state.first.gradient_factors())
-    gradients = state.gradients[CLOSED] + combine(factors, state.gradients[FIRST])
+    gradients = state.gradients[CLOSED]
+    if len(state.gradients) > 1:
+        gradients += combine(state.first.gradient_factors(), state.gradients[FIRST])
     *sums, counts = state.per_event
     per_group = jnp.concatenate([ended[:, None], Sums(*sums).terms(counts)[:, 1:]], axis=1)
     return Reduced(state.totals + ended[:2], gradients, per_group[:, : len(counts)])

@@ -96,6 +96,9 @@ class Reducer:
     def together(self, kernels: Sequence[Kernel], chains: int, placed: Placed) -> int:
         """How many chains a device can take at once, within the memory budget."""
         own, counts = -(-chains // self.slices(chains)), [len(x.ending) for x in placed]
+        own = self.planner.in_one_turn(
+            own, self.model.prepared_elements * placed[0].ending.dtype.itemsize
+        )
         return min(
             k.plan(self.planner, own, n // self.shards).chains for k in kernels for n in counts
         )

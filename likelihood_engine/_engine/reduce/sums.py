@@ -14,6 +14,8 @@ CLOSED, FIRST, OPEN = GROUPS = range(3)
 """The events that are finished, the device's first, and the one that is still being summed."""
 MOST_ABOVE_SHIFT = 17.0
 """No log weight is this far above its event's shift, unless a second sweep rounds it anew."""
+MOST_WAITING = 2**16
+"""How many entries of tables an event may look up, if its gradient is to wait for its end."""
 EXACT = jax.lax.Precision.HIGHEST
 """By default a GPU rounds the operands of a float32 product to ten bits."""
 
@@ -82,7 +84,9 @@ class State(NamedTuple):
     """The first event's count once it has ended on this device, and zero until then."""
     open: Sums
     gradients: jax.Array
-    """``(groups, moments, n)``: derivatives of ``totals``, then ``G1, G2`` of the two events."""
+    """``(groups, moments, n)``: derivatives of ``totals``, then ``G1, G2`` of the two events.
+
+    A ``Job`` of ``whole_events`` leaves only the first group, which then covers every event."""
     per_event: jax.Array
     """Where they are wanted, each closed event's ``Sums`` and then its count, in a column.
 
@@ -112,6 +116,8 @@ class Job(NamedTuple):
     moments: int
     with_factors: bool = False
     """Whether it adds up one gradient, with factors that an earlier pass found for each event."""
+    whole_events: bool = False
+    """Whether a worker takes only whole events, whose lookups number at most ``MOST_WAITING``."""
 
 
 class Added(NamedTuple):

@@ -93,6 +93,11 @@ class StagedModel:
         return sum(value.size for value in self.differentiable)
 
     @property
+    def lookups(self) -> int:
+        """How many of those numbers one sample looks up."""
+        return sum(x.partner.size * len(x.offsets) for x in self.table_uses if x.is_lookup)
+
+    @property
     def loop_length(self) -> int:
         return len(self._loop)
 
@@ -107,7 +112,7 @@ class StagedModel:
         """The same, with as many more as would take the time of the sample's exponential."""
         return self.loop_elements + _COST_OF_A_WEIGHT
 
-    @property
+    @functools.cached_property
     def prepared_elements(self) -> int:
         """How many numbers the work on parameters alone computes."""
         return sum(op.elements for op in schedule(self.differentiable + self.fixed))

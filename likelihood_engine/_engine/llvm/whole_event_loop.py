@@ -1,0 +1,84 @@
+"""The event loop for a large table, on a CPU device that has every event whole.
+
+Keeping the open event's gradient apart would cost a pass over the table for each event. Here the
+derivatives by looked-up entries wait in a list instead. When the event ends its factor is known,
+and they go straight into the gradient of all events.
+"""
+
+import jax
+
+from ..reduce.sums import MOST_WAITING, Sums
+from ..trace.staging import StagedModel
+from .accumulator import Closing
+from .arrays import Kept
+from .event_loop import EventLoop
+from .gradients import GradientSums, Results, times
+from .ir import I32, I64, Pointer, Type, Value, select
+from .simd import Simd, Tile
+from .translate import call
+
+
+class WholeEventLoop(EventLoop):
+    """Its state has only the ``CLOSED`` gradient, which includes that of the first event."""
+
+    groups, may_pause = 1, False
+    _gradients: GradientSums
+
+    def __init__(self, model: StagedModel, width: int, moments: int, simd: Simd) -> None:
+        super().__init__(model, width, moments, simd)
+        self._waiting = self.out.variable(Type(I64))
+        self._places = self.out.variable(Type(I32), MOST_WAITING)
+        self._terms = self.out.variable(Type(self.dtype), MOST_WAITING)
+
+    def rows_of(self, worker: Value) -> list[Value]:
+        """Each end of the equal share moves on to the start of an event."""
+        ends, row = [], self.out.variable(Type(I64))
+
+        def is_within_an_event() -> Value:
+            is_inner = (row.load() > 0) & (row.load() < self.given.rows)
+            before = select(is_inner, row.load() - 1, 0)
+            return is_inner & (self._reals(self.given.ending) + before).load().eq(0)
+
+        for end in super().rows_of(worker):
+            row.store(end)
+            with self.out.while_(is_within_an_event):
+                row.add(self.out.constant(1, I64))
+            ends.append(row.load())
+        return ends
+
+    def _clear_gradients(self) -> None:
+        super()._clear_gradients()
+        self._waiting.store(0)
+
+    def _add_gradients(self, tile: Tile, results: Results, weights: Kept, state: Pointer) -> None:
+        def keep(positions: Value, additions: list[tuple[int, int, Value]]) -> None:
+            for _, start, term in additions:
+                count = self._waiting.load()
+                (self._places + count).to(I32, tile.lanes).store(positions.astype(I32) + start)
+                (self._terms + count).to(self.dtype, tile.lanes).store(term)
+                self._waiting.store(count + tile.lanes)
+
+        self._gradients.add(tile, results, weights, keep)
+
+    def _rescale_gradient(self, moment: int, factor: Value, state: Pointer) -> None:
+        self._gradients.rescale(moment, factor)
+        with self.out.loop(self._waiting.load()) as index:
+            (self._terms + index).store(times(factor, (self._terms + index).load()))
+
+    def _flush_gradients(self, state: Pointer) -> None:
+        """The loop never pauses within an event, so the open one's sums are complete."""
+        inverse = call(_inverse, jax.tree.map(Pointer.load, self._accumulator.open))
+        gradient = self._gradient(state, 0, 0)
+        self._gradients.flush(lambda _: gradient, inverse)
+        with self.out.loop(self._waiting.load()) as index:
+            (gradient + (self._places + index).load()).add(inverse * (self._terms + index).load())
+
+    def _move_gradients(self, state: Pointer, closing: Closing) -> None:
+        """They are in their place already."""
+
+    def _continue_gradients(self, *_: object) -> None:
+        """No event is in two workers' shares."""
+
+
+def _inverse(sums: Sums) -> jax.Array:
+    return sums.inverse
