@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from .layout.mesh import (
     all_devices,
     default_layout,
     free_memory,
+    is_free,
     threaded_layout,
 )
 from .layout.packing import Packing, best_width
@@ -59,6 +60,7 @@ class Placement(NamedTuple):
 
     packings: list[Packing]
     mesh: Mesh
+    threads: int
     bytes_on_a_device: int
     columns: list[jax.Array]
     """Kept on the devices for as long as this is, so that another model can share them."""
@@ -74,9 +76,10 @@ class Placement(NamedTuple):
         rows = sum(packing.rows for packing in self.packings)
         samples = f"{held.min():,}" + (f" to {held.max():,}" if held.max() > held.min() else "")
         hosts = len({device.process_index for device in mesh.devices.flat})
+        threads = f", with up to {self.threads} threads" if self.threads > 1 else ""
         return [
             f"devices: {mesh.size} {mesh.devices.flat[0].platform} in {hosts} process(es), as "
-            f"{mesh.shape[CHAINS]} for chains x {mesh.shape[DATA]} for data",
+            f"{mesh.shape[CHAINS]} for chains x {mesh.shape[DATA]} for data{threads}",
             f"on each: {samples} samples, {byte_size(self.bytes_on_a_device)}, "
             f"in {rows:,} rows of {' and '.join(widths)}",
             f"padding: {1 - held.mean() / sum(x.slots for x in self.packings):.1%}",
@@ -130,6 +133,12 @@ class Plan:
         self.loops = [loop for part, loop in self._parts for _ in tasks[part]]
         """For each task."""
 
+    def beside_the_samples(self, numbers: Any) -> Any:
+        """Some small arrays, on every device that has samples."""
+        if is_free(self.mesh):
+            return jax.device_put(numbers)
+        return _distributed.replicate(numbers, self.mesh)
+
     def build(self, budget: float | None, example: Flat) -> tuple[Engine, Placed, Placement]:
         parts, placed, packings = [], list[Placed](), list[Packing]()
         columns, size = list[jax.Array](), 0
@@ -153,7 +162,11 @@ class Plan:
             kept = row_bytes(model, list({*model.stored, *model.columns.values()}), width)
             size += kept * sum(packing.rows for packing in own)
             placed, packings, columns = [*placed, rows], packings + own, columns + held
-        return Engine(tuple(parts)), sum(placed, ()), Placement(packings, self.mesh, size, columns)
+        return (
+            Engine(tuple(parts)),
+            sum(placed, ()),
+            Placement(packings, self.mesh, self.layout.threads, size, columns),
+        )
 
 
 def _parts(

@@ -171,7 +171,7 @@ def build_core(
     host = Host(catalogue, models, example, plan, budget, placement)
     dtype, found = np.dtype(jnp.result_type(float)), catalogue.injections
     log_time = np.array(math.log(found.time), dtype) if found and formula.poisson else None
-    log_time, serial = _distributed.replicate((log_time, np.int32(host.serial)), plan.mesh)
+    log_time, serial = plan.beside_the_samples((log_time, np.int32(host.serial)))
     program = Program(structure, engine, formula, dtype, catalogue.has_rows)
     return Core(Inputs(placed, log_time), serial, program, host.label)
 

@@ -112,7 +112,26 @@ def adopt_mesh(mesh: Mesh) -> Mesh:
     return Mesh(devices.reshape(len(devices), -1), (CHAINS, DATA))
 
 
+def is_free(mesh: Mesh) -> bool:
+    """Whether it is the default CPU device alone. Samples there are not tied to the device.
+
+    JAX then copies them to wherever a caller's program runs, so that a likelihood which needs only
+    one device can still be used within a mesh of the caller's.
+    """
+    alone = mesh.size == 1 and jax.process_count() == 1
+    return alone and mesh.devices.flat[0] == jax.devices()[0] and jax.default_backend() == "cpu"
+
+
+def own_shard(shards: int) -> Any:
+    """This device's place along the data axis, inside ``on_mesh``."""
+    return jax.lax.axis_index(DATA) if shards > 1 else 0
+
+
 def on_mesh(function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> Any:
+    return function if is_free(mesh) else on_each_device(function, mesh, inputs, outputs)
+
+
+def on_each_device(function: Callable[..., Any], mesh: Any, inputs: Any, outputs: Any) -> Any:
     """``shard_map``. JAX 0.11 crashes on an empty argument, so one gets in with a stand-in."""
 
     def stand_in(x: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ from ..._data.params import default_dtype
 from ..._messages import byte_size
 from ..trace.graph import Value
 from ..trace.staging import StagedModel
-from .mesh import BY_ROW, DATA, free_memory, on_mesh
+from .mesh import BY_ROW, DATA, free_memory, is_free, on_mesh
 from .packing import Packing
 
 _DERIVED_TOGETHER = 2**14
@@ -134,6 +134,8 @@ def _require_room(per_device: int, mesh: Mesh) -> None:
 
 def _distribute(build: Callable[[int], list[np.ndarray]], mesh: Mesh) -> list[jax.Array]:
     """Sharded arrays from this process's shards, only one of which is on the host at a time."""
+    if is_free(mesh):
+        return jax.block_until_ready(jax.device_put(build(0)))
     buffers: dict[int, list[jax.Array]] = {}
     for shard, replicas in enumerate(np.moveaxis(mesh.devices, mesh.axis_names.index(DATA), 0)):
         local = [device for device in replicas if device.process_index == jax.process_index()]

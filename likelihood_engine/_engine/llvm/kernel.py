@@ -19,6 +19,7 @@ from ..layout.placement import PlacedRows
 from ..reduce.stream import merge
 from ..reduce.sums import GROUPS, Added, Job, Pass, State
 from ..trace.staging import Prepared, StagedModel
+from ..trace.table_uses import LARGEST_SMALL
 from .accumulator import Accumulator
 from .adding_loop import SCALARS, AddingLoop
 from .cpu import Cpu
@@ -119,8 +120,10 @@ def write_loop(
     """The loop and its text. Raises ``Unsupported`` for a model that it cannot take."""
     kind: type[RowLoop] = AddingLoop if job.with_factors or model.kind.is_plain_sum else EventLoop
     kind = WholeEventLoop if job.whole_events else kind
+    # Sums of gradients, and products of large arrays, keep their running totals in registers.
+    spare_registers = not job.moments and model.largest_array <= LARGEST_SMALL
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        loop = kind(model, width, job.moments, machine.simd(width, dtype))
+        loop = kind(model, width, job.moments, machine.simd(width, dtype, spare_registers))
         text = machine.write(loop)
     if loop.out.stack_bytes > loop.simd.most_scratch:
         raise Unsupported("arrays for each sample that are too large to stay in the cache")

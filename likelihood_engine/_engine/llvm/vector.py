@@ -15,7 +15,7 @@ import numpy as np
 from .ir import Function, Pointer, Type, Value, minimum
 
 _TILE_BYTES = 256
-_STEP_COST = 60
+_STEP_COST, _PAIRED_STEP_COST = 60, 40
 
 
 @functools.cache
@@ -23,10 +23,6 @@ def _register_bytes() -> int:
     import llvmlite.binding as llvm
 
     return 64 if llvm.get_host_cpu_features().get("avx512f") else 32
-
-
-def _tile_vectors() -> int:
-    return _TILE_BYTES // _register_bytes()
 
 
 class _Tile:
@@ -48,11 +44,13 @@ class _Tile:
 class Vector:
     most_scratch = 3 * 2**19
 
-    def __init__(self, width: int, dtype: np.dtype) -> None:
+    def __init__(self, width: int, dtype: np.dtype, spare_registers: bool = False) -> None:
+        """With ``spare_registers`` a value takes two narrow ones, whose work then overlaps."""
         self.out, self.dtype = Function(), dtype
-        self.lanes = math.gcd(width, _register_bytes() // dtype.itemsize)
-        self.span = min(_tile_vectors() * self.lanes, width)
-        self.step_cost: float = _STEP_COST
+        is_paired = spare_registers and _register_bytes() == 32
+        self.lanes = math.gcd(width, (1 + is_paired) * _register_bytes() // dtype.itemsize)
+        self.span = min(_TILE_BYTES // _register_bytes() * self.lanes, width)
+        self.step_cost: float = _PAIRED_STEP_COST if is_paired else _STEP_COST
 
     @contextlib.contextmanager
     def tiles(self, width: int) -> Iterator[_Tile]:

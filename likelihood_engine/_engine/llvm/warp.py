@@ -63,7 +63,7 @@ class Warp:
     most_scratch = 2**14
     """Every thread has its own. Beyond this, XLA's matrix products are the better use of a card."""
 
-    def __init__(self, width: int, dtype: np.dtype) -> None:
+    def __init__(self, width: int, dtype: np.dtype, spare_registers: bool = False) -> None:
         self.out, self.dtype = Function(), dtype
         self._lane = _register(self.out, "laneid")
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._data.params import Flat
-from ..layout.mesh import DATA
+from ..layout.mesh import DATA, own_shard
 from ..layout.placement import PlacedRows
 from .collectives import among_all, each, whole_ends, whole_events
 from .reduction import Kernel, Placed, Reducer, in_turns
@@ -149,7 +149,7 @@ def _gradient(
     by_terms = pull_back(by_added)[2]
     own = pull_back(jnp.where(events.ends_here[None], by_added, 0))[:2]
     by_reals, by_extras = (
-        jnp.where(lax.axis_index(DATA) == 0, x, 0) + jnp.where(events.ends_here.any(), y, 0)
+        jnp.where(own_shard(reducer.shards) == 0, x, 0) + jnp.where(events.ends_here.any(), y, 0)
         for x, y in zip(direct, own)
     )
     prepared, to_reals = reducer.prepare_with_pull_back(params)

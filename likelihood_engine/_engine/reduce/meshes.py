@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from ..._data.params import Flat
 from ..._messages import byte_size
-from ..layout.mesh import EVERYWHERE
+from ..layout.mesh import EVERYWHERE, is_free, on_each_device
 
 _LARGE_CONSTANT_BYTES = 2**24
 
@@ -23,6 +23,8 @@ def on_own_mesh(method: Callable[..., Any]) -> Callable[..., Any]:
     )
 
     def call(owner: Any, params: Flat, data: Any, **options: Any) -> Any:
+        if is_free(owner.mesh):
+            return _where_the_caller_is(functools.partial(cached, owner, **options), params, data)
         outer = jax.sharding.get_abstract_mesh()
         if outer.explicit_axes:
             params = jax.sharding.reshard(params, EVERYWHERE)
@@ -35,6 +37,17 @@ def on_own_mesh(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _where_the_caller_is(function: Callable[..., Any], params: Flat, data: Any) -> Any:
+    """Within a mesh of the caller's, each of its devices does all of the work."""
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = jax.typeof(params.reals).sharding.mesh if mesh.empty else mesh
+    if mesh.empty or mesh.manual_axes or (mesh.size == 1 and not mesh.explicit_axes):
+        return function(params, data)
+    with jax.sharding.use_abstract_mesh(mesh):
+        given = jax.sharding.reshard((params, data), EVERYWHERE)
+        return on_each_device(function, mesh, EVERYWHERE, EVERYWHERE)(*given)
+
+
 def enter(function: Callable[..., Any], owner: Any, params: Flat, data: Any) -> Any:
     """``function(owner, params, data)`` as one compiled program, with ``params`` on its mesh."""
     # Under jit, scan or while_loop even an operation on constants gives a tracer.
@@ -43,7 +56,8 @@ def enter(function: Callable[..., Any], owner: Any, params: Flat, data: Any) -> 
         _warn_if_baked_in(sum(array.nbytes for array in arrays))
     theirs = jax.typeof(params.reals).sharding.mesh
     elsewhere = not theirs.empty and theirs != owner.mesh.abstract_mesh
-    if (elsewhere or not under_jit) and jax.sharding.get_abstract_mesh().empty:
+    may_move = jax.sharding.get_abstract_mesh().empty and not is_free(owner.mesh)
+    if (elsewhere or not under_jit) and may_move:
         params = _onto(owner.mesh, params)
     # Under a caller's jit, one of ours would trace the value's path even for a gradient.
     return (function if under_jit else _compiled(function))(owner, params, data)

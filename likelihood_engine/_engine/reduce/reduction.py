@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from ..._data.params import Flat
 from ..layout.blocks import Block, BlockPlanner
-from ..layout.mesh import BY_ROW, CHAINS, DATA, EVERYWHERE, on_mesh
+from ..layout.mesh import BY_ROW, CHAINS, DATA, EVERYWHERE, on_mesh, own_shard
 from ..layout.placement import PlacedRows, each_sample
 from ..trace.staging import Prepared, StagedModel
 from .collectives import Reduced, all_of, among_all, each, share_of, sum_over_devices, whole_ends
@@ -183,7 +183,7 @@ class Reducer:
             terms = self._weigh_slots(prepared, rows).ravel()
             terms = jnp.where(terms == jnp.inf, jnp.nan, terms)
             columns = jnp.stack([terms, jnp.zeros_like(terms), jnp.ones_like(terms)])
-            per_group = among_all(columns, lax.axis_index(DATA) * len(terms), self.groups[0])
+            per_group = among_all(columns, own_shard(self.shards) * len(terms), self.groups[0])
         return Reduced(totals, jacobian, per_group)
 
     def _whole_events(

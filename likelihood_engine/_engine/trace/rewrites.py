@@ -12,6 +12,7 @@ import numpy as np
 from jax.scipy import special
 
 from . import forms
+from .broadcasts import without_repeats
 from .control_flow import opened
 from .function import SEARCH
 from .graph import Depends, Graph, Op, Value, depends_of, schedule
@@ -37,7 +38,8 @@ def rewrite(graph: Graph, output: Value, on_cpu: bool, cheapen: bool) -> tuple[V
 
     With ``cheapen`` it also has less work that depends on both parameters and data.
     """
-    (output,) = opened(graph, [output]) if cheapen else [output]
+    if cheapen:
+        output = without_repeats(graph, opened(graph, [output])[0])
     ops = schedule([output])
     log_sums = {op for op in ops if _computes(op, jnp.logaddexp)}
     need = needs(output, log_sums)

@@ -108,6 +108,11 @@ class StagedModel:
         return computed + sum(value.size for value in self.stored + self.direct)
 
     @property
+    def largest_array(self) -> int:
+        """The size of the largest that the loop computes for one sample."""
+        return max((value.size for op in self._loop for value in op.outputs), default=1)
+
+    @property
     def sweep_cost(self) -> int:
         """The same, with as many more as would take the time of the sample's exponential."""
         return self.loop_elements + _COST_OF_A_WEIGHT

@@ -191,7 +191,7 @@ def of_engine(model, table, points, kernel, devices, is_never_nan):
 
     example = {name: x[0] for name, x in points.items()} | {"n": 77, "only": 0}
     mesh = jax.sharding.Mesh(jax.devices()[:devices], "data")
-    no_loop = mock.patch("likelihood_engine._engine.kernels.machine_for", lambda _: None)
+    no_loop = mock.patch("likelihood_engine._engine.kernels.machine_for", lambda *_: None)
     with no_loop if kernel == "fallback" else contextlib.nullcontext():
         events = le.Events([table], log_ref_prior=0.0)
         options = {"mesh": mesh, "kernel": kernel.replace("fallback", "auto")}

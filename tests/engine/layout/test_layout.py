@@ -120,7 +120,7 @@ def test_default_meshes():
 def test_both_axes_work_inside_the_users_own_mesh(given):
     own = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("samples", "chains"))
     tables = ragged([150_000, 70_001])
-    built = likelihood(tables, mesh=own if given else None)
+    built = likelihood(tables, mesh=own if given else None, kernel="auto" if given else "portable")
     assert "4 for chains x 2 for data" in repr(built)
     with jax.set_mesh(own):
         values = jax.jit(lambda whole, x: jax.vmap(whole)(x))(built, le.stack([PARAMS] * 5))
@@ -130,7 +130,7 @@ def test_both_axes_work_inside_the_users_own_mesh(given):
 @pytest.mark.cpu_only
 def test_a_small_call_makes_no_exchange():
     tables = ragged([500] * 20)
-    built, exchanges = likelihood(tables), []
+    built, exchanges = likelihood(tables, kernel="portable"), []
     for chains in (2, 64):
         program = lowered(built, chains).compile()
         exchanges.append(len(re.findall(COLLECTIVE, program.as_text())))

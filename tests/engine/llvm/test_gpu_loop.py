@@ -25,7 +25,7 @@ def card(monkeypatch):
     # Each test has a card of its own, and so must not be given another's loop.
     machine, write = cuda.Cuda(90, (serial := next(SERIALS),)), cuda.Cuda.write
     monkeypatch.setattr(cuda.Cuda, "write", lambda *x: f"{write(*x)}\n; card {serial}")
-    monkeypatch.setattr(kernels, "machine_for", lambda _: machine)
+    monkeypatch.setattr(kernels, "machine_for", lambda *_: machine)
     monkeypatch.setattr(plan, "best_width", lambda counts, shards, _: width(counts, shards, True))
     monkeypatch.setattr(cuda, "_driver", lambda: driver)
     monkeypatch.setattr(cuda.Cuda, "assembly", lambda _, text: driver.for_the_host(text))

@@ -55,6 +55,17 @@ def test_within_a_few_roundings_over_the_whole_range(name, dtype):
 
 
 @DTYPES
+def test_a_weight_is_as_good_as_its_logarithm_allows(dtype):
+    x = np.append(
+        np.random.default_rng(0).uniform(np.log(np.finfo(dtype).tiny), 17, 4000), 0
+    ).astype(dtype)
+    errors = compiled(special.weight_of, x) / np.exp(x.astype(np.longdouble)) - 1
+    assert (np.abs(errors) <= np.finfo(dtype).eps * (2 + np.abs(x) / 2)).all()
+    edges = compiled(special.weight_of, np.array([0, -800, -np.inf, np.nan], dtype))
+    np.testing.assert_array_equal(edges, [1, 0, 0, np.nan])
+
+
+@DTYPES
 @pytest.mark.parametrize("name", ["log", "log2", "log1p"])
 def test_logarithms_are_within_one_rounding(name, dtype):
     x = arguments(dtype)

@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -34,3 +35,23 @@ def test_derivatives_of_a_division():
     gradients = jax.vmap(jax.grad(forms.divide, (0, 1)))(x, y)
     np.testing.assert_allclose(gradients, [1 / y, -x / y**2], rtol=1e-14)
     np.testing.assert_allclose(jax.vmap(jax.hessian(forms.divide, 1))(x, y), 2 * x / y**3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_sum_of_logarithms_whose_product_would_overflow(dtype):
+    random, info = np.random.default_rng(0), np.finfo(dtype)
+    wide = np.exp(random.uniform(np.log(info.tiny) + 2, np.log(info.max) - 2, (2000, 5)))
+    edges = list(itertools.product([0, -1, 0.9, info.max, np.inf, -np.inf, np.nan], repeat=5))
+    a, b, c, d, e = np.concatenate([wide, edges, random.uniform(0, 2, (2000, 5))]).T.astype(dtype)
+    d, e = np.where(d > 9, d / info.max, d), np.where(e == info.max, 3, e)
+    kinds = (False, 1), (False, 1), (True, 1), (True, 2)
+    found = jax.jit(functools.partial(forms.sum_of_logarithms, kinds))(a, b, c, d, np.minimum(e, 9))
+    with np.errstate(all="ignore"):
+        terms = [
+            *np.log([a, b, c], dtype=np.longdouble),
+            np.logaddexp(d, np.minimum(e, 9.0), dtype=np.longdouble),
+        ]
+        expected, size = terms[0] + terms[1] - terms[2] - terms[3], 1 + np.abs(terms).sum(axis=0)
+    found, finite = np.asarray(found), np.isfinite(expected)
+    np.testing.assert_array_equal(found[~finite], expected[~finite].astype(dtype))
+    assert (np.abs(found[finite] - expected[finite]) < 3 * info.eps * size[finite]).all()

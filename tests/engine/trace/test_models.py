@@ -106,7 +106,7 @@ def test_a_search_with_ties_and_nan(side):
 
 def test_products_and_large_work_on_data_alone():
     stored = check(products, PARAMS)._core._inputs.placed[0].stored
-    assert max(array[0, 0].size for array in stored) == 3
+    assert max(array[0, ..., 0].size for array in stored) == 3
 
 
 def test_the_accelerator_path_has_no_scatter(kernel, planned_as_for_a_gpu):

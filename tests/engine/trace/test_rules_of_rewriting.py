@@ -14,6 +14,7 @@ from oracle import assert_close, likelihood, mesh
 
 import likelihood_engine as le
 from likelihood_engine import gw
+from likelihood_engine._engine.trace.graph import schedule
 
 
 @pytest.fixture(autouse=True)
@@ -218,3 +219,64 @@ def test_a_model_that_writes_to_an_array_of_its_own_is_refused():
 
     with pytest.raises(TypeError, match="mutable array"):
         le.Likelihood(model, le.Events([[2.0]], log_ref_prior=0.0), 3.0)
+
+
+def plainly(model, x, a):
+    """The same as ``both``, with each sample taken by itself."""
+    values, slopes = np.array([jax.jit(jax.value_and_grad(model))(a, each) for each in x]).T
+    return special.logsumexp(values) - math.log(len(x)), jax.nn.softmax(values) @ slopes
+
+
+def test_a_branch_that_is_not_taken_keeps_its_nan_to_itself():
+    def model(a, x):
+        def nested():
+            return lax.cond(jnp.sqrt(a - x) > 0.5, lambda: jnp.log(jnp.sqrt(a - x)), lambda: a * x)
+
+        # The last is NaN for all samples, and depends on the parameter alone.
+        branches = [nested, lambda: jnp.sqrt(x - a), lambda: jnp.sqrt(-a)]
+        return lax.switch((x > a + 0.05).astype(int), branches)
+
+    x = np.linspace(0.01, 2, 23)
+    assert_close(both("compiled", model, x, 1.0), plainly(model, x, 1.0))
+
+
+def test_a_short_scan_backwards_with_results_for_each_turn():
+    def model(a, x):
+        def turn(carry, entry):
+            return carry * a + entry[0] * entry[1], carry - entry[0]
+
+        last, each = lax.scan(turn, x, (np.array([0.5, -1, 2]), a * jnp.arange(3.0)), reverse=True)
+        return last + each @ np.array([1, 0.1, -0.3]) + jnp.polyval(jnp.array([a, 2, -1]), x)
+
+    x = np.linspace(0.01, 1, 9)
+    assert_close(both("compiled", model, x, 0.7), plainly(model, x, 0.7))
+
+
+def test_logarithms_that_are_joined_keep_their_derivatives():
+    def model(a, x):
+        return (
+            jnp.log(a * x * 1e300)
+            + jnp.log(1e200 * (a + x))
+            - jnp.logaddexp(a * x, 1.0)
+            - jnp.log(x / a)
+        )
+
+    x = np.linspace(0.01, 3, 9)
+    assert_close(both("compiled", model, x, 0.7), plainly(model, x, 0.7))
+
+
+def test_a_power_on_a_meshgrid_is_taken_for_one_row():
+    across, down = np.meshgrid(np.linspace(1, 2, 90), np.linspace(0.1, 1, 70))
+
+    def model(a, x):
+        rows = jnp.where(across > a, across**a, 0.0) * jnp.exp(-a * down) + jnp.sin(
+            a * across * down
+        )
+        return a * x - jnp.log(rows.sum())
+
+    x = np.linspace(0.01, 3, 9)
+    built = likelihood([x], model, 1.3)
+    assert_close(jax.value_and_grad(built)(1.3), plainly(model, x, 1.3))
+    staged = built._core.host.plan.loops[0].model
+    ops = schedule(staged.differentiable)
+    assert [op.outputs[0].size for op in ops if op.name == "pow"] == [90]
