@@ -50,6 +50,8 @@ def _prepare(design: Design, form: str, batch: Any, gradient: bool, copies: int)
         call = functools.partial(
             program, jax.device_put(batch, program.input_shardings[0][0]), data
         )
+        # The engine's first call may have to wait for its loop, which counts as compiling.
+        row["compile_s"] += max(timing.seconds_for(call) - timing.seconds_for(call), 0)
         return row | {"value": float(jax.tree.leaves(call())[0][0])}, call
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):

@@ -34,14 +34,18 @@ def compile_batched(
     return program, time.perf_counter() - began
 
 
+def seconds_for(call: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - began
+
+
 def _turn(call: Callable[[], Any]) -> list[float]:
     """Calls back to back, as a sampler makes them."""
     jax.block_until_ready(call())  # This one pays for what the previous contender left behind.
     times: list[float] = []
     while sum(times) < _TURN_SECONDS:
-        began = time.perf_counter()
-        jax.block_until_ready(call())
-        times.append(time.perf_counter() - began)
+        times.append(seconds_for(call))
     return times
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from . import ffi, threads
+from .deferred import Deferred
 from .ir import I64, Type, Value, maximum, minimum
 from .row_loop import RowLoop
 from .vector import Vector
@@ -24,8 +25,11 @@ class Cpu:
     """The most that one device may use."""
     simd = Vector
     needs_probe = False
-    joins_workers = True
-    """Whether the first worker's state ends up holding those of all."""
+
+    @property
+    def joins_workers(self) -> bool:
+        """Whether the first worker's state ends up holding those of all."""
+        return self.threads > 1
 
     def fallback_reason(self) -> str | None:
         return ffi.fallback_reason()
@@ -47,41 +51,39 @@ class Cpu:
             out.loop(end_chain, start=first_chain) as chain,
         ):
             loop.advance(chain, worker, first, minimum(first + step, end))
-        # A task past the last worker's has no chains of its own, and joins the workers of all.
-        with (
-            out.when(worker.eq(loop.given.workers)),
-            out.loop(loop.given.chains) as chain,
-            out.loop(worker, start=1) as other,
-        ):
-            loop.join(chain, other)
+        if self.joins_workers:
+            # A task past the last worker's has no chains of its own, and joins the workers of all.
+            with (
+                out.when(worker.eq(loop.given.workers)),
+                out.loop(loop.given.chains) as chain,
+                out.loop(worker, start=1) as other,
+            ):
+                loop.join(chain, other)
         signature = ", ".join([*(x.typed for x in task), loop.given.signature])
-        return out.text(f'internal void @row_loop({signature}) noinline "stackrealign"')
+        return out.text(f'void @row_loop({signature}) "stackrealign"')
 
-    def register(self, name: str, loop: RowLoop, text: str) -> int:
-        """Returns how many workers run at once."""
-        out, callees = ffi.handler(), [text]
+    def register(self, name: str, loop: RowLoop, text: str) -> ffi.Registered:
+        out, helpers, deferred = ffi.handler(), [], Deferred(text, "row_loop")
+        function = deferred.address(out)
         operands = [place.load() for place in loop.given.in_frame(out)]
         chains, workers, rows = operands[:3]
+        zero = out.constant(0, I64)
         if self.threads == 1:
             with out.loop(workers) as worker:
-                _run_task(worker, [out.constant(1, I64), *operands])
+                out.call(None, function, worker, zero, chains, *operands)
         else:
             worthwhile = chains * rows // self.least_rows(loop)
             count = maximum(minimum(minimum(worthwhile, chains * workers), self.threads), 1)
             slices = minimum(chains, (_TASKS_FOR_A_THREAD * count - 1) // workers + 1)
-            arguments = count, workers * slices, [slices, *operands]
-            callees.append(threads.share(out, *arguments, _run_task))
-        _call(workers, out.constant(0, I64), out.constant(0, I64), *operands)
-        ffi.register(name, "cpu", out, callees)
-        return self.threads
+            arguments = count, workers * slices, [function, slices, *operands]
+            helpers.append(threads.share(out, *arguments, _run_task))
+            out.call(None, function, workers, zero, zero, *operands)
+        ffi.register(name, "cpu", out, helpers)
+        return ffi.Registered(self.threads, deferred.start)
 
 
 def _run_task(number: Value, given: Sequence[Value]) -> None:
-    """``given`` is the number of slices into which the chains are cut, then the ``Operands``."""
-    slices, *operands = given
+    """``given`` is the loop, the number of slices of the chains, and then the ``Operands``."""
+    function, slices, *operands = given
     bounds = [(number % slices + next) * operands[0] // slices for next in (0, 1)]
-    _call(number // slices, *bounds, *operands)
-
-
-def _call(*arguments: Value) -> None:
-    arguments[0].out.do(f"call void @row_loop({', '.join(x.typed for x in arguments)})")
+    number.out.call(None, function, number // slices, *bounds, *operands)

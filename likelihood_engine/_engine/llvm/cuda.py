@@ -81,14 +81,13 @@ class Cuda:
         )
         return machine.emit_assembly(ffi.optimised(text, machine))
 
-    def register(self, name: str, loop: RowLoop, text: str) -> int:
-        """Returns how many workers run at once."""
+    def register(self, name: str, loop: RowLoop, text: str) -> ffi.Registered:
         kernel, out = _load(self.assembly(text)), ffi.handler(ffi.REPLAYABLE)
         # Asking makes the driver compile now, while the portable kernel can still step in.
         resident = min(_resident_warps(kernel, ordinal) for ordinal in self.ordinals)
         _launch(out, kernel, loop.given.in_frame(out))
         ffi.register(name, "CUDA", out)
-        return resident
+        return ffi.Registered(resident)
 
 
 def _load(assembly: str) -> int:

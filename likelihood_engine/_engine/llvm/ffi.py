@@ -8,8 +8,8 @@ import functools
 import importlib
 import pathlib
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 
@@ -154,12 +154,19 @@ def handler(traits: int = 0) -> Function:
     return out
 
 
-def optimised(text: str, machine: Any) -> Any:
+def parsed(text: str) -> Any:
     import llvmlite.binding as llvm
 
     module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
+    return module
+
+
+def optimised(text: str, machine: Any) -> Any:
+    import llvmlite.binding as llvm
+
+    module = parsed(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
     passes.getModulePassManager().run(module, passes)
     return module
@@ -187,6 +194,13 @@ def compile_for_host(text: str) -> Any:
     return engine
 
 
+class Registered(NamedTuple):
+    at_once: int
+    """How many workers a device runs side by side."""
+    start_compiling: Callable[[], None] = lambda: None
+    """To be called once it is known that the loop will run."""
+
+
 def register(name: str, platform: str, entry: Function, callees: Iterable[str] = ()) -> None:
     """Compile a ``handler`` and the functions that it calls, and give XLA its address."""
     types = [
@@ -194,11 +208,7 @@ def register(name: str, platform: str, entry: Function, callees: Iterable[str] =
         for structure, fields in _LAYOUTS.items()
     ]
     handler = entry.text("ptr @handler(ptr %frame)", "ptr null")
-    lines = "\n".join([*callees, handler]).splitlines()
-    # Functions declare what they call, and a module may declare each thing only once.
-    declared = dict.fromkeys(line for line in lines if line.startswith("declare "))
-    defined = [line for line in lines if line not in declared]
-    engine = compile_for_host("\n".join([*types, *declared, *defined]))
+    engine = compile_for_host("\n".join([*types, *callees, handler]))
     address = ctypes.CFUNCTYPE(ctypes.c_void_p)(engine.get_function_address("handler"))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform=platform)
     _ENGINES[name] = engine

@@ -25,16 +25,17 @@ from .adding_loop import SCALARS, AddingLoop
 from .cpu import Cpu
 from .cuda import Cuda
 from .event_loop import EventLoop
+from .ffi import Registered
 from .ir import Unsupported
 from .row_loop import RowLoop
 from .whole_event_loop import WholeEventLoop
 
 Machine = Cpu | Cuda
 
-_AT_ONCE: dict[str, int] = {}
-"""For each name that XLA has been given, how many workers a device runs side by side."""
+_REGISTERED: dict[str, Registered] = {}
+"""By the name that XLA has been given."""
 _COMPILING = threading.Lock()
-"""LLVM's global context serves one thread at a time, and XLA takes each name only once."""
+"""XLA takes each name only once."""
 
 
 def machine_for(devices: Sequence[Any], threads: int = 1) -> Machine | None:
@@ -89,6 +90,7 @@ class CompiledKernel:
     ) -> list[jax.Array]:
         """One chain's pass, shared among workers that each take up to ``plan.block_rows``."""
         workers, dtype = -(-len(rows.ending) // plan.block_rows), rows.ending.dtype
+        _REGISTERED[self.target].start_compiling()
         vector = _words([*prepared.differentiable, *prepared.fixed, *self.constants], dtype)
 
         @jax.custom_batching.custom_vmap
@@ -137,9 +139,9 @@ def compile_loop(
     with _COMPILING:
         loop, text = write_loop(model, width, job, machine, dtype)
         name = "likelihood_engine_" + hashlib.sha256(f"{machine}{text}".encode()).hexdigest()[:24]
-        if name not in _AT_ONCE:
-            _AT_ONCE[name] = machine.register(name, loop, text)
-    sizes = loop.state_size, dtype.itemsize, _AT_ONCE[name], machine.least_rows(loop)
+        if name not in _REGISTERED:
+            _REGISTERED[name] = machine.register(name, loop, text)
+    sizes = loop.state_size, dtype.itemsize, _REGISTERED[name].at_once, machine.least_rows(loop)
     return CompiledKernel(name, *sizes, machine.joins_workers, loop.program.constants)
 
 

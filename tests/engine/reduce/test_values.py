@@ -71,7 +71,7 @@ def test_workers_that_begin_and_end_anywhere_in_an_event(planned_as_for_a_gpu):
     counts = [*np.random.default_rng(2).integers(1, 30, 40), 2000, 3, 700]
     # Rising weights make each worker raise its shift again and again.
     tables = [np.sort(x) for x in ragged(counts)]
-    point, built = {"mu": 3.0, "sigma": 0.1}, likelihood(tables, gaussian)
+    point, built = {"mu": 3.0, "sigma": 0.1}, likelihood(tables, gaussian, mesh=mesh(1))
     expected = lambda p: reference([gaussian_numpy(p, x) for x in tables])[0]  # noqa: E731
     assert_close(
         jax.value_and_grad(built)(point), (expected(point), finite_gradient(expected, point, 1e-5))
