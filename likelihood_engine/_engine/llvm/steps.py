@@ -15,7 +15,7 @@ from jax.extend import core
 
 from ..trace.control_flow import scan_operands
 from ..trace.function import like
-from ..trace.graph import Depends, Op, Value, schedule
+from ..trace.graph import Depends, Op, Value
 from ..trace.table_uses import LARGEST_SMALL
 from . import ir, rolled
 from .arrays import Array, Kept, Table
@@ -37,13 +37,28 @@ def write_steps(
     return _Steps(simd, tile, outputs, inputs).write()
 
 
+def _depth_first(outputs: Sequence[Value], known: Mapping[Value, Array]) -> list[Op]:
+    """An order in which each op comes shortly before its first use, so that less is stored."""
+    done: dict[Op, None] = {}
+    pending = [(value, False) for value in reversed(outputs)]
+    while pending:
+        value, is_ready = pending.pop()
+        if value.op is None or value.op in done or value in known:
+            continue
+        if is_ready:
+            done[value.op] = None
+        else:
+            pending += [(value, True), *((x, False) for x in reversed(value.op.inputs))]
+    return list(done)
+
+
 class _Steps:
     def __init__(
         self, simd: Simd, tile: Tile, outputs: Sequence[Value], inputs: Mapping[Value, Array]
     ) -> None:
         self._simd, self._tile, self._outputs, self._known = simd, tile, outputs, dict(inputs)
         self._ops, self._users = (
-            schedule(outputs, inputs),
+            _depth_first(outputs, inputs),
             collections.defaultdict[Value, set[Any]](set),
         )
         for user, values in [(None, outputs), *((op, op.inputs) for op in self._ops)]:

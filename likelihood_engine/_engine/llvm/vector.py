@@ -15,7 +15,7 @@ import numpy as np
 from .ir import Function, Pointer, Type, Value, minimum
 
 _TILE_BYTES = 256
-_STEP_COST, _PAIRED_STEP_COST = 60, 40
+_STEP_COST = 70
 
 
 @functools.cache
@@ -50,7 +50,7 @@ class Vector:
         is_paired = spare_registers and _register_bytes() == 32
         self.lanes = math.gcd(width, (1 + is_paired) * _register_bytes() // dtype.itemsize)
         self.span = min(_TILE_BYTES // _register_bytes() * self.lanes, width)
-        self.step_cost: float = _PAIRED_STEP_COST if is_paired else _STEP_COST
+        self.step_cost: float = _STEP_COST
 
     @contextlib.contextmanager
     def tiles(self, width: int) -> Iterator[_Tile]:
