@@ -171,10 +171,15 @@ def power(on_cpu: bool, x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where(is_complex, jnp.nan, jnp.where(_has_sign(x) & _is_odd(y), -size, size))
 
 
-@functools.partial(power.defjvp, symbolic_zeros=True)
-def _power_jvp(on_cpu: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def exact_power(on_cpu: bool, x: jax.Array, y: jax.Array) -> jax.Array:
+    """An exact ``x ** y``, whose derivatives take the cheaper forms."""
+    return lax.pow(x, y)
+
+
+def _power_jvp(form: Any, on_cpu: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     x, y = primals
-    result = power(on_cpu, x, y)
+    result = form(on_cpu, x, y)
 
     def log_base() -> jax.Array:
         return jnp.where(x == 0, 0, jnp.where(x < 0, jnp.nan, log(on_cpu, jnp.abs(x))))
@@ -183,6 +188,10 @@ def _power_jvp(on_cpu: bool, primals: Any, tangents: Any) -> tuple[jax.Array, ja
         (tangents[0], lambda t: t * (y * power(on_cpu, x, y - 1))),
         (tangents[1], lambda t: t * (log_base() * result)),
     )
+
+
+power.defjvp(functools.partial(_power_jvp, power), symbolic_zeros=True)
+exact_power.defjvp(functools.partial(_power_jvp, exact_power), symbolic_zeros=True)
 
 
 def _has_sign(x: jax.Array) -> jax.Array:

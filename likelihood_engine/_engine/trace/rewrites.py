@@ -58,6 +58,8 @@ def rewrite(graph: Graph, output: Value, on_cpu: bool, cheapen: bool) -> tuple[V
             return splice(graph, (forms.rounded,), *graph.apply(op.operation, inputs))
         if is_exact and op.name == "div" and inputs[0].constant is None:
             return splice(graph, (forms.divide,), *inputs)
+        if is_exact and cheapen and op.name == "pow" and op.depends == Depends.BOTH:
+            return splice(graph, (forms.exact_power, on_cpu), *inputs)
         if is_exact or not cheapen:
             return None
         form = None
