@@ -20,6 +20,7 @@ from ..trace.table_uses import LARGEST_SMALL
 from . import ir, rolled
 from .arrays import Array, Kept, Table
 from .lookups import updates_of
+from .room import Room
 from .rules import RULES, counts_of
 from .simd import Simd, Tile
 from .small_arrays import as_matrices
@@ -68,6 +69,7 @@ class _Steps:
         self._small: dict[Op, int] = {}
         self._large: dict[Op, None] = {}
         self._scalars: dict[Value, Any] = {}
+        self._room = Room(tile, self._users)
 
     def write(self) -> list[Array]:
         for op in self._ops:
@@ -147,15 +149,18 @@ class _Steps:
         return [x for op in ops for x in op.outputs if not self._users[x] <= ops.keys()]
 
     def _end_step(self, also: Sequence[Value] = ()) -> None:
-        wanted, self._small = list(dict.fromkeys([*self._needed_outside(self._small), *also])), {}
+        ops, self._small = self._small, {}
+        wanted = list(dict.fromkeys([*self._needed_outside(ops), *also]))
         if not wanted:
             return
         with self._tile.step():
             results = translate(self._tile.out, wanted, self._scalars | self._known)
             for value, elements in zip(wanted, results):
-                memory, self._known[value] = rolled.new_array(self._tile, value.dtype, value.shape)
+                memory = self._room.take(value)
+                self._known[value] = Array.whole(memory, value.shape)
                 for place, element in enumerate(elements.flat):
                     memory.store(place, element)
+        self._room.release_after(ops)
 
     def _add_to_loop(self, op: Op) -> None:
         shapes = {other.outputs[0].shape for other in self._large}
