@@ -24,7 +24,7 @@ from .room import Room
 from .rules import RULES, counts_of
 from .simd import Simd, Tile
 from .small_arrays import as_matrices
-from .translate import cost, flatten, require_short, translate
+from .translate import LARGEST_UNROLLED, cost, flatten, require_short, translate
 
 _UPDATES = ("dynamic_update_slice", "scatter", "scatter-add")
 OWN_STEPS = {*_UPDATES, "scan", "while"}
@@ -89,7 +89,7 @@ class _Steps:
             raise ir.Unsupported(op.name)
         elif is_large and rule.of_elements:
             return self._add_to_loop(op)
-        elif is_large and rule.only_moves:
+        elif is_large and rule.only_moves and not self._moves_scalars(op):
             results = self._rearranged(op)
         elif is_large and op.name == "iota":
             results = [self._constant(counts_of(op))]
@@ -144,6 +144,11 @@ class _Steps:
             return value in self._scalars or value.constant is not None
 
         return all(map(is_shared, op.inputs))
+
+    def _moves_scalars(self, op: Op) -> bool:
+        """In an array on the stack they would no longer be known to be the same for all samples."""
+        fits = max(value.size for value in (*op.inputs, *op.outputs)) <= LARGEST_UNROLLED
+        return fits and self._is_shared(op) and any(x in self._scalars for x in op.inputs)
 
     def _needed_outside(self, ops: Mapping[Op, Any]) -> list[Value]:
         return [x for op in ops for x in op.outputs if not self._users[x] <= ops.keys()]

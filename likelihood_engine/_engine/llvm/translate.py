@@ -14,6 +14,7 @@ from ..trace import graph
 from ..trace.function import Freezing, Function, like
 from ..trace.graph import Depends, Op, schedule
 from ..trace.guards import without_guards
+from ..trace.splicing import splice
 from . import ir
 from .arrays import Array
 from .rules import RULES
@@ -55,18 +56,28 @@ def _without_branches(outputs: Sequence[graph.Value]) -> list[graph.Value]:
             return [made.constant(which, op.outputs[0].dtype)]
         if op.name != "cond":
             return None
-        if (which := inputs[0].constant) is not None:
-            only = core.jaxpr_as_fun(op.params["branches"][which])
-            return flatten(only, inputs[1:]).applied(made, *inputs[1:])
+        which, *operands = inputs
 
-        def all_branches(which: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-            results = [core.jaxpr_as_fun(branch)(*operands) for branch in op.params["branches"]]
-            return [lax.select_n(which, *cases) for cases in zip(*results)]
+        def branch(index: int) -> list[graph.Value]:
+            own = [_in_case(which, index, x) for x in operands]
+            return flatten(core.jaxpr_as_fun(op.params["branches"][index]), own).applied(made, *own)
 
-        return flatten(all_branches, inputs).applied(made, *inputs)
+        if which.constant is not None:
+            return branch(int(which.constant))
+        results = map(branch, range(len(op.params["branches"])))
+        return [splice(made, (lax.select_n,), which, *cases) for cases in zip(*results)]
 
     has_any = any(op.name in ("cond", *_BLANKS) for op in schedule(outputs))
     return made.rebuild(outputs, replace) if has_any else list(outputs)
+
+
+def _in_case(which: graph.Value, index: int, value: graph.Value) -> graph.Value:
+    """What a value is where that branch is taken.
+
+    A derivative is a second ``cond``, to which the first hands all its intermediate values.
+    """
+    op = value.op
+    return op.inputs[1 + index] if op and op.name == "select_n" and op.inputs[0] is which else value
 
 
 def require_short(out: ir.Function) -> None:
