@@ -10,12 +10,14 @@ import jax
 from ..reduce.sums import MOST_WAITING, Sums
 from ..trace.staging import StagedModel
 from .accumulator import Closing
-from .arrays import Kept
+from .arrays import Kept, held_as
 from .event_loop import EventLoop
 from .gradients import GradientSums, Results, times
 from .ir import I32, I64, Pointer, Type, Value, select
 from .simd import Simd, Tile
 from .translate import call
+
+_SAMPLES_AHEAD = 128
 
 
 class WholeEventLoop(EventLoop):
@@ -45,6 +47,17 @@ class WholeEventLoop(EventLoop):
                 row.add(self.out.constant(1, I64))
             ends.append(row.load())
         return ends
+
+    def _run_model(self, tile: Tile, chain: Value, row: Value) -> Results:
+        """Lookups crowd out the processor's own fetching of the samples to come, so it is asked."""
+        for_reading = [self.out.constant(x, I32) for x in (0, 3, 1)]
+        for value, address in zip(self.model.stored, self.given.stored):
+            if value.size == 1 and value not in self.model.by_event:
+                column = Pointer(address, Type(held_as(value.dtype))) + row * self.width
+                with tile.step():
+                    ahead = column + tile.column + _SAMPLES_AHEAD
+                    self.out.call(None, "llvm.prefetch.p0", ahead.address, *for_reading)
+        return super()._run_model(tile, chain, row)
 
     def _clear_gradients(self) -> None:
         super()._clear_gradients()

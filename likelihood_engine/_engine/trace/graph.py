@@ -118,6 +118,8 @@ class Graph:
     def __init__(self) -> None:
         self._ops: dict[Any, Op] = {}
         self._constants: dict[str, Value] = {}
+        self.in_range: set[tuple[Value, int]] = set()
+        """Positions that are known to be within a table of that size."""
 
     def apply(self, operation: Operation, inputs: Sequence[Value]) -> list[Value]:
         key = (operation.text, tuple(map(id, operation.opaque)), tuple(inputs))

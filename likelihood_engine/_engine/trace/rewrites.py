@@ -90,6 +90,7 @@ def _flat_lookup(graph: Graph, op: Op, inputs: list[Value]) -> Value | None:
         return None
     if (use := find_use(graph, Op(op.operation, tuple(inputs), op.outputs))) is None:
         return None
+    graph.in_range.add((use.partner, use.table.size))
     found = splice(graph, (forms.entry,), use.table, use.partner)
     return splice(graph, (_reshaped, op.outputs[0].shape), found)
 

@@ -58,6 +58,9 @@ def find_use(graph: Graph, op: Op) -> TableUse | None:
     if op.name not in ("gather", "dynamic_slice"):
         return None
     sizes = op.params["slice_sizes"]
+    is_one_entry = op.name == "dynamic_slice" and tuple(sizes) == (1,)
+    if is_one_entry and (op.inputs[1], table.size) in graph.in_range:
+        return TableUse(op, 0, op.inputs[1])  # A clipped copy would be stored beside it.
 
     def gathered(indices: jax.Array) -> jax.Array:
         # The same lookup in a table of positions, so that no dimension number is interpreted.
