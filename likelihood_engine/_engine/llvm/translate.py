@@ -52,8 +52,8 @@ def _without_branches(outputs: Sequence[graph.Value]) -> list[graph.Value]:
         if op.name == "platform_index":
             # The branches compute the same. That for the CPU, or else the default, is the plainest.
             choices = [x or ("any",) for x in op.params["platforms"]]
-            which = next(i for name in ("cpu", "any") for i, x in enumerate(choices) if name in x)
-            return [made.constant(which, op.outputs[0].dtype)]
+            chosen = next(i for name in ("cpu", "any") for i, x in enumerate(choices) if name in x)
+            return [made.constant(chosen, op.outputs[0].dtype)]
         if op.name != "cond":
             return None
         which, *operands = inputs

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from ..._data.params import Flat
 from ..._messages import byte_size
-from ..layout.mesh import EVERYWHERE, is_free, on_each_device
+from ..layout.mesh import DATA, EVERYWHERE, is_free, on_each_device
 
 _LARGE_CONSTANT_BYTES = 2**24
 
@@ -39,13 +39,18 @@ def on_own_mesh(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _where_the_caller_is(function: Callable[..., Any], params: Flat, data: Any) -> Any:
     """Within a mesh of the caller's, each of its devices does all of the work."""
-    mesh = jax.sharding.get_abstract_mesh()
-    mesh = jax.typeof(params.reals).sharding.mesh if mesh.empty else mesh
+    outer = jax.sharding.get_abstract_mesh()
+    mesh = jax.typeof(params.reals).sharding.mesh if outer.empty else outer
     if mesh.empty or mesh.manual_axes or (mesh.size == 1 and not mesh.explicit_axes):
         return function(params, data)
+    # The caller's own axes may be taken by an outer vmap, so the same devices get a new one.
+    own = mesh.update(axis_sizes=(mesh.size,), axis_names=(DATA,), axis_types=(AxisType.Auto,))
     with jax.sharding.use_abstract_mesh(mesh):
         given = jax.sharding.reshard((params, data), EVERYWHERE)
-        return on_each_device(function, mesh, EVERYWHERE, EVERYWHERE)(*given)
+        with jax.sharding.use_abstract_mesh(own):
+            given = jax.sharding.reshard(given, EVERYWHERE)
+            result = on_each_device(function, own, EVERYWHERE, EVERYWHERE)(*given)
+        return jax.sharding.reshard(result, EVERYWHERE)
 
 
 def enter(function: Callable[..., Any], owner: Any, params: Flat, data: Any) -> Any:

@@ -269,6 +269,7 @@ def sum_of_logarithms(kinds: Sequence[tuple[bool, int]], *operands: jax.Array) -
     products: list[Any] = [1, 1]
     rest: Any = 0
     twos: Any = 0
+    whole: Any
     for minus, (a, *others) in _terms(kinds, operands):
         if others:
             ratio = _logaddexp_with_ratio(a, *others)[1]

@@ -99,7 +99,8 @@ class StagedModel:
 
     @property
     def loop_length(self) -> int:
-        return len(self._loop)
+        """Work on constants alone does not count, since LLVM makes literals of it."""
+        return sum(op.depends != Depends.NOTHING for op in self._loop)
 
     @property
     def loop_elements(self) -> int:

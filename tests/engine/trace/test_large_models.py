@@ -74,7 +74,7 @@ def test_repeated_components_are_rolled_into_arrays():
         terms = [
             jnp.log(p["w"][k])
             + (1 + k / 9) * jax.scipy.stats.cauchy.logpdf(s["x"], p["means"][k], p["widths"][k % 7])
-            + jax.scipy.stats.t.logpdf(s["x"], 3 + k, p["means"][k])
+            + jax.scipy.stats.norm.logpdf(s["x"], p["means"][k], 3 + k)
             for k in range(60)
         ]
         # The weight of zero is only compared, and so has no gradient to spoil.
@@ -87,6 +87,17 @@ def test_repeated_components_are_rolled_into_arrays():
     }
     built = compare((model, params, {"x": ()}), kernel="compiled", mesh=mesh(1))
     assert built._core.host.plan.loops[0].model.loop_length < 150
+
+
+def test_long_work_on_constants_alone_does_not_count_as_the_loops():
+    def model(a, x):
+        constant = jnp.ones(())
+        for _ in range(2100):
+            constant = constant * 0.5 + 1
+        return a * x * constant
+
+    built = le.Likelihood(model, le.Rows([1.0, 3.0]), 0.5, kernel="compiled")
+    assert_close(built(0.5), 4.0)
 
 
 def test_a_model_too_long_to_compile_takes_the_portable_kernel_and_says_why():
