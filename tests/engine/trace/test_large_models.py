@@ -8,6 +8,7 @@ from oracle import assert_close, mesh
 
 import likelihood_engine as le
 from benchmarks import ordinary
+from likelihood_engine._engine.llvm import program
 from likelihood_engine._engine.trace import forms
 
 
@@ -89,10 +90,12 @@ def test_repeated_components_are_rolled_into_arrays():
     assert built._core.host.plan.loops[0].model.loop_length < 150
 
 
-def test_long_work_on_constants_alone_does_not_count_as_the_loops():
+def test_long_work_on_constants_alone_does_not_count_as_the_loops(monkeypatch):
+    monkeypatch.setattr(program, "_MOST_OPERATIONS", 20)
+
     def model(a, x):
         constant = jnp.ones(())
-        for _ in range(2100):
+        for _ in range(50):
             constant = constant * 0.5 + 1
         return a * x * constant
 
