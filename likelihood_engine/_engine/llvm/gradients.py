@@ -15,7 +15,7 @@ from ..trace.staging import Gradients, StagedModel
 from ..trace.table_uses import LARGEST_SMALL, TableUse
 from . import rolled
 from .arrays import Array, Kept, place_of
-from .ir import I64, Pointer, Type, Unsupported, Value, select
+from .ir import Pointer, Type, Unsupported, Value, select
 from .program import offsets
 from .simd import Simd, Tile
 from .small_arrays import as_matrices
@@ -149,9 +149,10 @@ class GradientSums:
         remaining = iter(range(gradient.places.size))
         for index in range(positions.places.size):
             with tile.step():
-                # A lookup outside the table is at -1, and adds zero to the first entry.
-                position = positions.element(index)
-                weight = select(position >= 0, weights.load(), 0)
+                position, weight = positions.element(index), weights.load()
+                if use.op.name == "gather":
+                    # One that is outside the table is at -1, and adds zero to the first entry.
+                    position, weight = (select(position >= 0, x, 0) for x in (position, weight))
                 additions = [
                     (moment, self._starts[use.table] + offset, term)
                     for offset in use.offsets
@@ -159,7 +160,7 @@ class GradientSums:
                         self._terms(weight, gradient.element(next(remaining)))
                     )
                 ]
-                scatter(select(position >= 0, position, 0).astype(I64), additions)
+                scatter(position, additions)
 
     def _add_product(
         self, tile: Tile, use: TableUse, gradient: Array, partner: Array, weights: Kept, first: int

@@ -123,7 +123,7 @@ def write_loop(
     kind: type[RowLoop] = AddingLoop if job.with_factors or model.kind.is_plain_sum else EventLoop
     kind = WholeEventLoop if job.whole_events else kind
     # Sums of gradients, and products of large arrays, keep their running totals in registers.
-    spare_registers = not job.moments and model.largest_array <= LARGEST_SMALL
+    spare_registers = (not job.moments or job.whole_events) and model.largest_array <= LARGEST_SMALL
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         loop = kind(model, width, job.moments, machine.simd(width, dtype, spare_registers))
         text = machine.write(loop)

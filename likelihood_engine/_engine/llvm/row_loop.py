@@ -98,7 +98,9 @@ class RowLoop(abc.ABC):
             tables = [
                 self._running_gradient(state, moment) + start for moment, start, _ in additions
             ]
-            self.simd.add_at(positions, [(x, own[2]) for x, own in zip(tables, additions)])
+            self.simd.add_at(
+                positions.astype(I64), [(x, own[2]) for x, own in zip(tables, additions)]
+            )
 
         if self._gradients:
             self._gradients.add(tile, results, weights, scatter)

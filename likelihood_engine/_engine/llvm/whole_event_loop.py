@@ -13,11 +13,12 @@ from .accumulator import Closing
 from .arrays import Kept, held_as
 from .event_loop import EventLoop
 from .gradients import GradientSums, Results, times
-from .ir import I32, I64, Pointer, Type, Value, select
+from .ir import I32, I64, Pointer, Type, Value, minimum, select
+from .program import offsets
 from .simd import Simd, Tile
 from .translate import call
 
-_SAMPLES_AHEAD = 128
+_SAMPLES_AHEAD, _LARGEST_CACHED = 64, 2**16
 
 
 class WholeEventLoop(EventLoop):
@@ -49,14 +50,23 @@ class WholeEventLoop(EventLoop):
         return ends
 
     def _run_model(self, tile: Tile, chain: Value, row: Value) -> Results:
-        """Lookups crowd out the processor's own fetching of the samples to come, so it is asked."""
-        for_reading = [self.out.constant(x, I32) for x in (0, 3, 1)]
-        for value, address in zip(self.model.stored, self.given.stored):
-            if value.size == 1 and value not in self.model.by_event:
-                column = Pointer(address, Type(held_as(value.dtype))) + row * self.width
-                with tile.step():
-                    ahead = column + tile.column + _SAMPLES_AHEAD
-                    self.out.call(None, "llvm.prefetch.p0", ahead.address, *for_reading)
+        """The loop mostly waits for memory, so it asks early for what later tiles will read."""
+        stored = {
+            value: Pointer(address, Type(held_as(value.dtype)))
+            for value, address in zip(self.model.stored, self.given.stored)
+            if value.size == 1 and value not in self.model.by_event
+        }
+        words = self._reals(self.given.words) + chain * self.program.words
+        starts, last = offsets(self.model.differentiable), self.given.rows * self.width - tile.lanes
+        with tile.step():
+            sample = row * self.width + tile.column
+            for column in stored.values():
+                _prefetch(column + sample + 2 * _SAMPLES_AHEAD)
+            for use in self.model.table_uses:
+                if use.is_lookup and use.partner in stored and use.table.size > _LARGEST_CACHED:
+                    positions = stored[use.partner] + minimum(sample + _SAMPLES_AHEAD, last)
+                    for lane in range(tile.lanes):
+                        _prefetch(words + starts[use.table] + (positions + lane).load())
         return super()._run_model(tile, chain, row)
 
     def _clear_gradients(self) -> None:
@@ -91,6 +101,12 @@ class WholeEventLoop(EventLoop):
 
     def _continue_gradients(self, *_: object) -> None:
         """No event is in two workers' shares."""
+
+
+def _prefetch(place: Pointer) -> None:
+    out = place.address.out
+    for_reading_data = [out.constant(x, I32) for x in (0, 3, 1)]
+    out.call(None, "llvm.prefetch.p0", place.address, *for_reading_data)
 
 
 def _inverse(sums: Sums) -> jax.Array:

@@ -87,13 +87,13 @@ def test_a_large_table_that_is_read_between_its_entries(counts, waits):
 
     random = np.random.default_rng(0)
     # The slope makes the shift rise many times while an event's lookups wait.
-    point = {"heights": random.normal(size=5000), "slope": 0.02}
-    tables = [np.sort(random.uniform(0, 4999, n)) for n in counts]
+    point = {"heights": random.normal(size=70_000), "slope": 0.002}
+    tables = [np.sort(random.uniform(0, 69_999, n)) for n in counts]
     built = likelihood(tables, model, point)
     assert built._core.host.plan.loops[0].job.whole_events == waits
-    value, gradient = 0.0, {"heights": np.zeros(5000), "slope": 0.0}
+    value, gradient = 0.0, {"heights": np.zeros(70_000), "slope": 0.0}
     for x in tables:
-        logs = np.interp(x, np.arange(5000), point["heights"]) + point["slope"] * x
+        logs = np.interp(x, np.arange(70_000), point["heights"]) + point["slope"] * x
         value += logsumexp(logs, b=1 / len(x))
         gradient["slope"] += softmax(logs) @ x
         np.add.at(gradient["heights"], x.astype(int), softmax(logs) * (1 - x % 1))
