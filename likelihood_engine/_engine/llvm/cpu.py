@@ -13,7 +13,7 @@ _SHARED_SAMPLES = 2048
 """All chains take their turns on this many samples, which then come from memory only once."""
 _WORTH_A_THREAD = 2**19
 """So many numbers take about as long to compute as a sleeping thread takes to wake."""
-_COST_OF_AN_ENTRY = 16
+_COST_OF_AN_ENTRY = 8
 """That of blanking one number of a worker's state, and of fetching it from another core."""
 _TASKS_FOR_A_THREAD = 8
 """Where there are chains enough, so that a slow thread keeps nobody waiting for long."""
