@@ -64,10 +64,9 @@ class EventLoop(RowLoop):
                 self._close(other.first_count, state, chain, self.rows_of(worker)[0])
                 own.log_z.add(other.log_z)
                 own.variance.add(other.variance)
-                closed = (self._gradient(x, CLOSED, 0) for x in (state, theirs))
-                self._add_entries(
-                    next(closed), next(closed), self.moments * self.model.gradient_size
-                )
+                if self.joins_gradients:
+                    target, source = (self._gradient(x, CLOSED, 0) for x in (state, theirs))
+                    self._add_entries(target, source, self.moments * self.model.gradient_size)
             self._continue(other.open, state, theirs, OPEN)
 
     @contextlib.contextmanager

@@ -57,6 +57,7 @@ class CompiledKernel:
     at_once: int
     least_rows: int
     joins_workers: bool
+    joins_gradients: bool
     constants: list[np.ndarray] = dataclasses.field(compare=False)
     """The model's constant tables. They are the same wherever the model is."""
 
@@ -70,10 +71,14 @@ class CompiledKernel:
         blank = jnp.zeros((4 + plan.is_weighted, plan.events), rows.ending.dtype)
         states, per_event = self._launch(plan, prepared, rows, blank)
         scalars = Accumulator.size(plan.is_weighted)
-        sums = Accumulator.of(jnp.unstack(states[:, :scalars], axis=1))
+        sums = Accumulator.of(jnp.unstack(self._distinct(states)[:, :scalars], axis=1))
         shape = plan.moments, plan.model.gradient_size
         groups = (self.state_size - scalars) // math.prod(shape) if all(shape) else len(GROUPS)
         gradients = states[:, scalars:].reshape(len(states), groups, *shape)
+        if not self.joins_gradients:
+            # XLA fuses these additions with their slices. For one reduction it would make a copy.
+            gradients = functools.reduce(jnp.add, jnp.split(gradients, len(gradients)))
+        gradients = self._distinct(gradients)
         totals = jnp.stack([sums.log_z, sums.variance], axis=1)
         shares = State(totals, sums.first, sums.first_count, sums.open, gradients, per_event)
         return merge(plan, shares, rows)
@@ -82,8 +87,12 @@ class CompiledKernel:
         self, plan: Pass, prepared: Prepared, rows: PlacedRows, factors: jax.Array | None
     ) -> Added:
         given = jnp.zeros((4, 0), rows.ending.dtype) if factors is None else factors
-        sums = self._launch(plan, prepared, rows, given)[0].sum(axis=0)
+        sums = self._distinct(self._launch(plan, prepared, rows, given)[0]).sum(axis=0)
         return Added(sums[:2], sums[SCALARS:])
+
+    def _distinct(self, states: jax.Array) -> jax.Array:
+        """The workers' states, less those that have been joined to the first."""
+        return states[:1] if self.joins_workers else states
 
     def _launch(
         self, plan: Pass, prepared: Prepared, rows: PlacedRows, per_event: jax.Array
@@ -113,7 +122,7 @@ class CompiledKernel:
             return [x[:, None] for x in call(*own, given[2])], [True, True]
 
         results = call(vector[None], per_event[None], [rows.event, rows.ending, *rows.stored])
-        return [results[0][0, : 1 if self.joins_workers else workers], results[1][0]]
+        return [x[0] for x in results]
 
 
 def write_loop(
@@ -142,7 +151,8 @@ def compile_loop(
         if name not in _REGISTERED:
             _REGISTERED[name] = machine.register(name, loop, text)
     sizes = loop.state_size, dtype.itemsize, _REGISTERED[name].at_once, machine.least_rows(loop)
-    return CompiledKernel(name, *sizes, machine.joins_workers, loop.program.constants)
+    joins = machine.joins_workers, loop.joins_gradients
+    return CompiledKernel(name, *sizes, *joins, loop.program.constants)
 
 
 def _words(arrays: Sequence[Any], real: np.dtype) -> jax.Array:

@@ -20,6 +20,8 @@ class RowLoop(abc.ABC):
     """The numbers that a worker leaves for one chain."""
     may_pause = True
     """Whether a worker's rows may be taken in several calls of ``advance``."""
+    joins_gradients = True
+    """Whether ``join`` takes in the other worker's gradient too, or leaves that to the caller."""
 
     def __init__(self, model: StagedModel, width: int, moments: int, simd: Simd) -> None:
         self.model, self.width, self.moments, self.simd = model, width, moments, simd

@@ -22,9 +22,12 @@ _SAMPLES_AHEAD, _LARGEST_CACHED = 64, 2**16
 
 
 class WholeEventLoop(EventLoop):
-    """Its state has only the ``CLOSED`` gradient, which includes that of the first event."""
+    """Its state has only the ``CLOSED`` gradient, which includes that of the first event.
 
-    groups, may_pause = 1, False
+    A single thread joins the workers. Their gradients are long, so XLA adds those up, on all cores.
+    """
+
+    groups, may_pause, joins_gradients = 1, False, False
     _gradients: GradientSums
 
     def __init__(self, model: StagedModel, width: int, moments: int, simd: Simd) -> None:

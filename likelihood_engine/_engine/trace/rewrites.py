@@ -6,7 +6,6 @@ A rewrite changes a result only by rounding, and only where ``rounding`` finds t
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
@@ -14,14 +13,14 @@ from jax.scipy import special
 from . import forms
 from .broadcasts import without_repeats
 from .control_flow import opened
+from .entries import one_entry
 from .function import SEARCH
-from .graph import Depends, Graph, Op, Value, depends_of, schedule
+from .graph import Depends, Graph, Op, Value, schedule
 from .guards import PRODUCTS
 from .outermost_sum import regrouped
 from .rolling import roll
 from .rounding import Need, needs, twins
 from .splicing import Form, frozen, splice
-from .table_uses import find_use
 
 _WORTH_VECTORS = 2**12
 _VECTOR_FORMS: dict[str, Form] = {
@@ -49,7 +48,7 @@ def rewrite(graph: Graph, output: Value, on_cpu: bool, cheapen: bool) -> tuple[V
     def replace(op: Op, inputs: list[Value]) -> Value | None:
         if cheapen and op.name == SEARCH and op.depends == Depends.BOTH:
             return splice(graph, (forms.bisect, op.params["side"] == "right"), *inputs)
-        if cheapen and (found := _flat_lookup(graph, op, inputs)):
+        if cheapen and (found := one_entry(graph, op, inputs)):
             return found
         if len(op.outputs) != 1 or not _is_plain_arithmetic(op):
             return None
@@ -81,22 +80,6 @@ def rewrite(graph: Graph, output: Value, on_cpu: bool, cheapen: bool) -> tuple[V
     if cheapen:
         output = roll(graph, regrouped(graph, output, logarithms), kept)
     return output, set(kept)
-
-
-def _flat_lookup(graph: Graph, op: Op, inputs: list[Value]) -> Value | None:
-    """One entry of a table of several axes, at indices that depend on data alone."""
-    is_one_entry = op.name == "dynamic_slice" and len(inputs) > 2 and op.outputs[0].size == 1
-    if not is_one_entry or depends_of(inputs[1:]) != Depends.DATA:
-        return None
-    if (use := find_use(graph, Op(op.operation, tuple(inputs), op.outputs))) is None:
-        return None
-    graph.in_range.add((use.partner, use.table.size))
-    found = splice(graph, (forms.entry,), use.table, use.partner)
-    return splice(graph, (_reshaped, op.outputs[0].shape), found)
-
-
-def _reshaped(shape: tuple[int, ...], x: jax.Array) -> jax.Array:
-    return x.reshape(shape)
 
 
 def _is_plain_arithmetic(op: Op) -> bool:

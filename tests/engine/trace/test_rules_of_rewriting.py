@@ -280,3 +280,39 @@ def test_a_power_on_a_meshgrid_is_taken_for_one_row():
     staged = built._core.host.plan.loops[0].model
     ops = schedule(staged.differentiable)
     assert [op.outputs[0].size for op in ops if op.name == "pow"] == [90]
+
+
+@pytest.mark.parametrize(
+    "shifted",
+    [
+        lambda p: p["table"] - special.logsumexp(p["table"]),
+        lambda p: jax.nn.log_softmax(p["table"], axis=(0, 1)),
+        lambda p: p["level"] - jnp.abs(p["table"]).clip(max=9.0),
+        lambda p: p["table"] + p["level"] + p["table"][:, :1].clip(-9.0),
+    ],
+    ids=["logsumexp", "log_softmax", "reversed", "and_by_row"],
+)
+def test_a_large_table_that_is_shifted_as_a_whole(shifted):
+    def model(p, x):
+        return shifted(p)[x[0].astype(int), x[1].astype(int)]
+
+    random = np.random.default_rng(0)
+    x, point = random.uniform(0, 260, (50, 2)), {"table": random.normal(size=(260, 260))}
+    point["level"], point["table"][tuple(x[0].astype(int))] = 0.3, -np.inf
+
+    def dense(p):
+        return special.logsumexp(jax.vmap(model, (None, 0))(p, x)) - math.log(len(x))
+
+    assert_close(both("compiled", model, x, point), jax.value_and_grad(dense)(point))
+
+
+def test_a_large_tables_shift_is_taken_in_the_loop_and_still_cancels():
+    def model(p, x):
+        return (p["table"] - p["level"])[x.astype(int)] + x / 7e4 + p["other"]
+
+    x, small = np.array([3.5, 69_000.5]), np.arange(70_000.0) % 4
+    point = {"table": 1e15 + small, "level": 1e15, "other": 0.01}
+    built = likelihood([x], model, point)
+    assert_close(built(point), np.log(np.mean(np.exp(small[x.astype(int)] + x / 7e4 + 0.01))))
+    ops = schedule(built._core.host.plan.loops[0].model.differentiable)
+    assert not [op for op in ops if op.name == "sub" and op.outputs[0].size > 1]
