@@ -2,7 +2,15 @@
 
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import Gamma, Normal, Pareto
+from numpyro.distributions import (
+    Exponential,
+    Gamma,
+    Normal,
+    Pareto,
+    TransformedDistribution,
+    Uniform,
+    transforms,
+)
 from oracle import likelihood
 from scipy import stats
 from scipy.special import gammaln
@@ -63,3 +71,19 @@ def with_selection(poisson):
 def assert_normal_mean(draws):
     assert abs(np.mean(draws) - MEAN) < 0.2 * SD
     assert abs(np.std(draws) / SD - 1) < 0.15
+
+
+def shifted_exponential():
+    """The mean of X + 10, under a prior that starts at 10."""
+    prior = TransformedDistribution(Exponential(1.0), transforms.AffineTransform(10.0, 1.0))
+    return normal_mean(X + 10, prior=prior)
+
+
+def curved_ridge():
+    """No mixture fits it well, so the particle sampler takes several rounds and an emulator."""
+
+    def ridge(p):
+        return -0.5 * jnp.sum(p["a"] ** 2 + ((p["b"] - p["a"] ** 2) / 0.1) ** 2)
+
+    prior = {"a": Uniform(-5.0, 5.0), "b": Uniform(-2.0, 25.0)}
+    return of_function(ridge, prior, {"a": np.zeros(2), "b": np.zeros(2)})
