@@ -34,6 +34,12 @@ GWTC3_POINT = {
         "lamb": 2.7,
     },
 }
+GWTC4_POINT = {
+    **{"alpha_1": 1.7, "alpha_2": 4.5, "break_mass": 36.0, "lam_0": 0.36, "lam_1": 0.59},
+    **{"mpp_1": 9.8, "sigpp_1": 0.7, "mpp_2": 33.0, "sigpp_2": 4.0, "beta": 1.2, "lamb": 3.2},
+    **{"mlow_1": 5.0, "delta_m_1": 4.3, "mlow_2": 3.5, "delta_m_2": 4.9},
+    **{"mu_chi": 0.1, "sigma_chi": 0.3, "xi_spin": 0.6, "mu_spin": 0.3, "sigma_spin": 0.8},
+}
 KNOTS = np.linspace(-6, 6, 1000)
 
 

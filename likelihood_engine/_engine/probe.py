@@ -22,18 +22,22 @@ _ROWS_OF_EVENTS = (2, 1, 6, 1, 2)
 _WORKERS = 3
 _TOLERANCES = {4: 1e-2, 8: 1e-7}
 
-_PASSED: set[str] = set()
+_PASSED: set[tuple[str, jax.Device]] = set()
 
 
 def disagreement(
     reducer: Reducer, rows: PlacedRows, example: Flat, kernel: CompiledKernel, job: Job
 ) -> str | None:
-    """What differs between the two kernels, on real samples and near the example parameters."""
-    if kernel.target in _PASSED:
+    """What differs between the two kernels, on real samples and near the example parameters.
+
+    Every card of this process takes the same rows and points, as its slice of one batch.
+    """
+    cards = reducer.mesh.local_devices
+    if _PASSED.issuperset(trials := {(kernel.target, card) for card in cards}):
         return None
-    mesh = Mesh(np.array(reducer.mesh.local_devices[:1]).reshape(1, 1), (CHAINS, DATA))
+    mesh = Mesh(np.array(cards).reshape(-1, 1), (CHAINS, DATA))
     events = (len(_ROWS_OF_EVENTS),)
-    small = dataclasses.replace(reducer, mesh=mesh, groups=events, reaches=events)
+    small = dataclasses.replace(reducer, mesh=mesh, least_shared=1, groups=events, reaches=events)
     event = np.repeat(np.arange(len(_ROWS_OF_EVENTS), dtype=np.int32), _ROWS_OF_EVENTS)
     ending = np.zeros(len(event), rows.ending.dtype)
     ending[np.cumsum(_ROWS_OF_EVENTS) - 1] = np.multiply(_ROWS_OF_EVENTS, reducer.planner.width)
@@ -45,9 +49,10 @@ def disagreement(
     # The example need only have the right structure, so the model may have no weight there.
     reals = np.asarray(example.reals)
     points = np.stack([reals, reals * 1.03, reals * 0.9 + 0.01, reals + 0.5]).astype(reals.dtype)
+    crowded = dataclasses.replace(kernel, at_once=_WORKERS * len(points))
+    points = np.tile(points, (len(cards), 1))
     params = Flat._make([points, np.tile(example.integers, (len(points), 1))])
     inputs = params, (PlacedRows._make([stored, event, ending, groups]),)
-    crowded = dataclasses.replace(kernel, at_once=_WORKERS * len(points))
 
     def run(kernel: Kernel, params: Flat, placed: tuple[PlacedRows]) -> Reduced:
         if not job.with_factors:
@@ -68,5 +73,5 @@ def disagreement(
     with np.errstate(invalid="ignore"):
         if not (np.abs(ours.jacobian - plain.jacobian) <= tolerance * scale).all(where=usable):
             return "on this card it gives other gradients than the portable kernel"
-    _PASSED.add(kernel.target)
+    _PASSED.update(trials)
     return None

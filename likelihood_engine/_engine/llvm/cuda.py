@@ -1,8 +1,11 @@
 """The loop on an NVIDIA GPU: LLVM writes PTX, and the card's driver compiles and launches it."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from . import ffi
@@ -18,9 +21,14 @@ _MOST_REGISTERS = {4: 96, 8: 168}
 """By a float's bytes. A long model then spills a little, but more warps run at once."""
 _LONG_MODEL = 200
 """A shorter one gets no limit, which the driver would take as leave to use that many."""
-_KERNEL_REGISTERS, _CARD_SIZES = 4, (16, 39, 82)
-"""The driver's codes. The last three: processors, and the threads and registers of each."""
+_KERNEL_STACK, _KERNEL_REGISTERS, _STACK_LIMIT = 3, 4, 0
+"""The driver's codes for two attributes of a kernel, and for one limit of a context."""
+_CARD_SIZES = 16, 39, 82
+"""Its codes for a card's processors, and for the threads and the registers of each."""
 _LAUNCH_FAILED = ctypes.create_string_buffer(b"likelihood-engine could not launch its GPU kernel")
+
+_KERNELS: dict[str, int] = {}
+"""The driver's handle of each loop, by the name that XLA knows it by. One serves every card."""
 
 
 @functools.cache
@@ -42,7 +50,9 @@ def _call(function: str, *arguments: Any) -> None:
 class Cuda:
     capability: int
     """The lowest among the cards, such as 90 for 9.0, or zero if they are not NVIDIA's."""
-    ordinals: tuple[int, ...]
+    ordinals: tuple[int, ...] = dataclasses.field(repr=False)
+    """They stay out of a loop's name, so that all processes of a job compile the same program, and
+    a program that was cached for one card serves another."""
     simd = Warp
     needs_probe = True
     """The driver compiles the loop once more, with a compiler that no test of ours has seen."""
@@ -66,11 +76,9 @@ class Cuda:
         with out.when(worker < given.workers):
             loop.start(chain, worker)
             loop.advance(chain, worker, *loop.rows_of(worker))
-        limit = f'"nvvm.maxnreg"="{_MOST_REGISTERS[loop.dtype.itemsize]}"'
-        limit = limit if loop.model.loop_elements > _LONG_MODEL else ""
-        return out.text(f"ptx_kernel void @row_loop({given.signature}) convergent {limit}")
+        return out.text(f"ptx_kernel void @row_loop({given.signature}) convergent")
 
-    def assembly(self, text: str) -> str:
+    def assembly(self, loop: RowLoop, text: str) -> str:
         import llvmlite.binding as llvm
 
         llvm.initialize_all_targets()
@@ -79,15 +87,24 @@ class Cuda:
         machine = llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(
             cpu=f"sm_{target}", features="+ptx70", opt=3, codemodel="default"
         )
-        return machine.emit_assembly(ffi.optimised(text, machine))
+        ptx = machine.emit_assembly(ffi.optimised(text, machine))
+        # The driver may fuse any product and sum that name no rounding, and it does not see the
+        # fences that keep LLVM from doing so. LLVM has by now fused all that may be.
+        ptx = re.sub(r"\b(mul|add|sub)\.(f32|f64)\b", r"\1.rn.\2", ptx)
+        if loop.model.loop_elements <= _LONG_MODEL:
+            return ptx
+        # LLVM 20 ignores the attribute that asks for this directive.
+        limit = f".maxnreg {_MOST_REGISTERS[loop.dtype.itemsize]}"
+        return re.sub(r"\.entry row_loop\([^)]*\)", rf"\g<0>\n{limit}", ptx)
 
     def register(self, name: str, loop: RowLoop, text: str) -> ffi.Registered:
-        kernel, out = _load(self.assembly(text)), ffi.handler(ffi.REPLAYABLE)
-        # Asking makes the driver compile now, while the portable kernel can still step in.
-        resident = min(_resident_warps(kernel, ordinal) for ordinal in self.ordinals)
-        _launch(out, kernel, loop.given.in_frame(out))
-        ffi.register(name, "CUDA", out)
-        return ffi.Registered(resident)
+        if name not in _KERNELS:
+            kernel, out = _load(self.assembly(loop, text)), ffi.handler(ffi.REPLAYABLE)
+            _launch(out, kernel, loop.given.in_frame(out))
+            ffi.register(name, "CUDA", out)
+            _KERNELS[name] = kernel
+        # This makes the driver compile now, while the portable kernel can still step in.
+        return ffi.Registered(min(_make_ready(_KERNELS[name], x) for x in self.ordinals))
 
 
 def _load(assembly: str) -> int:
@@ -97,21 +114,35 @@ def _load(assembly: str) -> int:
     return kernel.value or 0
 
 
-def _resident_warps(kernel: int, ordinal: int) -> int:
-    def ask(function: str, *arguments: Any) -> int:
-        _call(function, ctypes.byref(answer := ctypes.c_int()), *arguments)
-        return answer.value
+def _ask(function: str, *arguments: Any, kind: Any = ctypes.c_int) -> int:
+    _call(function, ctypes.byref(answer := kind()), *arguments)
+    return answer.value
 
-    device = ask("cuDeviceGet", ordinal)
-    # A kernel is otherwise loaded at its first launch, which can deadlock with a collective.
+
+@contextlib.contextmanager
+def _context_of(device: int) -> Iterator[None]:
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(context := ctypes.c_void_p()), device)
     _call("cuCtxPushCurrent_v2", context)
     try:
-        _call("cuKernelGetFunction", ctypes.byref(ctypes.c_void_p()), ctypes.c_void_p(kernel))
+        yield
     finally:
         _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
-    used = ask("cuKernelGetAttribute", _KERNEL_REGISTERS, ctypes.c_void_p(kernel), device)
-    processors, threads, registers = (ask("cuDeviceGetAttribute", x, device) for x in _CARD_SIZES)
+
+
+def _make_ready(kernel: int, ordinal: int) -> int:
+    """Load a kernel onto a card with room for its stack. Returns how many warps run at once.
+
+    The driver would otherwise do both at the first launch. It waits for the whole card to do so,
+    which can deadlock with a collective.
+    """
+    device, handle = _ask("cuDeviceGet", ordinal), ctypes.c_void_p(kernel)
+    with _context_of(device):
+        _call("cuKernelGetFunction", ctypes.byref(ctypes.c_void_p()), handle)
+        stack = _ask("cuKernelGetAttribute", _KERNEL_STACK, handle, device)
+        if stack > _ask("cuCtxGetLimit", _STACK_LIMIT, kind=ctypes.c_size_t):
+            _call("cuCtxSetLimit", _STACK_LIMIT, ctypes.c_size_t(stack))
+    used = _ask("cuKernelGetAttribute", _KERNEL_REGISTERS, handle, device)
+    processors, threads, registers = (_ask("cuDeviceGetAttribute", x, device) for x in _CARD_SIZES)
     threads = min(threads, registers // (-(-used // 8) * 8))  # They are handed out in eights.
     return processors * (threads // (WARPS_IN_A_BLOCK * LANES)) * WARPS_IN_A_BLOCK
 

@@ -6,7 +6,7 @@ import hashlib
 import math
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,8 +32,8 @@ from .whole_event_loop import WholeEventLoop
 
 Machine = Cpu | Cuda
 
-_REGISTERED: dict[str, Registered] = {}
-"""By the name that XLA has been given."""
+_REGISTERED: dict[tuple[str, Machine], Registered] = {}
+"""By the name that XLA has been given, and the devices that have been made ready for it."""
 _COMPILING = threading.Lock()
 """XLA takes each name only once."""
 
@@ -60,6 +60,7 @@ class CompiledKernel:
     joins_gradients: bool
     constants: list[np.ndarray] = dataclasses.field(compare=False)
     """The model's constant tables. They are the same wherever the model is."""
+    start_compiling: Callable[[], None] = dataclasses.field(compare=False)
 
     def plan(self, planner: BlockPlanner, chains: int, rows: int) -> Block:
         at_once = self.at_once
@@ -99,7 +100,7 @@ class CompiledKernel:
     ) -> list[jax.Array]:
         """One chain's pass, shared among workers that each take up to ``plan.block_rows``."""
         workers, dtype = -(-len(rows.ending) // plan.block_rows), rows.ending.dtype
-        _REGISTERED[self.target].start_compiling()
+        self.start_compiling()
         vector = _words([*prepared.differentiable, *prepared.fixed, *self.constants], dtype)
 
         @jax.custom_batching.custom_vmap
@@ -148,11 +149,12 @@ def compile_loop(
     with _COMPILING:
         loop, text = write_loop(model, width, job, machine, dtype)
         name = "likelihood_engine_" + hashlib.sha256(f"{machine}{text}".encode()).hexdigest()[:24]
-        if name not in _REGISTERED:
-            _REGISTERED[name] = machine.register(name, loop, text)
-    sizes = loop.state_size, dtype.itemsize, _REGISTERED[name].at_once, machine.least_rows(loop)
+        if (name, machine) not in _REGISTERED:
+            _REGISTERED[name, machine] = machine.register(name, loop, text)
+    at_once, start_compiling = _REGISTERED[name, machine]
+    sizes = loop.state_size, dtype.itemsize, at_once, machine.least_rows(loop)
     joins = machine.joins_workers, loop.joins_gradients
-    return CompiledKernel(name, *sizes, *joins, loop.program.constants)
+    return CompiledKernel(name, *sizes, *joins, loop.program.constants, start_compiling)
 
 
 def _words(arrays: Sequence[Any], real: np.dtype) -> jax.Array:

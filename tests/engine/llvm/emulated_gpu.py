@@ -114,6 +114,9 @@ class Driver:
     def cuKernelGetAttribute(self, answer, *_):
         answer._obj.value = 64
 
+    def cuCtxGetLimit(self, answer, _):
+        answer._obj.value = 1024
+
     def cuDeviceGetAttribute(self, answer, attribute, _):
         answer._obj.value = dict(zip(cuda._CARD_SIZES, (1, self.threads, 2**16)))[attribute]
 

@@ -28,7 +28,7 @@ def card(monkeypatch):
     monkeypatch.setattr(kernels, "machine_for", lambda *_: machine)
     monkeypatch.setattr(plan, "best_width", lambda counts, shards, _: width(counts, shards, True))
     monkeypatch.setattr(cuda, "_driver", lambda: driver)
-    monkeypatch.setattr(cuda.Cuda, "assembly", lambda _, text: driver.for_the_host(text))
+    monkeypatch.setattr(cuda.Cuda, "assembly", lambda _, loop, text: driver.for_the_host(text))
     monkeypatch.setattr(ffi, "stream", lambda out: out.constant(0, ir.ADDRESS))
     monkeypatch.setattr(ffi, "register", lambda name, _, *rest: register(name, "cpu", *rest))
     kernels._warn_once.cache_clear()
@@ -122,3 +122,18 @@ def test_a_driver_that_refuses_the_loop(card):
     with pytest.warns(RuntimeWarning, match="cuLibraryLoadData failed with error 218"):
         built = le.Likelihood(lambda a, x: a * x, le.Events([[2.0]], log_ref_prior=0.0), 1.0)
     assert (built.kernel, built(3.0)) == ("portable", 6)
+
+
+def test_every_card_is_probed(card, monkeypatch):
+    """The second card gives wrong results, which only a probe that runs on it can see."""
+    launch = kernel.CompiledKernel._launch
+
+    def wrong_on_the_second(*arguments):
+        return [x * (1.0 + jax.lax.axis_index("chains").astype(float)) for x in launch(*arguments)]
+
+    monkeypatch.setattr(kernel.CompiledKernel, "_launch", wrong_on_the_second)
+    with pytest.warns(RuntimeWarning, match="gives other values than the portable kernel"):
+        built = le.Likelihood(
+            model, le.Events(ragged([70, 40]), log_ref_prior=0.0), POINT, mesh=mesh(2)
+        )
+    assert built.kernel == "portable"

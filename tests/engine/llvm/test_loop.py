@@ -1,6 +1,5 @@
 """What can be checked of the compiled loop without the device that it is written for."""
 
-import re
 import types
 
 import jax
@@ -9,32 +8,11 @@ import numpy as np
 import pytest
 from oracle import assert_close, likelihood, mesh
 
-from likelihood_engine._engine.llvm import cuda, ffi, kernel
-from likelihood_engine._engine.reduce.sums import Job
+from likelihood_engine._engine.llvm import ffi, kernel
 
 
 def binned(heights, x):
     return heights[x.astype(jnp.int32)] * x
-
-
-def with_every_long_function(heights, x):
-    y = heights[0] * x
-    exact = jnp.log(y) + jnp.log1p(y) + y**x + jnp.sin(y) + jax.lax.erf(y) + jnp.tanh(y) * x
-    return binned(heights, x) + jnp.maximum(exact, 2 * y)
-
-
-@pytest.mark.parametrize(("capability", "x64", "width"), [(90, True, 256), (75, False, 40)])
-def test_the_gpu_loop_assembles_with_no_atomic_operation(capability, x64, width):
-    machine = cuda.Cuda(capability, (0,))
-    with jax.enable_x64(x64):
-        core = likelihood([[0.5, 1.5]], with_every_long_function, np.ones(70))._core
-        _, text = kernel.write_loop(
-            core.host.plan.loops[0].model, width, Job(2), machine, core.dtype
-        )
-    assembly = machine.assembly(text)
-    assert ".entry row_loop" in assembly
-    assert "match.any.sync" in assembly
-    assert not re.search(r"^\s*(atom|red)\.|\.extern", assembly, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
