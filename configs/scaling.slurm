@@ -11,8 +11,9 @@ set -euo pipefail
 
 for ((tasks = 1; tasks <= SLURM_NTASKS; tasks *= 2)); do
     nodes=$(((tasks + SLURM_NTASKS_PER_NODE - 1) / SLURM_NTASKS_PER_NODE))
-    step=(srun --nodes="$nodes" --ntasks="$tasks")
-    if ((tasks == 1)); then step+=(env CUDA_VISIBLE_DEVICES=0); fi
+    # A step would otherwise get all of its nodes' cards, and share them out among fewer tasks.
+    each=$((tasks / nodes))
+    step=(srun --nodes="$nodes" --ntasks="$tasks" --ntasks-per-node="$each" --gpus-per-node="$each")
     "${step[@]}" python -m benchmarks.scaling point --kind strong --samples 100000000 --chains 16
     "${step[@]}" python -m benchmarks.scaling point --kind weak --samples 10000000 --chains 16
 done

@@ -8,6 +8,7 @@ _README = pathlib.Path(__file__).parents[1] / "README.md"
 
 def on_page_markdown(markdown, page, **_):
     if page.file.src_uri == "index.md":
-        markdown = _README.read_text(encoding="utf-8").replace("](examples)", "](../examples)")
+        markdown = _README.read_text(encoding="utf-8")
+        markdown = re.sub(r"\]\((examples|CHANGELOG\.md)\)", r"](../\1)", markdown)
         markdown = markdown.replace("](docs/", "](")
     return re.sub(r"\[([^]]+)\]\(\.\./([^)]+)\)", r"`\2`", markdown)

@@ -1,7 +1,10 @@
 """Sharded population likelihoods in JAX that survive any outside transformation."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
+
+import jax
 
 from ._cluster import initialize_cluster
 from ._data import Events, Injections, Rows
@@ -15,7 +18,12 @@ if TYPE_CHECKING:
     from ._samplers.run import sample
     from ._samplers.settings import NUTS, SMC, FlowMC
 
-__version__ = "0.1.0"
+# A caller's own jit and grad round their arguments before a likelihood sees them, so float64 can
+# only be had for the whole program. JAX's default, float32, cannot hold a Julian date.
+if "JAX_ENABLE_X64" not in os.environ:
+    jax.config.update("jax_enable_x64", True)
+
+__version__ = "0.2.0"
 __all__ = [
     "NUTS",
     "SMC",

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def positive(value: Any, name: str) -> float:
-    array = np.asarray(value)
+    array = np.squeeze(np.asarray(value))  # HDF5 files often hold one number as an array.
     if array.ndim or array.dtype.kind not in "iuf" or not 0 < array < math.inf:
         raise ValueError(f"{name} is {value!r}. Give one positive, finite number.")
     return float(array)

@@ -1,6 +1,6 @@
 """Joining the processes of a job, whichever launcher started them."""
 
-import glob
+import contextlib
 import ipaddress
 import os
 import pathlib
@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from . import _distributed
+from . import _distributed, _node
 from ._files import replacing
 
 SECONDS_TO_NOTICE_A_DEATH = 30
 _SECONDS_TO_MEET = 300
 _PORTS = range(20_000, 30_000)
 """Below those that the system hands out by itself."""
+_MPI_RANKS = frozenset({"MPI_LOCALRANKID", "PMI_LOCAL_RANK", "PALS_LOCAL_RANKID"})
 
 
 class Launch(NamedTuple):
@@ -27,6 +28,7 @@ class Launch(NamedTuple):
     size: int
     rank: int
     on_this_node: int
+    """Zero where the launcher does not say."""
     rank_on_node: int
 
 
@@ -39,9 +41,7 @@ def launch_of(environment: Mapping[str, str]) -> Launch | None:
     if "OMPI_COMM_WORLD_SIZE" in environment:
         names = (f"OMPI_COMM_WORLD_{x}" for x in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK"))
         launch = Launch("Open MPI", *numbers(*names))
-    elif (
-        int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "MPI_LOCALRANKID" not in environment
-    ):
+    elif int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and _MPI_RANKS.isdisjoint(environment):
         count, index, node, local = numbers(
             "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID"
         )
@@ -50,39 +50,28 @@ def launch_of(environment: Mapping[str, str]) -> Launch | None:
         tasks = [int(each) for each, nodes in runs for _ in range(int(nodes or 1))]
         launch = Launch("Slurm", count, index, tasks[node] if tasks else count, local)
     else:
-        count, index, on_node, local = numbers(
-            "PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"
-        )
-        launch = Launch("MPI", count, index, on_node or 1, local)
+        # MPICH and Intel MPI have the first pair of names, and Cray's PALS has the others.
+        pairs = [("MPI_LOCALNRANKS", "MPI_LOCALRANKID"), ("PMI_LOCAL_SIZE", "PMI_LOCAL_RANK")]
+        pairs += [("PALS_LOCAL_SIZE", "PALS_LOCAL_RANKID")]
+        local_names = next((pair for pair in pairs if pair[0] in environment), pairs[0])
+        launch = Launch("MPI", *numbers("PMI_SIZE", "PMI_RANK", *local_names))
     return launch if launch.size > 1 else None
 
 
-def visible_cards(environment: Mapping[str, str]) -> int:
-    """How many NVIDIA cards this process may use."""
-    if (listed := environment.get("CUDA_VISIBLE_DEVICES")) is None:
-        return len(glob.glob("/dev/nvidia[0-9]*"))
-    return sum(name.strip() not in ("", "-1", "NoDevFiles") for name in listed.split(","))
-
-
-def own_cards(launch: Launch, environment: Mapping[str, str]) -> list[int] | None:
-    """Those of the visible cards that this process takes, or None to leave the choice to JAX."""
-    visible = visible_cards(environment)
-    if not visible or "JAX_LOCAL_DEVICE_IDS" in environment:
+def _cards_under(launch: Launch, environment: Mapping[str, str]) -> list[int] | None:
+    if not launch.on_this_node:
         return None
-    has_its_own = launch.launcher == "Slurm" and (
-        "SLURM_GPUS_PER_TASK" in environment
-        or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
-        or visible < int(environment.get("SLURM_GPUS_ON_NODE", 0))
-    )
-    if has_its_own or visible == 1:
-        return list(range(visible))
-    if visible % launch.on_this_node:
-        raise ValueError(
-            f"This node's {visible} GPUs cannot be shared equally among its {launch.on_this_node} "
-            "processes. Start one process for each GPU, or one for each node."
-        )
-    each = visible // launch.on_this_node
-    return list(range(launch.rank_on_node * each, (launch.rank_on_node + 1) * each))
+    each = None
+    if launch.launcher == "Slurm":
+        # A task may see its own cards, those of a socket, or all of the node's.
+        asked = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+        listed = re.search(r"gpu[^,]*?[:=](\d+)(,|$)", environment.get("SLURM_TRES_PER_TASK", ""))
+        on_node = int(environment.get("SLURM_GPUS_ON_NODE", 0))
+        if asked or listed:
+            each = int(listed[1] if listed else asked)
+        elif _node.visible_cards(environment) < on_node:
+            each = max(on_node // launch.on_this_node, 1)
+    return _node.own_cards(environment, launch.rank_on_node, launch.on_this_node, each)
 
 
 def _is_loopback(address: str) -> bool:
@@ -139,7 +128,7 @@ def arguments_for(
         arguments = {
             "num_processes": launch.size if processes is None else processes,
             "process_id": launch.rank if process_id is None else process_id,
-            "local_device_ids": own_cards(launch, environment),
+            "local_device_ids": _cards_under(launch, environment),
         }
         coordinator = coordinator or environment.get("JAX_COORDINATOR_ADDRESS")
         if coordinator is None and launch.launcher == "Slurm":
@@ -149,6 +138,10 @@ def arguments_for(
                 f"This is one of {launch.size} processes, whose launcher does not say where the "
                 "first is. Give --coordinator HOST:PORT, or start it with srun or Open MPI."
             )
+    elif coordinator and processes and process_id is not None and _is_loopback(coordinator):
+        # All are on this node. If each was given cards of its own, initialize_cluster finds out.
+        with contextlib.suppress(ValueError):
+            arguments["local_device_ids"] = _node.own_cards(environment, process_id, processes)
     coordinator = coordinator or _open_mpi_coordinator(launch, environment)  # type: ignore[arg-type]
     # A host's own name may mean its loopback address there, which no other node could reach.
     bound = coordinator if _is_loopback(coordinator) else None
@@ -161,7 +154,7 @@ def initialize_cluster(
 ) -> None:
     """Join the other processes of a job, if there are any. Call it before anything else in JAX.
 
-    Under Slurm or Open MPI it needs no arguments, and shares out each node's GPUs.
+    Under Slurm or Open MPI it needs no arguments. Each node's GPUs are shared out.
 
     Args:
         coordinator: ``"HOST:PORT"`` of process 0.
@@ -177,10 +170,18 @@ def initialize_cluster(
     if "xla_gpu_shard_autotuning" not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
     seconds = SECONDS_TO_NOTICE_A_DEATH
-    jax.distributed.initialize(
-        **arguments, heartbeat_timeout_seconds=seconds, shutdown_timeout_seconds=seconds
-    )
-    # The first exchange waits only 30 s for the others, so it is made while all are in step.
-    _distributed.gather(None)
+    launch = launch_of(os.environ)
+    with contextlib.ExitStack() as held:
+        must_ask = not (launch and launch.on_this_node) and _node.visible_cards(os.environ) > 1
+        job = [arguments.get(x) for x in ("coordinator_address", "process_id", "num_processes")]
+        neighbours = held.enter_context(_node.announced(*job)) if must_ask else None
+        jax.distributed.initialize(
+            **arguments, heartbeat_timeout_seconds=seconds, shutdown_timeout_seconds=seconds
+        )
+        # That has waited for every process, and JAX has not yet taken any card.
+        if neighbours and (cards := _node.own_cards(os.environ, *neighbours())):
+            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, cards)))
+        # The first exchange waits only 30 s for the others, so it is made while all are in step.
+        _distributed.gather(None)
     if _distributed.is_leader():
         _meeting_file(os.environ).unlink(missing_ok=True)

@@ -31,12 +31,37 @@ def from_leader(arrays: Any) -> Any:
     """The leader's pytree of host arrays. The others give one of the same shapes."""
     if jax.process_count() == 1:
         return arrays
-    sent = multihost_utils.broadcast_one_to_all(jax.tree.map(_as_bytes, arrays))
-    return jax.tree.map(lambda x, y: x.view(y.dtype).reshape(y.shape), sent, arrays)
+    leaves, tree = jax.tree.flatten(jax.tree.map(np.asarray, arrays))
+    content = np.frombuffer(b"".join(x.tobytes() for x in leaves), np.uint8)
+    sent = multihost_utils.broadcast_one_to_all(content)
+    parts = np.split(sent, np.cumsum([x.nbytes for x in leaves[:-1]], dtype=int))
+    shaped = [x.copy().view(y.dtype).reshape(y.shape) for x, y in zip(parts, leaves)]
+    return jax.tree.unflatten(tree, shaped)
 
 
-def _as_bytes(array: np.ndarray) -> np.ndarray:
-    return np.frombuffer(array.tobytes(), np.uint8)
+def led(
+    search: Callable[[Callable[[np.ndarray], Any], np.ndarray], np.ndarray],
+    function: Callable[[np.ndarray], Any],
+    start: np.ndarray,
+) -> np.ndarray:
+    """``search(function, start)`` in the leader, while the others join each call of ``function``.
+
+    Each would otherwise round in its own way, and make another number of calls.
+    """
+
+    def announced(x: np.ndarray) -> Any:
+        return function(from_leader((np.array(True), x))[1])
+
+    with failing_together():
+        if is_leader():
+            try:
+                start = search(announced, start)
+            finally:
+                from_leader((np.array(False), start))
+            return start
+        while (message := from_leader((np.array(False), start)))[0]:
+            function(message[1])
+        return message[1]
 
 
 def require_agreement(facts: Mapping[str, Any]) -> None:

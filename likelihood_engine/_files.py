@@ -1,9 +1,16 @@
-"""What every file that is written shares: it appears whole, and it has a format version."""
+"""What files share: text has one decoding, and what is written appears whole and has a version."""
 
 import contextlib
 import os
 import pathlib
 from collections.abc import Iterator
+
+
+def decode(content: bytes) -> str:
+    """Text by its byte-order mark, or else as UTF-8, or else as Windows-1252."""
+    from bs4 import UnicodeDammit  # It is slow to import, and most programs read no text.
+
+    return UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
 
 
 @contextlib.contextmanager

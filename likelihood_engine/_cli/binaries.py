@@ -12,9 +12,8 @@ from .. import gw
 from .._data import Events
 from .._files import replacing
 from .._likelihood import Likelihood, core_of
-from .._result_file import parts_of
+from .._result_file import Part
 from ..analysis._curves import curves_from, quadrature_of, with_curves
-from ..analysis._draws import NotApplicable
 from ..gw import _mock
 from ..gw._coordinates import Coordinates
 from ..gw._rates import rates_from
@@ -134,26 +133,18 @@ def with_reference(config: Section, options: dict[str, Any], example: dict[str, 
     )
 
 
-def with_all_curves(
-    result: xr.DataTree, likelihoods: dict[str, Likelihood], config: Section
+def with_its_curves(
+    result: xr.DataTree, part: Part, likelihood: Likelihood, config: Section
 ) -> tuple[xr.DataTree, list[str]]:
-    """The result with each likelihood's curves and merger rates, and sentences on those."""
-    lines = []
-    for part in parts_of(result):
-        likelihood = likelihoods[part.name]
-        try:
-            quadrature = quadrature_of(likelihood, result, _CURVE_DRAWS, None)
-            curves, labels = curves_from(quadrature), {}
-        except NotApplicable:
-            continue  # The report says why.
-        formula = core_of(likelihood).formula
-        has_rate = formula.has_injections and (formula.poisson or formula.event_term is None)
-        if has_rate and {"redshift", "mass_1_source"} <= curves.keys():
-            events = config.section("datasets").section(part.name) if part.name else config
-            cosmology = coordinate_options(events.section("events")).get("cosmology", "Planck15")
-            rates = rates_from(quadrature, likelihood, _QUOTED_REDSHIFT, cosmology)
-            curves, labels = rates.curves | curves, rates.labels
-            lines.append(part.says(repr(rates)))
-        named: Any = [{part.curve(name): x for name, x in own.items()} for own in (curves, labels)]
-        result = with_curves(result, *named)
-    return result, lines
+    """The result with one likelihood's curves and merger rates, and sentences on those."""
+    quadrature = quadrature_of(likelihood, result, _CURVE_DRAWS, None)
+    curves, labels, lines = curves_from(quadrature), {}, []
+    formula = core_of(likelihood).formula
+    has_rate = formula.has_injections and (formula.poisson or formula.event_term is None)
+    if has_rate and {"redshift", "mass_1_source"} <= curves.keys():
+        events = config.section("datasets").section(part.name) if part.name else config
+        cosmology = coordinate_options(events.section("events")).get("cosmology", "Planck15")
+        rates = rates_from(quadrature, likelihood, _QUOTED_REDSHIFT, cosmology)
+        curves, labels, lines = rates.curves | curves, rates.labels, [part.says(repr(rates))]
+    named: Any = [{part.curve(name): x for name, x in own.items()} for own in (curves, labels)]
+    return with_curves(result, *named), lines

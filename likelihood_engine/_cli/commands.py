@@ -10,25 +10,26 @@ from typing import Any
 
 import jax
 import numpy as np
+import xarray as xr
 
 from .. import _distributed, analysis, gw
 from .._arguments import whole_number
 from .._cluster import launch_of
 from .._messages import listing
-from .._posterior import Posterior
 from .._result_file import open_result, parts_of
 from .._samplers import convergence
 from .._samplers.folder import RESULT, Folder
 from .._samplers.run import SAMPLERS, ConvergenceWarning, sample
-from ..analysis._report import gave
-from . import binaries
+from . import additions, binaries
 from . import simulate as simulation
 from .compare import compare_folders
 from .config import Section, parse_config, read_config
 from .doctor import examine
 from .priors import numbers_in
-from .problem import build_posterior, model_of, start_jax, stored_config
+from .problem import build_posterior, model_of, start_jax
 
+_MOST_BRIDGED = 100
+"""With more parameters no mixture fits the draws, so their evidence is found only on request."""
 _REPORT, _REPORT_NEEDS = "report.html", ("corner", "jinja2", "matplotlib")
 
 
@@ -93,6 +94,11 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if arguments.overwrite and _distributed.is_leader():
         (arguments.output / _REPORT).unlink(missing_ok=True)  # It shows the replaced run.
+    folder = Folder(arguments.output, overwrite=False)
+    if "log_evidence" not in result.attrs and posterior.dim <= _MOST_BRIDGED:
+        if folder.lacks("log_evidence"):
+            result = _saying(*additions.with_evidence(result, posterior))
+        result = folder.amend(result)
     rows, stats = convergence.summarise(result), result["sample_stats"]
     _say(convergence.table(rows, truth))
     seconds, fewest = result.attrs["sampling_time"], min(row.effective for row in rows)
@@ -105,7 +111,7 @@ def run(arguments: argparse.Namespace) -> int:
         f"at least {fewest:.0f} effective draws ({fewest / seconds:.3g} "
         f"a second){divergent}, likelihood variance up to {variance:.2g}"
     )
-    for line in convergence.unit_lines(result):
+    for line in convergence.unit_lines(result) + convergence.thinning_lines(result):
         _say(line)
     if "log_evidence" in result.attrs:
         _say(convergence.evidence_line(result.attrs))
@@ -113,26 +119,14 @@ def run(arguments: argparse.Namespace) -> int:
         _say(f"WARNING: {concern}")
     _say(f"The draws are in {arguments.output / RESULT}")
     if not arguments.no_report:
-        result = _store_curves(result, posterior, config, arguments.output)
-        _write_report(result, posterior, arguments.output, truth)
+        result = folder.amend(_saying(*additions.with_curves_and_checks(result, posterior, config)))
+        _write_report(result, arguments.output, truth)
     return 0
 
 
-def _store_curves(result: Any, posterior: Posterior, config: Section, folder: pathlib.Path) -> Any:
-    """They go into the result's file, unless that has been extended or replaced meanwhile."""
-    given = posterior.likelihood
-    result, lines = binaries.with_all_curves(
-        result, given if isinstance(given, dict) else {"": given}, config
-    )
+def _saying(result: xr.DataTree, lines: list[str]) -> xr.DataTree:
     for line in lines:
         _say(line)
-    stored = Folder(folder, overwrite=False)
-    with stored.locked():
-        if stored.finished() == (
-            result["posterior"].sizes["draw"],
-            result.attrs.get("likelihood_calls"),
-        ):
-            stored.finish(result)
     return result
 
 
@@ -150,45 +144,52 @@ def export(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _write_report(
-    result: Any, posterior: Posterior | None, folder: pathlib.Path, truth: Any
-) -> bool:
+def _write_report(result: xr.DataTree, folder: pathlib.Path, truth: Any) -> bool:
     if missing := [name for name in _REPORT_NEEDS if importlib.util.find_spec(name) is None]:
         _say(f"There is no report without {listing(missing)}. Install the 'report' extra.")
         return False
-    likelihood = posterior.likelihood if posterior else None
-    analysis.write_report(result, folder / _REPORT, likelihood=likelihood, truth=truth)
+    analysis.write_report(result, folder / _REPORT, truth=truth)
     _say(f"The report is {folder / _REPORT}")
     return True
 
 
+def _add_from(
+    path: pathlib.Path, data: pathlib.Path | None, folder: pathlib.Path, with_checks: bool
+) -> None:
+    """Store what a result lacks, from a config that the user has named."""
+    result, config = open_result(folder / RESULT), read_config(path)
+    start_jax(config, {})
+    posterior = build_posterior(config, (data or path.parent).resolve())
+    additions.require_its_own(result, posterior, config)
+    if "log_evidence" not in result.attrs:
+        result = _saying(*additions.with_evidence(result, posterior))
+    if with_checks:
+        result = _saying(*additions.with_curves_and_checks(result, posterior, config))
+    Folder(folder, overwrite=False).amend(result)
+
+
 def report(arguments: argparse.Namespace) -> int:
-    result, posterior, truth = open_result(arguments.folder / RESULT), None, {}
-    if stored := stored_config(result):
-        config, data = stored
-        truth = _truth(config)
-        try:
-            posterior = build_posterior(config, arguments.data or data)
-            if "curves" not in result and _gave_all(posterior, result):
-                result = _store_curves(result, posterior, config, arguments.folder)
-        except (OSError, ValueError) as error:
-            _say(f"WARNING: the report lacks what needs the samples; see --data. {error}")
-    return 0 if _write_report(result, posterior, arguments.folder, truth) else 2
-
-
-def _gave_all(posterior: Posterior, result: Any) -> bool:
-    given = (
-        posterior.likelihood
-        if isinstance(posterior.likelihood, dict)
-        else {"": posterior.likelihood}
-    )
-    return all(
-        part.name in given and gave(given[part.name], part, result) for part in parts_of(result)
-    )
+    folder = arguments.folder
+    if arguments.config:
+        _add_from(arguments.config, arguments.data, folder, with_checks=True)
+    result = open_result(folder / RESULT)
+    if not all(part.variable("checks") in result for part in parts_of(result)):
+        _say("The result lacks what needs the samples. --config CONFIG.toml adds it.")
+    # The stored config is only read. The files that it names are never opened.
+    text = result.attrs.get("config", "") if "paths" in result.attrs else ""
+    truth = _truth(parse_config(text, folder / RESULT))
+    return 0 if _write_report(result, folder, truth) else 2
 
 
 def compare(arguments: argparse.Namespace) -> int:
-    _say(compare_folders(arguments.folders, arguments.data))
+    folders, configs = arguments.folders, arguments.config or []
+    if len({folder.resolve() for folder in folders}) < max(len(folders), 2):
+        raise ValueError("compare needs two or more different folders. Give each run's once.")
+    if len(configs) not in (0, len(folders)):
+        raise ValueError(f"There are {len(folders)} folders. Give --config one file for each.")
+    for folder, path in zip(folders, configs):
+        _add_from(path, arguments.data, folder, with_checks=False)
+    _say(compare_folders(folders))
     return 0
 
 

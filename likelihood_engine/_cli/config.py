@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._engine import KERNELS
+from .._files import decode
 from .._samplers.run import SAMPLERS
 from ..gw._coordinates import FRAMES
-from ..io._text import decode
 from .schema import ANY_NAME, first_fault
 from .simulate import POPULATIONS
 
@@ -39,7 +39,8 @@ DATA_TABLES: dict[str, Any] = {
     "events": {
         **_READING,
         **{
-            "files": (str, list),
+            "files": (str, list, dict),
+            "burn_in": NUMBER,
             "label": (str, list),
             "event_column": str,
             "subsample": int,

@@ -15,10 +15,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .. import __version__, _distributed
-from .._cluster import launch_of, visible_cards
+from .._cluster import launch_of
 from .._data import Events
-from .._engine import usable_cores
 from .._likelihood import Likelihood
+from .._node import usable_cores, visible_cards
 
 _PACKAGES = "jax jaxlib jax-cuda12-plugin jax-cuda13-plugin llvmlite equinox numpyro flowMC numpy"
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS", "XLA_FLAGS")
@@ -166,7 +166,7 @@ def examine() -> tuple[list[str], bool]:
             (
                 False,
                 "there is an NVIDIA card that JAX does not see: "
-                "install the 'cuda12' or 'cuda13' extra",
+                "install the 'cuda12' extra, or 'cuda13' as the README says",
             )
         )
     batch = jax.tree.map(lambda x: np.multiply.outer(np.linspace(1, 1.1, _CHAINS), x), _PARAMS)

@@ -11,15 +11,16 @@ from .. import gw
 from .._data.events import Events, Injections, Rows, holding
 from .._data.sources import LazySource, Source
 from .._data.tables import Columns, is_logarithm
+from .._data.weights import over_weights
 from .._messages import choices
-from ..io._events import EventData, Reading, WeightsNotice, data_in, events_from
+from ..io._events import EventData, Reading, data_in, events_from, refuse_weights
 from ..io._formats import choose, open_tables
 from ..io._table import Column, Table, read_rows
 from .config import NUMBER, Section
 from .names import ColumnsInUse
 from .simulate import POPULATIONS, simulate
 
-_TABLE_ONLY = ["rename", "ref_prior", "log_ref_prior", "event_column", "exact", "names"]
+_TABLE_ONLY = ["rename", "ref_prior", "log_ref_prior", "event_column", "exact", "names", "burn_in"]
 _LVK_ONLY = ["distance_prior", "mass_frame", "spins", "ifar_threshold", "snr_threshold"]
 _LVK_ONLY += ["a_max", "frame", "cosmology", "table", "p_astro_threshold"]
 
@@ -117,8 +118,8 @@ def _logarithm(section: Section, key: str) -> tuple[list[str], Any]:
 def _unused_weights(holder: str, name: str) -> str:
     key = "log_weights" if is_logarithm(name) else "weights"
     return (
-        f"{holder} a column {name!r}, but its rows count equally. If it holds their weights, set "
-        f'{key} = "{name}" in the config. If not, set log_weights = 0.'
+        f"{holder} has a column {name!r}, which nothing uses. If it holds the rows' weights, set "
+        f'{key} = "{name}" in the config. If they count equally, set log_weights = 0.'
     )
 
 
@@ -189,15 +190,15 @@ def _event_data(
 def _events(
     section: Section, folder: pathlib.Path, columns: ColumnsInUse, data: EventData | None
 ) -> Events:
-    files = section["files"]
-    if isinstance(files, list):
-        files = [folder / name for name in files]
-    else:
-        files = (
-            folder / files
-            if (folder / files).exists()
-            else pathlib.Path(glob.escape(str(folder)), files)
-        )
+    def located(given: Any) -> Any:
+        if isinstance(given, dict):
+            return {name: located(own) for name, own in given.items()}
+        if isinstance(given, list):
+            return [folder / name for name in given]
+        path = folder / given
+        return path if path.exists() else pathlib.Path(glob.escape(str(folder)), given)
+
+    files = located(section["files"])
     seed = section["seed"] if "subsample" in section else None
     weights_in, weights = _weights(section)
     # By its name, a column of logarithms is known to be allowed -inf.
@@ -211,19 +212,19 @@ def _events(
             return gw.read_catalogue(folder / section["table"], files, **options)
         section.refuse(thresholds, "without a table of the events")
         return gw.read_events(files, distance_prior=section["distance_prior"], **options)
-    (extra, prior), notice_weights = _reference(section), WeightsNotice(_unused_weights)
+    extra, prior = _reference(section)
 
     def plan(_: str, table: Table) -> Reading:
         chosen = _in_use(section, table, columns, extra + weights_in, data.table if data else ())
         if weights is None:
-            notice_weights(
-                table, map(_in_file(section), [*(columns(chosen.__contains__) or ()), *extra])
-            )
+            in_use = [*(columns(chosen.__contains__) or ()), *extra]
+            refuse_weights(table, map(_in_file(section), in_use), _unused_weights)
         return Reading(chosen)
 
     label, event_column, most = (section.get(key) for key in ("label", "event_column", "subsample"))
     found = files, plan, prior, label, event_column, most, seed
     options = {"exact": section.get("exact", False), "column_names": section.get("names")}
+    options |= section.given("burn_in")
     return events_from(*found, log_weights=weights, data=data, **options)
 
 
@@ -242,12 +243,7 @@ def _injections(section: Section, folder: pathlib.Path, columns: ColumnsInUse) -
     )
     chosen = _in_use(section, table, columns, extra + weights_in)
     if weights is None:
-        WeightsNotice(_unused_weights)(table, map(_in_file(section), chosen))
-
-    def log_reference(rows: Columns) -> Any:
-        """An injection that counts twice is one that was drawn half as often."""
-        logs = [x(rows) if callable(x) else x or 0.0 for x in (prior, weights)]
-        return logs[0] - logs[1]
+        refuse_weights(table, map(_in_file(section), chosen), _unused_weights)
 
     def number(key: str) -> Any:
         value = section[key]
@@ -255,7 +251,8 @@ def _injections(section: Section, folder: pathlib.Path, columns: ColumnsInUse) -
             raise section.error(
                 key, f"is {value!r}, which {path} lacks. {choices(value, table.scalars)}"
             )
-        return np.squeeze(table.scalars[value]) if isinstance(value, str) else value
+        return table.scalars[value] if isinstance(value, str) else value
 
-    source = _lazily(f"The injection set of {table.place}", chosen, log_reference)
-    return holding(Injections, source, number("total"), number("time"))
+    owner = f"The injection set of {table.place}"
+    source = _lazily(owner, chosen, over_weights(prior, weights, owner))
+    return holding(Injections, source, number("total"), number("time"), True)

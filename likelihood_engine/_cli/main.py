@@ -51,8 +51,14 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--draws", type=int, help="in place of the config's; more extend a run")
     run.add_argument("--no-report", action="store_true", help="do not write report.html")
     report.add_argument("folder", type=pathlib.Path, metavar="DIR")
+    report.add_argument(
+        "--config", type=pathlib.Path, help="run its model, to add what the result lacks"
+    )
     export.add_argument("folder", type=pathlib.Path, metavar="DIR")
     compare.add_argument("folders", type=pathlib.Path, metavar="DIR", nargs="+")
+    compare.add_argument(
+        "--config", type=pathlib.Path, nargs="+", help="one for each DIR, to add missing evidences"
+    )
     source = simulate.add_mutually_exclusive_group()
     source.add_argument(
         "--population", choices=["masses", "eccentricities", "gwtc3", "gwtc4"], default="masses"

@@ -1,7 +1,6 @@
 """From a config to a posterior on the devices."""
 
 import contextlib
-import json
 import os
 import pathlib
 from collections.abc import Callable
@@ -10,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import xarray as xr
 from jax.sharding import Mesh
 
 from .. import _distributed, gw
@@ -19,7 +17,7 @@ from .._engine import CHAINS, DATA, offer_all_cores
 from .._likelihood import Likelihood
 from .._posterior import Posterior
 from .binaries import with_reference
-from .config import DATA_TABLES, Section, parse_config
+from .config import DATA_TABLES, Section
 from .functions import named_function
 from .inputs import load_inputs
 from .names import columns_in_use, refuse_misspellings
@@ -48,16 +46,6 @@ def start_jax(config: Section, cluster: dict[str, Any]) -> None:
             jax.config.update("jax_num_cpu_devices", -(-compute["devices"] // count))
     initialize_cluster(**cluster)
     offer_all_cores()
-
-
-def stored_config(result: xr.DataTree) -> tuple[Section, pathlib.Path] | None:
-    """The config that gave a result and its data's folder, with JAX started as it asks."""
-    if "config" not in result.attrs or "paths" not in result.attrs:
-        return None
-    paths = json.loads(result.attrs["paths"])
-    config = parse_config(result.attrs["config"], pathlib.Path(paths["config"]))
-    start_jax(config, {})
-    return config, pathlib.Path(paths["data"])
 
 
 def build_posterior(config: Section, data_folder: pathlib.Path) -> Posterior:

@@ -20,7 +20,7 @@ _TYPE_NAMES = {
     list: "a list",
     dict: "a table",
 }
-_MAY_BE_ZERO = ("seed", "warmup", "checkpoint_seconds", "p_astro_threshold")
+_MAY_BE_ZERO = ("seed", "warmup", "checkpoint_seconds", "p_astro_threshold", "burn_in")
 _MAY_BE_ANY_NUMBER = ("log_ref_prior", "log_weights")
 
 
@@ -35,9 +35,10 @@ def _type_of(key: str, rule: Any, is_nested: bool) -> Any:
         return pydantic.with_config(pydantic.ConfigDict(extra="forbid", strict=True))(table)
     bound = {} if key in _MAY_BE_ANY_NUMBER else {"ge" if key in _MAY_BE_ZERO else "gt": 0}
     entry: Any = str if is_nested and key != "cosmology" else Any
+    named: Any = str | list[str] if key == "files" else entry
     special: dict[Any, Any]
     special = {kind: Annotated[kind, pydantic.Field(**bound)] for kind in (int, float)}  # type: ignore[call-overload]
-    special |= {list: list[entry], dict: dict[str, entry]}
+    special |= {list: list[entry], dict: dict[str, named]}
     return Union[tuple(special.get(kind, kind) for kind in _kinds(rule))]  # noqa: UP007
 
 

@@ -86,6 +86,19 @@ class Groups(NamedTuple):
             run[LOG_REF_PRIOR] = log_ref_prior - relative
         return run
 
+    def read_with_data(self, start: int, stop: int) -> dict[Name, np.ndarray]:
+        """As ``read_run``, with each sample's row of the data that a model sees."""
+        tables, bounds = self.source.overlaps(start, stop)
+        own = np.repeat(tables, np.diff(bounds))
+        data: dict[Name, np.ndarray] = {n: x[own] for n, x in self.shared_with_samples.items()}
+        return self.read_run(start, stop) | data
+
+    def describe_sample(self, number: int) -> str:
+        """Where one of all the samples is, for a message."""
+        table = int(self.source.overlaps(number, number + 1)[0][0])
+        kind = "row" if self.is_plain_sum else "sample"
+        return f"{self.source.owners[table]}, {kind} {number - self.source.starts[table]}"
+
 
 class Catalogue:
     """``groups`` are the events or the rows, and then the injections as one group of their own."""

@@ -10,9 +10,9 @@ from .._arguments import positive
 from .event_data import event_columns
 from .joining import held
 from .names import Owners, event_names
-from .sources import HeldSource, LazySource, Source, are_weights
+from .sources import HeldSource, LazySource, Source, are_weights, require_lazy_forms
 from .tables import BARE, Columns, LogWeights, RefPrior, length, split
-from .weights import totals_of
+from .weights import over_weights, totals_of
 
 
 def _per_event(given: Any, what: str, names: Sequence[str]) -> Sequence[Any]:
@@ -211,6 +211,8 @@ class Injections:
             function of the table.
         total: How many were generated, found or not.
         time: The observing time, in the unit that rates are given in.
+        log_weights: The log of how many times each injection counts: in the forms of
+            ``log_ref_prior``, or the name of a column. They are not normalised.
     """
 
     total: float
@@ -218,14 +220,23 @@ class Injections:
     found_by: Mapping[str, int] = types.MappingProxyType({})
     """How many each search found, if a reader has chosen them."""
     _OWNERS = ("The injection set",)
+    _weights_were_considered = False
 
     def __init__(
-        self, samples: Any, *, log_ref_prior: RefPrior, total: float, time: float = 1.0
+        self,
+        samples: Any,
+        *,
+        log_ref_prior: RefPrior,
+        total: float,
+        time: float = 1.0,
+        log_weights: LogWeights = None,
     ) -> None:
-        self._hold(HeldSource(self._OWNERS, [samples], [log_ref_prior]), total, time)
+        prior = over_weights(log_ref_prior, log_weights, self._OWNERS[0])
+        source = HeldSource(self._OWNERS, [samples], [prior])
+        self._hold(source, total, time, log_weights is not None)
 
-    def _hold(self, source: Source, total: float, time: float) -> None:
-        self._source = source
+    def _hold(self, source: Source, total: float, time: float, considered: bool) -> None:
+        self._source, self._weights_were_considered = source, considered
         self.total, self.time = positive(total, "total"), positive(time, "time")
         if self.total < len(self):
             raise ValueError(
@@ -242,10 +253,13 @@ class Injections:
         log_ref_prior: RefPrior,
         total: float,
         time: float = 1.0,
+        log_weights: LogWeights = None,
     ) -> Self:
         """Injections that are read a piece at a time: ``read(start, stop)`` returns a table."""
-        source = LazySource(cls._OWNERS, [count], lambda _, *rows: read(*rows), log_ref_prior)
-        return holding(cls, source, total, time)
+        require_lazy_forms(log_ref_prior, log_weights)
+        prior = over_weights(log_ref_prior, log_weights, cls._OWNERS[0])
+        source = LazySource(cls._OWNERS, [count], lambda _, *rows: read(*rows), prior)
+        return holding(cls, source, total, time, log_weights is not None)
 
     def __len__(self) -> int:
         return int(self._source.counts[0])
@@ -286,9 +300,31 @@ def data_of(events: Events | Rows) -> Columns:
 def with_data(events: Events, columns: Columns) -> Events:
     """The same samples, with further values for each event."""
     data = data_of(events) | event_columns(columns, events.names, "event_data", named=False)
-    return holding(Events, source_of(events), events.names, data, events.exact, True)
+    made = holding(Events, source_of(events), events.names, data, events.exact, True)
+    return with_conventions(made, conventions_of(events))
 
 
-def may_overlook_weights(events: Events | Rows) -> bool:
-    """Whether the user has neither given weights nor been asked about them."""
-    return isinstance(events, Events) and not events._weights_were_considered  # noqa: SLF001
+def may_overlook_weights(samples: Events | Rows | Injections | None) -> bool:
+    """Whether the samples could have weights, of which the user has said nothing."""
+    return isinstance(samples, Events | Injections) and not samples._weights_were_considered  # noqa: SLF001
+
+
+def with_conventions(samples: Samples, conventions: Mapping[str, Any]) -> Samples:
+    """Note the options of a reader that the events and the injections must have in common."""
+    vars(samples)["_conventions"] = conventions_of(samples) | dict(conventions)
+    return samples
+
+
+def conventions_of(samples: Any) -> dict[str, Any]:
+    return getattr(samples, "_conventions", {})
+
+
+def require_one_convention(events: Events | Rows, injections: Injections | None) -> None:
+    """A selection in other coordinates or at another threshold would be wrong in silence."""
+    theirs = conventions_of(injections)
+    for name, value in conventions_of(events).items():
+        if theirs.get(name, value) != value:
+            raise ValueError(
+                f"The events were read with {name}={value!r}, and the injections with "
+                f"{name}={theirs[name]!r}. Read both with the same."
+            )

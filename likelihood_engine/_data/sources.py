@@ -160,11 +160,7 @@ class LazySource(Source):
                 raise ValueError(
                     f"{owners[index]} has a count of {count!r}. Give a positive integer."
                 )
-        for what, given in [("log_ref_prior", prior), ("log_weights", weights)]:
-            if isinstance(given, list | tuple | dict) or getattr(given, "ndim", 0) > 0:
-                raise ValueError(
-                    f"With lazy reading, {what} must be one number or a function of a table."
-                )
+        require_lazy_forms(prior, weights)
         super().__init__(owners, np.asarray(counts, np.int64))
         self._read, self._prior, self._weights = read, prior, weights
         self.is_weighted = are_weights(weights)
@@ -186,6 +182,14 @@ class LazySource(Source):
         if not self._example:
             self.read(0, 0, 1)
         return self._example
+
+
+def require_lazy_forms(prior: RefPrior, weights: LogWeights) -> None:
+    for what, given in [("log_ref_prior", prior), ("log_weights", weights)]:
+        if isinstance(given, list | tuple | dict) or getattr(given, "ndim", 0) > 0:
+            raise ValueError(
+                f"With lazy reading, {what} must be one number or a function of a table."
+            )
 
 
 def are_weights(given: Any) -> bool:

@@ -166,11 +166,11 @@ def looks_like_a_weight(name: str) -> bool:
 
 
 def unused_weights(holder: str, name: str) -> str:
-    """The warning about a column that ``looks_like_a_weight``."""
+    """The refusal of a column that ``looks_like_a_weight``."""
     given = repr(name) if is_logarithm(name) else f"lambda table: np.log(table[{name!r}])"
     return (
-        f"{holder} a column {name!r}, but the samples count equally. If it holds their weights, "
-        f"give log_weights={given}. If not, give log_weights=0.0."
+        f"{holder} has a column {name!r}, which nothing uses. If it holds the samples' weights, "
+        f"give log_weights={given}. If they count equally, give log_weights=0.0."
     )
 
 

@@ -6,13 +6,23 @@ over the number of samples when the weights are equal.
 """
 
 import weakref
-from typing import NamedTuple
+from collections.abc import Container
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from .. import _distributed
 from .sources import LARGEST_READ, LazySource, Source
+from .tables import (
+    LogWeights,
+    RefPrior,
+    log_reference,
+    log_sample_weights,
+    looks_like_a_weight,
+    split,
+    unused_weights,
+)
 
 
 class Totals(NamedTuple):
@@ -67,3 +77,20 @@ def normalised(
     shares = logs - totals.log_sum[table]
     offsets = np.where(logs > -np.inf, 2 * np.exp(shares) - totals.concentration[table], np.inf)
     return shares + np.log(source.counts[table]), offsets
+
+
+def over_weights(prior: RefPrior, weights: LogWeights, owner: str) -> RefPrior:
+    """An injection that counts twice is one that was drawn half as often."""
+
+    def log_ref_prior(table: Any) -> np.ndarray:
+        given = table, split(table, owner), owner
+        return log_reference(prior, *given) - log_sample_weights(weights, *given)
+
+    return prior if weights is None else log_ref_prior
+
+
+def refuse_unused_weights(source: Source, in_use: Container[str]) -> None:
+    """Nothing says whether such a column holds the samples' weights, so the user must."""
+    for name in filter(looks_like_a_weight, source.column_names):
+        if name not in in_use:
+            raise ValueError(unused_weights(source.owners[0], name))

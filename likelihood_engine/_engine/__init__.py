@@ -5,7 +5,7 @@ The names here are all that the layers above may use.
 
 from .engine import Engine
 from .kernels import KERNELS
-from .layout.mesh import CHAINS, DATA, offer_all_cores, usable_cores
+from .layout.mesh import CHAINS, DATA, offer_all_cores
 from .plan import Placement, Plan, Task
 from .reduce.collectives import Reduced
 from .reduce.finishing import LogSums
@@ -13,6 +13,7 @@ from .reduce.meshes import enter, on_own_mesh
 from .reduce.reduction import Placed
 from .reduce.transforms import array_function, scalar_function
 from .trace.function import Function
+from .trace.overruns import Lookup, lookups_in
 from .trace.tracing import (
     Model,
     TracedModel,
@@ -30,6 +31,7 @@ __all__ = [
     "Engine",
     "Function",
     "LogSums",
+    "Lookup",
     "Model",
     "Placed",
     "Placement",
@@ -40,6 +42,7 @@ __all__ = [
     "array_function",
     "enter",
     "freeze",
+    "lookups_in",
     "offer_all_cores",
     "on_own_mesh",
     "scalar_function",
@@ -47,5 +50,4 @@ __all__ = [
     "trace_model",
     "trace_scalar",
     "trace_selection",
-    "usable_cores",
 ]

@@ -21,6 +21,7 @@ from .formulas import Formula
 from .host import Host, Label, host_of
 from .program import Inputs, Program
 from .rates import RateVolume, rate_volume
+from .screening import require_enough_digits
 
 
 @jax.tree_util.register_dataclass
@@ -117,6 +118,22 @@ class Core:
         """What identifies the data and the settings, whatever the mesh."""
         data = self.catalogue.facts(self.host.plan.columns, read_all=True)
         return _settings(self.structure, self.formula) | data
+
+    def fingerprints(self) -> dict[str, str | None]:
+        """A hash of each of the user's functions, by what a message calls it."""
+        model, *of_injections = (task.model for task in self.host.plan.tasks)
+        functions = {
+            "the model": model,
+            "the selection": next(iter(of_injections), self.formula.selection_function),
+            "the event_term": self.formula.event_term,
+            "the model's rate_volume": self.host.rate_volume,
+        }
+        return {name: getattr(x, "fingerprint", None) for name, x in functions.items()}
+
+    def require_enough_digits(self, params: Any) -> None:
+        flat = self.structure.flatten_on_host(params)
+        with jax.set_mesh(None):
+            require_enough_digits(list(self.host.plan.tasks), self.formula, flat)
 
     def on(self, events: Events | Rows, loop_of: int | None = None) -> "Core":
         """The same frozen model on other samples of the same columns, with no selection.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -22,9 +21,10 @@ from .._data.events import (
     describe_samples,
     describe_searches,
     may_overlook_weights,
+    require_one_convention,
 )
-from .._data.params import Structure
-from .._data.tables import looks_like_a_weight, unused_weights
+from .._data.params import Flat, Structure
+from .._data.weights import refuse_unused_weights
 from .._engine import (
     Model,
     Plan,
@@ -34,10 +34,12 @@ from .._engine import (
     trace_scalar,
     trace_selection,
 )
+from .._node import cores_for_each_process
 from .._snapshots import Snapshot, require_unchanged, unseal
 from .core import Core, build_core, fingerprint
 from .diagnostics import Diagnostics
 from .formulas import Formula
+from .screening import require_enough_digits, require_indices_in_range
 
 
 class _Recipe(NamedTuple):
@@ -96,6 +98,8 @@ class Likelihood(eqx.Module):
             )
         catalogue = Catalogue(events, selection if isinstance(selection, Injections) else None)
         with jax.set_mesh(None):
+            if jax.process_count() > 1:
+                cores_for_each_process()  # That is an exchange, which the block below cannot hold.
             with _distributed.failing_together():
                 structure = Structure.of(params)
                 formula = _formula(catalogue, structure, selection, poisson, max_variance, taper)
@@ -106,9 +110,8 @@ class Likelihood(eqx.Module):
                 has_rate = selection is not None and not poisson
                 volume = getattr(models[1], "rate_volume", None) if has_rate else None
                 volume = volume and trace_scalar("The model's rate_volume", volume, structure)
-            frozen = models, structure, structure.flatten_on_host(params)
-            self._core = build_core(*frozen, catalogue, formula, plan, budget)
-        _warn_of_unused_weights(self._core)
+                _screen(catalogue, tasks, formula, example := structure.flatten_on_host(params))
+            self._core = build_core(models, structure, example, catalogue, formula, plan, budget)
         function = None if catalogue.injections else selection
         functions = Snapshot((model, params, function, event_term, selection_model))
         options = formula.settings | {"memory_budget": budget, "kernel": kernel}
@@ -162,6 +165,7 @@ class Likelihood(eqx.Module):
             lines[0] += "" if found is None else f", {len(found):,} found injections"
             lines += describe_searches(found) if found else []
             lines += core.host.placement.describe()
+        lines.append(f"precision: {core.dtype}")
         lines.append(f"kernel: {f'portable ({reason})' if reason else 'compiled loop'}")
         return "\n  ".join(lines)
 
@@ -225,6 +229,7 @@ def _tasks(
         shapes = shapes_of(found[0].example())
         traced = trace_model("The selection_model", selection_model, structure, shapes)
     elif found:
+        require_one_convention(catalogue.events, catalogue.injections)
         catalogue.require_in_injections(traced.used_columns)
         traced = (
             trace_model("The model", model, structure, shapes) if catalogue.has_rows else traced
@@ -232,11 +237,12 @@ def _tasks(
     return tasks + [Task(traced, groups, formula.taper) for groups in found]
 
 
-def _warn_of_unused_weights(core: Core) -> None:
-    if may_overlook_weights(core.catalogue.events) and _distributed.is_leader():
-        unused = set(core.catalogue.groups[0].source.column_names) - set(core.columns)
-        for name in sorted(filter(looks_like_a_weight, unused)):
-            warnings.warn(unused_weights("The events have", name), stacklevel=4)
+def _screen(catalogue: Catalogue, tasks: list[Task], formula: Formula, example: Flat) -> None:
+    for samples, task in zip((catalogue.events, catalogue.injections), tasks):
+        if may_overlook_weights(samples):
+            refuse_unused_weights(task.groups.source, task.model.used_columns)
+    require_indices_in_range(tasks, formula, example)
+    require_enough_digits(tasks, formula, example)
 
 
 def _unpickle(sealed: dict[str, Any]) -> Likelihood:

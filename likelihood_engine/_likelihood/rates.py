@@ -50,11 +50,7 @@ def rate_volume(
 def _only_normalises(traced: TracedModel, mark: Any, groups: Groups, batch: Flat) -> bool:
     """Whether the volume divides the whole density, and not just one part of a mixture."""
     count, function = min(_TRIED, int(groups.source.starts[-1])), traced.function
-    run = groups.example() | groups.source.read_run(0, count).columns
-    columns = [
-        np.resize(run.get(name, 0), (count, *value.shape)).astype(value.dtype)
-        for name, value in zip(traced.columns, function.inputs[3:])
-    ]
+    columns = traced.arguments(groups.read_with_data(0, count), count)[1:]
 
     def changes(one: Flat, *sample: jax.Array) -> jax.Array:
         inputs = *one, jnp.zeros(()), *sample

@@ -10,6 +10,7 @@ from .initial import (
     key_numbers,
     require_usable,
 )
+from .lockstep import in_lockstep
 from .maximum import Maximum, maximise
 from .points import from_result, require_proper
 from .posterior import Posterior, density_of
@@ -28,6 +29,7 @@ __all__ = [
     "find_starts",
     "from_result",
     "given_starts",
+    "in_lockstep",
     "key_numbers",
     "maximise",
     "quick_jit",

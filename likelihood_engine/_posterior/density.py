@@ -13,6 +13,7 @@ import numpy as np
 
 from .. import _distributed
 from .._likelihood import Outline
+from .lockstep import leaders
 from .prior import Prior
 from .product import Product
 
@@ -55,6 +56,29 @@ class Density(eqx.Module):
         """The same posterior in the coordinates of ``Prior.with_probits``."""
         return dataclasses.replace(self, prior=self.prior.with_probits())
 
+    def as_declared(self) -> "Density":
+        """The same posterior in the coordinates of ``Prior.as_declared``."""
+        return dataclasses.replace(self, prior=self.prior.as_declared or self.prior)
+
+    def fingerprints(self) -> dict[str, str | None]:
+        """A hash of each of the user's functions, by what a message calls it."""
+        product = self.likelihood
+        found: dict[str, Any] = {
+            f"the factor {name!r}": x.fingerprint for name, x in product.factors
+        }
+        for name, core in zip(product.names, product.cores):
+            found |= {product.label(name)(what): x for what, x in core.fingerprints().items()}
+        return found | {"the prior": self.prior.density_fingerprint}
+
+    def require_enough_digits(self, point: np.ndarray) -> None:
+        """In float32, refuse samples whose rounding matters at that point of the posterior."""
+        product = self.likelihood
+        if product.dtype != np.float64:
+            with _distributed.failing_together():
+                params = jax.device_get(_params_at(self.prior, np.asarray(point)))
+                for core in product.cores:
+                    core.require_enough_digits(product.own(core, params))
+
     def in_large_batches(self) -> "Density":
         """For surveys of many thousands of points, which should fill an accelerator."""
         events = sum(core.formula.events for core in self.likelihood.cores if not core.has_rows)
@@ -62,13 +86,14 @@ class Density(eqx.Module):
         return dataclasses.replace(self, batch=LARGE_BATCH if fitting >= LARGE_BATCH else BATCH)
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        x = leaders(self.likelihood.mesh, x) if jax.process_count() > 1 else x
         params, log_prior = self.prior.constrain(x)
         total = log_prior + self.likelihood.log_likelihood(params)
         return jnp.where(log_prior == -jnp.inf, -jnp.inf, total)
 
     def everywhere(self, arrays: Any) -> Any:
-        """Host arrays, which are the same in every process, on all of the samples' devices."""
-        return _distributed.replicate(arrays, self.likelihood.mesh)
+        """The leading process's host arrays, on all of the samples' devices."""
+        return _distributed.replicate(_distributed.from_leader(arrays), self.likelihood.mesh)
 
     def surveys(self, points: np.ndarray, by_event: Sequence[bool] = ()) -> Iterator[Survey]:
         """Everything about each of the points, on the host, a batch at a time.
@@ -84,7 +109,7 @@ class Density(eqx.Module):
         for start in range(0, len(points), self.batch):
             batch = points[start : start + self.batch]
             padded = self.everywhere(np.resize(batch, (self.batch, self.prior.size)))
-            survey = jax.device_get(_survey(self, padded, wanted))
+            survey = _distributed.from_leader(jax.device_get(_survey(self, padded, wanted)))
             survey = jax.tree.map(operator.itemgetter(slice(len(batch))), survey)
             named = [d and core.named(d) for core, d in zip(cores, survey.diagnostics)]
             yield survey._replace(diagnostics=named)
@@ -101,7 +126,7 @@ class Density(eqx.Module):
         )
 
     def gradients(self, points: np.ndarray) -> np.ndarray:
-        return np.asarray(_gradients(self, self.everywhere(points)))
+        return _distributed.from_leader(np.asarray(_gradients(self, self.everywhere(points))))
 
     def compiled_gradients(self, points: jax.Array) -> Any:
         """The program behind ``gradients``, which takes the density and such points."""
@@ -129,6 +154,11 @@ def _survey(density: Density, points: jax.Array, by_event: tuple[bool, ...]) -> 
 @quick_jit
 def _gradients(density: Density, points: jax.Array) -> jax.Array:
     return jax.vmap(jax.grad(lambda x: density(x)))(points)
+
+
+@eqx.filter_jit
+def _params_at(prior: Prior, point: Any) -> Any:
+    return prior.constrain(point)[0]
 
 
 @functools.partial(quick_jit, static_argnums=(0, 1))

@@ -10,6 +10,7 @@ from numpyro import distributions as dist
 
 from .._data.params import Leaf, Structure, default_dtype
 from .._messages import choices
+from .supports import with_whole_mixtures
 
 
 def hyperparameter_leaves(hyperparameters: Any, taken: Structure) -> dict[str, Leaf]:
@@ -61,7 +62,7 @@ class Entries:
             if callable(entry) and not isinstance(entry, dist.Distribution):
                 entry = _resolved(leaf.name, entry, self._earlier(values))
             if isinstance(entry, dist.Distribution):
-                values[index] = choose(leaf, _shaped(leaf, entry))
+                values[index] = choose(leaf, _shaped(leaf, with_whole_mixtures(entry)))
             else:
                 values[index] = leaf.convert(_array(leaf.name, entry))
         return self.structure.by_name(jax.tree.unflatten(self.structure.tree, values))

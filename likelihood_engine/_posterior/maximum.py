@@ -46,7 +46,8 @@ def maximise(posterior: Posterior, *, key: jax.Array, starts: int = 4) -> Maximu
     dtype, places = density.likelihood.dtype, density.prior.places
 
     def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
-        found = jax.device_get(_value_and_gradient(density, density.everywhere(x.astype(dtype))))
+        point = density.everywhere(x.astype(dtype))
+        found = _distributed.from_leader(jax.device_get(_value_and_gradient(density, point)))
         is_finite = np.isfinite(found[0]) and np.isfinite(found[1]).all()
         return (
             (float(found[0]), found[1].astype(float)) if is_finite else (np.inf, np.zeros(len(x)))
@@ -56,16 +57,13 @@ def maximise(posterior: Posterior, *, key: jax.Array, starts: int = 4) -> Maximu
         return np.array([np.where(np.isfinite(f), g, np.nan) for f, g in map(objective, points)])
 
     points = find_starts(density, key, whole_number(starts, "starts", least=1), gradients)[0]
-    x = min((_descend(objective, x.astype(float)) for x in points), key=lambda x: objective(x)[0])
+    ends = [_distributed.led(_descend, objective, x.astype(float)) for x in points]
+    x = min(ends, key=lambda x: objective(x)[0])
+    density.require_enough_digits(x)
     hessian, jacobian, free = _curvature(density, x, objective(x)[1])
     if not free.all() and len(x) <= _MOST_WITHOUT_GRADIENTS:
         # A gradient cannot see a hard edge, and so stops at the first one that it meets.
-        for _ in range(3):
-            options = {"adaptive": True, "xatol": 1e-8, "fatol": 1e-8}
-            polished = optimize.minimize(
-                lambda x: objective(x)[0], x, method="Nelder-Mead", options=options
-            )
-            x = _descend(objective, polished.x)
+        x = _distributed.led(_polish, objective, x)
         hessian, jacobian, free = _curvature(density, x, objective(x)[1])
 
     stuck = tuple(name for name, place in places.items() if not free[place].all())
@@ -84,6 +82,16 @@ def maximise(posterior: Posterior, *, key: jax.Array, starts: int = 4) -> Maximu
         )
     names = tuple(f"{name}{list(index) or ''}" for name, index in entries)
     return Maximum(to_params(density.prior, x), -objective(x)[0], names, covariance, stuck)
+
+
+def _polish(objective: Any, x: np.ndarray) -> np.ndarray:
+    options = {"adaptive": True, "xatol": 1e-8, "fatol": 1e-8}
+    for _ in range(3):
+        found = optimize.minimize(
+            lambda x: objective(x)[0], x, method="Nelder-Mead", options=options
+        )
+        x = _descend(objective, found.x)
+    return x
 
 
 def _descend(objective: Any, x: np.ndarray) -> np.ndarray:
@@ -122,7 +130,7 @@ def _curvature(density: Density, x: np.ndarray, gradient: np.ndarray) -> tuple[n
         if values[0] > 100 * np.finfo(density.likelihood.dtype).eps:
             break
         free[np.flatnonzero(free)[np.abs(vectors[:, 0]) > np.abs(vectors[:, 0]).max() / 3]] = False
-    return hessian, jacobian, free
+    return _distributed.from_leader((hessian, jacobian, free))
 
 
 def _minus_log_density(density: Density, x: jax.Array) -> jax.Array:

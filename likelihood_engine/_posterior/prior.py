@@ -1,6 +1,7 @@
 """A prior over a parameter structure, as a density on one unconstrained vector."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +17,10 @@ from .._data.params import Leaf, Structure
 from .._engine import Function, freeze
 from .entries import Entries
 from .quantiles import from_uniform
+from .supports import coordinates_of, is_inside, is_narrower_than_declared
 
 Named = dict[str, jax.Array]
-_INTERVALS = (dist.constraints.interval, type(dist.constraints.circular))
+_REAL, _CIRCLE = type(dist.constraints.real), type(dist.constraints.circular)
 _FARTHEST = 30.0
 """Where a value on the edge of its support is put, in place of infinity."""
 
@@ -30,8 +32,10 @@ class Prior:
     ``with_probits`` gives those that our own samplers use.
     """
 
-    def __init__(self, structure: Structure, prior: Any) -> None:
+    def __init__(self, structure: Structure, prior: Any, as_declared: bool = False) -> None:
         self.structure, entries = structure, Entries(structure, prior)
+        self._coordinates = functools.partial(coordinates_of, as_declared=as_declared)
+        self._is_narrowed, self._is_wide = False, as_declared
         self.places: dict[str, slice] = {}
         """Where each sampled parameter is in the vector."""
         self.size, self.has_probits = 0, False
@@ -60,6 +64,9 @@ class Prior:
             ),
             "The map from the unit cube": _attempt(lambda u: self._from_cube(entries, u), vector),
         }
+        is_the_same = as_declared or not self._is_narrowed
+        self.as_declared = None if is_the_same else Prior(structure, prior, as_declared=True)
+        """The same prior in the coordinates of checkpoints before format 3, if those differ."""
 
     @property
     def _identity(self) -> tuple[Any, ...]:
@@ -76,6 +83,10 @@ class Prior:
     def fingerprint(self) -> str:
         functions = self._constrain, *self._optional.values()
         return "".join(getattr(function, "fingerprint", "") for function in functions)
+
+    @property
+    def density_fingerprint(self) -> str:
+        return self._constrain.fingerprint
 
     def with_probits(self) -> "Prior":
         """The same prior, with a probit in place of each logit.
@@ -148,15 +159,17 @@ class Prior:
     # The rest runs only at the build, while it is traced.
 
     def _measure(self, leaf: Leaf, law: dist.Distribution) -> jax.Array:
-        transform, support = dist.biject_to(law.support), law.support
+        transform, support = self._coordinates(law)
+        self._is_narrowed |= is_narrower_than_declared(law)
         self._shapes[leaf.name] = shape = transform.inverse_shape(leaf.shape)
         start, self.size = self.size, self.size + math.prod(shape)
         self.places[leaf.name] = slice(start, self.size)
-        while isinstance(support, dist.constraints.independent):
-            support = support.base_constraint
-        self._bounded += [isinstance(support, _INTERVALS)] * math.prod(shape)
-        self.is_unbounded += [isinstance(support, type(dist.constraints.real))] * math.prod(shape)
-        if isinstance(support, type(dist.constraints.circular)):
+        is_unbounded = isinstance(support, _REAL) and not is_narrower_than_declared(law)
+        self._bounded += [isinstance(support, dist.constraints.interval | _CIRCLE)] * math.prod(
+            shape
+        )
+        self.is_unbounded += [is_unbounded] * math.prod(shape)
+        if isinstance(support, _CIRCLE):
             self.angles += tuple(range(start, self.size))
         return transform(jnp.zeros(shape))
 
@@ -167,10 +180,14 @@ class Prior:
         terms = []
 
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
-            transform, free = dist.biject_to(law.support), self._part(x, leaf)
+            transform, free = self._coordinates(law).transform, self._part(x, leaf)
             value = transform(free)
             jacobian = transform.log_abs_det_jacobian(free, value)
-            terms.append(jnp.sum(law.log_prob(value)) + jnp.sum(jacobian))
+            term = jnp.sum(law.log_prob(value)) + jnp.sum(jacobian)
+            # Declared coordinates reach outside the support, where log_prob may well be finite.
+            terms.append(
+                jnp.where(is_inside(law, value), term, -jnp.inf) if self._is_wide else term
+            )
             return value
 
         return entries.visit(choose), sum(terms, jnp.zeros(()))
@@ -180,9 +197,8 @@ class Prior:
 
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
             value = values[leaf.name]
-            parts.append(dist.biject_to(law.support).inv(value).ravel())
-            inside = jnp.all(law.support(value))
-            terms.append(jnp.where(inside, jnp.sum(law.log_prob(value)), -jnp.inf))
+            parts.append(self._coordinates(law).transform.inv(value).ravel())
+            terms.append(jnp.where(is_inside(law, value), jnp.sum(law.log_prob(value)), -jnp.inf))
             return value
 
         entries.visit(choose)
@@ -192,7 +208,7 @@ class Prior:
         key, parts = jax.random.wrap_key_data(words, impl="threefry2x32"), list[jax.Array]()
 
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
-            transform, own = dist.biject_to(law.support), jax.random.fold_in(key, len(parts))
+            transform, own = self._coordinates(law).transform, jax.random.fold_in(key, len(parts))
             try:
                 parts.append(transform.inv(law.sample(own)))
             except NotImplementedError:

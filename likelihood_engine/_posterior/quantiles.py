@@ -12,6 +12,8 @@ from jax import lax
 from jax.scipy.special import ndtri
 from numpyro import distributions as dist
 
+from .supports import coordinates_of
+
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent)
 _WIDEST = 45.0
 """The sinh of this is 1e19, which bounds the search in the unconstrained coordinate."""
@@ -57,7 +59,7 @@ def _correlations(law: dist.LKJCholesky, u: jax.Array) -> jax.Array:
 
 
 def _bisect(law: dist.Distribution, u: jax.Array) -> jax.Array:
-    constrain = dist.biject_to(law.support)
+    constrain = coordinates_of(law).transform
 
     def halve(_: int, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         middle = (ends[0] + ends[1]) / 2
@@ -74,7 +76,7 @@ def _bisect(law: dist.Distribution, u: jax.Array) -> jax.Array:
 
 def _integrate(law: dist.Distribution, u: jax.Array) -> jax.Array:
     """Sum the density over a grid, which each pass centres on what the last one found."""
-    constrain = dist.biject_to(law.support)
+    constrain = coordinates_of(law).transform
     interpolate = jnp.vectorize(jnp.interp, signature="(),(n),(n)->()")
     centre = jnp.zeros(law.batch_shape)
     width = jnp.ones(law.batch_shape)

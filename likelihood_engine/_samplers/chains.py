@@ -40,7 +40,13 @@ class ChainMethod:
                 points, calls = find_starts(density, self._for_starts, chains, gradients)
             else:
                 points, calls = require_usable(density, self._initial, gradients), chains
-        return points, self._sampler.init(points, self._for_init), calls
+        points, state = _distributed.from_leader((points, sampler.init(points, self._for_init)))
+        return points, state, calls
+
+    def visited(self, run: Checkpoint) -> tuple[np.ndarray, np.ndarray]:
+        # The first iterations fall from far away, where rounding is large.
+        later = {name: x[run.iterations // 2 :] for name, x in run.record.items()}
+        return later["position"].reshape(-1, self.density.prior.size), later["lp"].ravel()
 
     def finish(
         self, run: Checkpoint, chains: int, draws: int, saver: Saver, progress: bool

@@ -11,9 +11,10 @@ import numpy as np
 from .._files import require_known_format
 from .sampler import Arrays
 
-FORMAT_VERSION = 2
-"""In format 1 a bounded parameter's coordinate is a logit, and since then a probit."""
-_HEADER = ("format_version", "facts", "seconds", "calls_to_start")
+FORMAT_VERSION = 3
+"""In format 1 a bounded parameter's coordinate is a logit, and since then a probit. Before format
+3 a transformed prior has the coordinates of ``Prior.as_declared``."""
+_HEADER = ("format_version", "facts", "seconds", "calls_to_start", "traces")
 _GROUPS = ("state", "record", "probes")
 
 
@@ -29,6 +30,8 @@ class Checkpoint:
     seconds: float = 0.0
     calls_to_start: int = 0
     """The likelihood calls that found the starting points."""
+    traces: dict[str, Any] | None = None
+    """The hashes of the user's functions. See ``identity``."""
     format_version: int = FORMAT_VERSION
     """A run stays in the format that it was begun in."""
 
@@ -60,22 +63,3 @@ class Checkpoint:
             group, name = key.split(".", 1)
             groups[group][name] = array
         return cls(**{name: header[name] for name in _HEADER if name in header}, **groups)
-
-    def difference(self, facts: dict[str, Any]) -> str | None:
-        """What fact differs between the run that was saved and the one that is asked for."""
-        now = json.loads(json.dumps(facts))
-        for name, before in self.facts.items():
-            if now.get(name) != before:
-                return f"{name} was {before!r} and is now {now.get(name)!r}"
-        return None
-
-    def drift(self, probes: Arrays) -> str | None:
-        """What gives another value at the saved points, beyond rounding."""
-        tolerance = 1e-9 if self.probes["points"].dtype == np.float64 else 1e-4
-        for name, before in self.probes.items():
-            after = probes.get(name)
-            if after is None or not np.allclose(
-                after, before, tolerance, tolerance, equal_nan=True
-            ):
-                return f"{name} has changed"
-        return None

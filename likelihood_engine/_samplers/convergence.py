@@ -136,6 +136,7 @@ def concerns(result: xr.DataTree, rows: list[Row]) -> list[str]:
             f"{share:.1%} of the draws diverged. List parameters that set an edge in hard_edges, "
             "taper the variance limit, or raise target_accept."
         )
+    found += json.loads(result.attrs.get("log_evidence_warnings", "[]"))
     for part in parts_of(result):
         variance = np.asarray(stats[part.variable("likelihood_variance")])
         found += map(part.says, _of_variance(variance, part.settings["max_variance"]))
@@ -167,6 +168,15 @@ def unit_lines(result: xr.DataTree) -> list[str]:
         (n, x.attrs) for n, x in result["posterior"].data_vars.items() if "units" in x.attrs
     ]
     return [f"{name} is {x['description']} ({x['units']})." for name, x in described]
+
+
+def thinning_lines(result: xr.DataTree) -> list[str]:
+    stride = (
+        result["log_likelihood"].attrs.get("thinned_by", 1) if "log_likelihood" in result else 1
+    )
+    return [f"The log_likelihood group has one draw in {stride}, to keep it small."] * bool(
+        stride > 1
+    )
 
 
 def evidence_line(attrs: Mapping[Any, Any]) -> str:

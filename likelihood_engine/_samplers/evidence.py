@@ -1,6 +1,7 @@
 """The evidence from finished chains, by bridge sampling (Meng and Wong, 1996)."""
 
 import dataclasses
+import itertools
 import warnings
 
 import jax
@@ -14,6 +15,7 @@ from .._arguments import whole_number
 from .._posterior import (
     Density,
     Posterior,
+    Prior,
     density_of,
     from_result,
     key_numbers,
@@ -103,12 +105,16 @@ def _require_its_own(
 
     if not agrees(drawn.log_likelihood, "total_log_likelihood"):
         raise ValueError("The result came from another likelihood. Give the one that was sampled.")
-    if not agrees(drawn.log_density, "lp"):
-        # A run that was begun in format 1 has its log density in logits.
-        logits = from_result(plain.prior, result)[:, kept]
-        log_prior = jax.jit(jax.vmap(jax.vmap(lambda x: plain.prior.constrain(x)[1])))(logits)
-        if not agrees(drawn.log_likelihood + log_prior, "lp"):
-            raise ValueError("The result came from another prior. Give the one that was sampled.")
+
+    def log_prior_in(prior: Prior) -> jax.Array:
+        points = from_result(prior, result)[:, kept]
+        return jax.jit(jax.vmap(jax.vmap(lambda x: prior.constrain(x)[1])))(points)
+
+    # A run that was begun in an earlier format has its log density in that format's coordinates.
+    declared = plain.as_declared().prior
+    earlier = (drawn.log_likelihood + log_prior_in(x) for x in (declared.with_probits(), declared))
+    if not any(agrees(x, "lp") for x in itertools.chain([drawn.log_density], earlier)):
+        raise ValueError("The result came from another prior. Give the one that was sampled.")
 
 
 def _bridge(

@@ -1,7 +1,6 @@
 """A run's output folder. Only the leading process touches it, and all share its fate."""
 
 import contextlib
-import errno
 import os
 import pathlib
 import warnings
@@ -21,7 +20,6 @@ from .checkpoint import Checkpoint
 CHECKPOINT, RESULT, _LOCK = "checkpoint.npz", "posterior.nc", "run.lock"
 _MARKER = "run.marker"
 """The lock where the file system has no ``flock``. It outlives a run that is killed."""
-_WITHOUT_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def _warn_of_copies(count: int, path: pathlib.Path) -> None:
@@ -31,6 +29,12 @@ def _warn_of_copies(count: int, path: pathlib.Path) -> None:
         "own folder.",
         stacklevel=2,
     )
+
+
+def _extent(result: xr.DataTree) -> tuple[int, int | None]:
+    """Its draws, and the calls that it took if it says so."""
+    calls = result.attrs.get("likelihood_calls")
+    return result["posterior"].sizes["draw"], None if calls is None else int(calls)
 
 
 class Folder:
@@ -49,10 +53,12 @@ class Folder:
                 _warn_of_copies(launch.size, self.path)
             try:
                 try:
-                    held.enter_context(filelock.FileLock(self.path / _LOCK, timeout=0))
-                except (NotImplementedError, OSError) as error:
-                    if getattr(error, "errno", errno.ENOSYS) not in _WITHOUT_FLOCK:
-                        raise
+                    lock = filelock.FileLock(self.path / _LOCK, timeout=0, fallback_to_soft=False)
+                    held.enter_context(lock)
+                except (filelock.Timeout, PermissionError):
+                    raise
+                except (NotImplementedError, OSError):
+                    # Each file system refuses flock with a number of its own: Cray's DVS has 524.
                     held.enter_context(filelock.SoftFileLock(self.path / _MARKER, timeout=0))
             except filelock.Timeout as error:
                 raise RuntimeError(
@@ -85,14 +91,12 @@ class Folder:
         return Checkpoint.from_bytes(content, self.path / CHECKPOINT)
 
     def finished(self) -> tuple[int, int | None]:
-        """The draws of the stored result, and the calls that it took if it says so."""
+        """The ``_extent`` of the stored result."""
 
         def count() -> tuple[int, int | None]:
             if self._discard or not (self.path / RESULT).exists():
                 return 0, None
-            result = open_result(self.path / RESULT)
-            calls = result.attrs.get("likelihood_calls")
-            return result["posterior"].sizes["draw"], None if calls is None else int(calls)
+            return _extent(open_result(self.path / RESULT))
 
         return _distributed.ask(count)
 
@@ -106,10 +110,32 @@ class Folder:
         _distributed.as_leader(write)
         self._discard = False
 
-    def finish(self, result: xr.DataTree) -> None:
-        def write() -> None:
-            with replacing(self.path / RESULT) as draft:
-                # Built in memory, as HDF5 cannot recover from a write that fails.
-                draft.write_bytes(result.to_netcdf(engine="h5netcdf"))
+    def lacks(self, attribute: str) -> bool:
+        return _distributed.ask(lambda: attribute not in open_result(self.path / RESULT).attrs)
 
-        _distributed.as_leader(write)
+    def amend(self, result: xr.DataTree) -> xr.DataTree:
+        """Store what has been added to a result, unless the run has gone on meanwhile.
+
+        Returns it with whatever was added before, in the leading process.
+        """
+
+        def merged() -> xr.DataTree:
+            stored = open_result(self.path / RESULT)
+            ours, theirs = (np.asarray(x["sample_stats"]["lp"]) for x in (result, stored))
+            if not np.array_equal(ours, theirs):
+                return result
+            stored.attrs = result.attrs | stored.attrs
+            stored.update({name: x for name, x in result.children.items() if name not in stored})
+            self._write(stored)
+            return stored
+
+        with self.locked():
+            return _distributed.as_leader(merged) or result
+
+    def finish(self, result: xr.DataTree) -> None:
+        _distributed.as_leader(lambda: self._write(result))
+
+    def _write(self, result: xr.DataTree) -> None:
+        with replacing(self.path / RESULT) as draft:
+            # Built in memory, as HDF5 cannot recover from a write that fails.
+            draft.write_bytes(result.to_netcdf(engine="h5netcdf"))

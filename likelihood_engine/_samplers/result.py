@@ -8,13 +8,14 @@ import jax
 import numpy as np
 import xarray as xr
 
-from .. import __version__
+from .. import __version__, _distributed
 from .._likelihood import TOTAL, Core, pointwise
 from .._posterior import Density, Survey
 from .._result_file import FORMAT_VERSION, Part, parts_in
 from .sampler import Arrays
 
-_MOST_POINTWISE = 10**8
+_MOST_POINTWISE = 250_000_000
+"""The events' terms that a result holds, which are 2 GB. Beyond that only some draws have them."""
 _DRAWS = ("chain", "draw")
 
 
@@ -30,12 +31,13 @@ def build_result(
     density: Density, record: Arrays, seed: list[int], attrs: dict[str, Any]
 ) -> xr.DataTree:
     """``record`` holds the kept iterations, as ``(draws, chains, ...)`` arrays."""
-    draws, chains, size = record["position"].shape
+    draws, chains = record["position"].shape[:2]
     parts = list(zip(parts_in(density.likelihood.settings()), density.likelihood.cores))
-    by_event = [draws * chains * core.formula.events <= _MOST_POINTWISE for _, core in parts]
-    distinct, repeats = np.unique(record["position"].reshape(-1, size), axis=0, return_inverse=True)
-    batches = [_stored(x, parts, by_event) for x in density.surveys(distinct, by_event)]
-    values, stats, terms, influences = jax.tree.map(lambda *x: np.concatenate(x)[repeats], *batches)
+    events = sum(core.formula.events for _, core in parts)
+    stride = -(-draws // max(_MOST_POINTWISE // (chains * events), 1))
+    values, stats, terms, influences = _at_draws(density, record["position"], parts, stride == 1)
+    if stride > 1:
+        terms, influences = _at_draws(density, record["position"][::stride], parts, True)[2:]
 
     sampled = {name: values[name] for name in density.prior.places}
     for name, value in values.items():
@@ -47,17 +49,16 @@ def build_result(
         # With an event_term, the number of events that are of the population is not known.
         if core.formula.has_selection and not core.formula.poisson and not core.formula.event_term:
             name = part.variable("marginalised_rate" if part.variable("rate") in values else "rate")
-            sampled[name], units[name] = _rate(
-                core, stats[part.variable("log_selection")], values, random
-            )
+            rate, units[name] = _rate(core, stats[part.variable("log_selection")], values, random)
+            sampled[name] = _distributed.from_leader(rate)
 
     def by_chain(flat: np.ndarray) -> np.ndarray:
-        return flat.reshape(draws, chains, *flat.shape[1:]).swapaxes(0, 1)
+        return flat.reshape(-1, chains, *flat.shape[1:]).swapaxes(0, 1)
 
     stats |= {name: x.reshape(-1) for name, x in record.items() if name != "position"}
     coords = {"chain": np.arange(chains), "draw": np.arange(draws)}
     groups = {
-        "/": xr.Dataset(attrs=_provenance() | attrs),
+        "/": xr.Dataset(attrs=_provenance() | {"precision": str(density.likelihood.dtype)} | attrs),
         "posterior": _dataset({k: by_chain(x) for k, x in sampled.items()}, _DRAWS, coords),
         "sample_stats": _dataset({k: by_chain(x) for k, x in stats.items()}, _DRAWS, coords),
     }
@@ -68,24 +69,36 @@ def build_result(
             variables = {
                 x.pointwise: ((*_DRAWS, x.dimension), by_chain(arrays[x.name])) for x, _ in kept
             }
-            groups[group] = xr.Dataset(
-                variables, coords | {x.dimension: list(c.names) for x, c in kept}
-            )
+            names = {x.dimension: list(core.names) for x, core in kept}
+            own = coords | {"draw": coords["draw"][::stride]} | names
+            groups[group] = xr.Dataset(variables, own, {"thinned_by": stride})
     if fixed:
         groups["constant_data"] = _dataset(fixed, (), {})
     return xr.DataTree.from_dict(groups)
 
 
-def _stored(survey: Survey, parts: list[tuple[Part, Core]], by_event: list[bool]) -> Any:
+def _at_draws(
+    density: Density, positions: np.ndarray, parts: list[tuple[Part, Core]], by_event: bool
+) -> Any:
     """The parameters, the statistics, and each likelihood's terms and influences by event."""
+    points = positions.reshape(-1, density.prior.size)
+    distinct, repeats = np.unique(points, axis=0, return_inverse=True)
+    surveys = density.surveys(distinct, [by_event] * len(parts))
+    batches = [_stored(survey, parts, by_event) for survey in surveys]
+    return jax.tree.map(lambda *x: np.concatenate(x)[repeats.ravel()], *batches)
+
+
+def _stored(survey: Survey, parts: list[tuple[Part, Core]], by_event: bool) -> Any:
     stats = {f"log_factor_{name}": value for name, value in survey.factors.items()}
     terms, influences = dict[str, Any](), dict[str, Any]()
-    for (part, _), outline, d, is_kept in zip(parts, survey.outlines, survey.diagnostics, by_event):
+    for (part, _), outline, d in zip(parts, survey.outlines, survey.diagnostics):
         stats[part.variable("total_log_likelihood")] = outline.log_likelihood
         stats[part.variable("likelihood_variance")] = outline.variance
         stats[part.variable("log_selection")] = outline.log_selection
-        terms |= {part.name: pointwise(d)} if is_kept else {}
-        influences |= {part.name: d.event_influence} if is_kept and d.event_term is not None else {}
+        terms |= {part.name: pointwise(d)} if by_event else {}
+        influences |= (
+            {part.name: d.event_influence} if by_event and d.event_term is not None else {}
+        )
     stats["total_log_likelihood"] = survey.log_likelihood
     stats["likelihood_variance"] = sum(outline.variance for outline in survey.outlines)
     return survey.values, stats, terms, influences

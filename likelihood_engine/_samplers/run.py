@@ -19,6 +19,7 @@ from .._arguments import whole_number
 from .._data.catalogue import is_about_the_data
 from .._messages import choices
 from .._posterior import Density, Posterior, density_of, given_starts, key_numbers
+from . import identity
 from .chains import ChainMethod
 from .checkpoint import Checkpoint
 from .convergence import ConvergenceWarning, concerns, summarise
@@ -40,6 +41,9 @@ class Method(Protocol):
 
     def start(self, chains: int) -> tuple[np.ndarray, Arrays, int]:
         """Points at which to probe the model, the first state, and the calls that this took."""
+
+    def visited(self, run: Checkpoint) -> tuple[np.ndarray, np.ndarray]:
+        """Points that a stored run has reached, and the log density that it found at each."""
 
     def finish(
         self, run: Checkpoint, chains: int, draws: int, saver: Saver, progress: bool
@@ -102,15 +106,18 @@ def sample(
     with folder.locked() if folder else contextlib.nullcontext():
         facts = settings | density.likelihood.facts() if folder else {}
         facts.pop("max_calls", None)  # A higher cap extends a run.
-        run = folder.load() if folder else None
+        run, traces = (folder.load(), identity.traces(density)) if folder else (None, {})
         if run is None:
             points, state, calls = method.start(chains)
-            probes = _probes(method.density, points, starts) if folder else {}
+            probes = identity.probes(method.density, points, starts) if folder else {}
             run = Checkpoint(facts, probes, state, {}, calls_to_start=calls)
         elif folder:
-            if run.format_version == 1 and needs_edges:
-                method, starts = _method(density, chosen, edges, initial, chains, keys, True)
-            _require_the_same_run(folder, run, facts, method.density, starts)
+            if run.format_version < 3:
+                is_first, old = run.format_version == 1, density.as_declared()
+                old = old if is_first else old.with_probits()
+                method, starts = _method(old, chosen, edges, initial, chains, keys, is_first)
+            _require_the_same_run(folder, run, facts, traces, method, starts)
+        run.traces = traces
         stored_draws, stored_calls = folder.finished() if folder else (0, None)
         if folder and stored_draws > draws:
             raise ValueError(
@@ -119,6 +126,7 @@ def sample(
             )
         saver, show = Saver(folder, checkpoint_seconds), progress and _distributed.is_leader()
         kept, found = method.finish(run, chains, draws, saver, show)
+        method.density.require_enough_digits(kept["position"][-1, 0])
 
         settings |= density.likelihood.settings()
         notes = {**(attrs or {}), "settings": json.dumps(settings), "sampling_time": run.seconds}
@@ -182,33 +190,20 @@ def _method(
     return ChainMethod(kind(density, settings, edges, draws_alone), keys, starts), starts
 
 
-def _probes(density: Density, points: np.ndarray, initial: np.ndarray | None) -> Arrays:
-    product = density.likelihood
-    survey = density.survey(points, [not core.has_rows for core in product.cores])
-    probes = {
-        "points": points,
-        **({} if initial is None else {"initial": initial}),
-        **{f"the prior of {name!r}": value for name, value in survey.values.items()},
-        "the prior": survey.log_prior,
-        **{f"the factor {name!r}": value for name, value in survey.factors.items()},
-    }
-    for name, outline, d in zip(product.names, survey.outlines, survey.diagnostics):
-        own = {"the model": d.event_log_likelihood[:4]} if d else {}
-        own["the model or the selection"] = outline.log_selection
-        own["the event_term" if d else "the model"] = outline.unlimited
-        own["the selection's variance"] = outline.variance
-        probes |= {product.label(name)(what): x for what, x in own.items()}
-    return probes
-
-
 def _require_the_same_run(
     folder: Folder,
     run: Checkpoint,
     facts: dict[str, Any],
-    density: Density,
+    traces: dict[str, Any],
+    method: Method,
     initial: np.ndarray | None,
 ) -> None:
-    change = run.difference(facts) or run.drift(_probes(density, run.probes["points"], initial))
+    change = (
+        identity.changed_fact(run, facts)
+        or identity.changed_trace(run, traces)
+        or identity.changed_probe(run, method.density, initial)
+        or identity.changed_draw(method.density, *method.visited(run))
+    )
     if change:
         raise ValueError(
             f"{folder.path} holds another run: {change}. Undo that, choose another folder, or "

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from .. import _distributed
-from .._posterior import Density, key_numbers, quick_jit
+from .._posterior import Density, in_lockstep, key_numbers, quick_jit
 
 Arrays = dict[str, Any]
 LONGEST_ADVANCE = 64
@@ -60,10 +60,11 @@ def advance(
 ) -> tuple[Arrays, Arrays]:
     """Run ``count`` iterations. Each has its own key, so it does not matter where a run pauses."""
 
-    @jax.jit
-    def iterate(sampler: Sampler, state: Arrays, iteration: jax.Array, key_data: jax.Array) -> Any:
+    def one(sampler: Sampler, state: Arrays, iteration: jax.Array, key_data: jax.Array) -> Any:
         key = jax.random.fold_in(jax.random.wrap_key_data(key_data), iteration)
         return sampler.step(state, key, iteration < sampler.settings.warmup)
+
+    iterate = jax.jit(in_lockstep(one, sampler.density.likelihood.mesh))
 
     def step(index: jax.Array, carry: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
         state, stats = iterate(sampler, carry[0], first + index, key_data)
@@ -85,7 +86,7 @@ def run_advance(
 ) -> tuple[Arrays, Arrays]:
     """``advance`` from and to the host."""
     outputs = advance(sampler, *_inputs(sampler, state, key, first, count))
-    state, record = jax.tree.map(_distributed.to_host, outputs)
+    state, record = _distributed.from_leader(jax.tree.map(_distributed.to_host, outputs))
     return state, {name: x[:count].copy() for name, x in record.items()}
 
 

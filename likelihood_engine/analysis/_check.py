@@ -64,6 +64,7 @@ def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = (
     findings += _factors(survey)
     try:
         starts = find_starts(density, key, _POINTS)[0]
+        density.require_enough_digits(starts[0])
     except ValueError as error:
         message, _, remedy = str(error).rpartition(". ")
         stop = Finding("stop", message + ".", remedy)

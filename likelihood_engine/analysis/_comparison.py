@@ -119,7 +119,7 @@ def _run_notes(runs: list[Run], scores: Mapping[str, np.ndarray | None]) -> list
             f"{name}: {x}" for x in convergence.concerns(result, convergence.summarise(result))
         ]
         if (score := scores[name]) is None:
-            notes += [f"{name} has too few draws or too many events for leave-one-out scores."]
+            notes += [f"{name} has too few draws in its log_likelihood for leave-one-out scores."]
         elif (heavy := score[1] > convergence.MOST_PARETO_K).any():
             names = [np.asarray(result["log_likelihood"][x.dimension]) for x in _in_order(result)]
             events = listing(np.concatenate(names)[heavy].tolist())

@@ -8,24 +8,23 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 import xarray as xr
 
 from .. import _distributed
 from .._files import replacing
-from .._likelihood import Likelihood, core_of
+from .._likelihood import Likelihood
 from .._result_file import Part, parts_of
 from .._samplers import convergence
 from . import _figures
 from ._curves import population_curves, stored_curves, stored_labels
-from ._draws import NotApplicable, parameter_draws
+from ._draws import NotApplicable
 from ._loo import leave_one_out
-from ._predictive import predictive_check
-from ._weights import INJECTIONS, variance_advice
+from ._stored_checks import MOST_PANELS, Checks, checks_of, gave, stored_checks
+from ._weights import INJECTIONS
 
 FORMAT_VERSION = 1
-_MOST_IN_CORNER, _MOST_TRACES, _MOST_PANELS, _MOST_EVENTS = 8, 24, 12, 300
+_MOST_IN_CORNER, _MOST_TRACES, _MOST_EVENTS = 8, 24, 300
 
 
 def write_report(
@@ -38,10 +37,11 @@ def write_report(
     """Write the verdict, tables and figures as one HTML file.
 
     The curves, the predictive check and the events' variances need the ``likelihood`` that was
-    sampled, which is ``posterior.likelihood``. ``truth`` holds known values to mark.
+    sampled, which is ``posterior.likelihood``, unless the command line has stored them. ``truth``
+    holds known values to mark.
     """
     named = likelihood if isinstance(likelihood, Mapping) else {"": likelihood}
-    sections = [_from_samples(named.get(part.name), part, result) for part in parts_of(result)]
+    sections = [_section(named.get(part.name), part, result) for part in parts_of(result)]
     # The other processes wait here, or they would leave while the leader is still drawing.
     with _distributed.failing_together():
         if _distributed.is_leader():
@@ -49,41 +49,29 @@ def write_report(
                 draft.write_text(_render(result, sections, truth or {}), encoding="utf-8")
 
 
-def _from_samples(likelihood: Likelihood | None, part: Part, result: xr.DataTree) -> dict[str, Any]:
-    """The parts that need the engine, in which every process takes part."""
-    page: dict[str, Any] = {"part": part, "notes": [], "advice": None}
-    prefix = part.curve("")
+def _section(likelihood: Likelihood | None, part: Part, result: xr.DataTree) -> dict[str, Any]:
+    """One likelihood's figures. What the result lacks is computed, in which all processes join."""
+    prefix, checks, notes = part.curve(""), stored_checks(result, part), []
     curves = {
         n.removeprefix(prefix): x for n, x in stored_curves(result).items() if n.startswith(prefix)
     }
     labels = {name.removeprefix(prefix): pair for name, pair in stored_labels(result).items()}
-    if curves:
-        page["curves"] = _image(
-            _figures.plot_curves(dict(list(curves.items())[:_MOST_PANELS]), labels=labels)
-        )
-    if likelihood is None or not gave(likelihood, part, result):
-        note = "This run's samples and model are not at hand, so what needs them is left out."
-        return page | {"notes": [note]}
-    if core_of(likelihood).has_rows:
-        return page | {
-            "notes": [
-                "Rows have no population curves or predictive check, and no Monte Carlo noise."
-            ]
-        }
-    page["advice"] = variance_advice(likelihood, result)
-    try:
-        if not curves:
-            first = list(population_curves(likelihood, result).items())[:_MOST_PANELS]
-            page["curves"] = _image(_figures.plot_curves(dict(first)))
-    except NotApplicable as error:
-        page["notes"].append(str(error))
-    try:
-        checks = predictive_check(likelihood, result, key=jax.random.key(0))
-        scalar = [(name, x) for name, x in checks.items() if x.observed.ndim == 2][:_MOST_PANELS]
-        page["predictive"] = _image(_figures.plot_predictive(dict(scalar))) if scalar else None
-    except NotApplicable as error:
-        page["notes"].append(str(error))
-    return page
+    if checks is None and likelihood is not None and gave(likelihood, part, result):
+        try:
+            curves = curves or population_curves(likelihood, result)
+        except NotApplicable as error:
+            notes.append(str(error))
+        checks = checks_of(likelihood, result, notes)
+    absent = "This run's samples and model are not at hand, so what needs them is left out."
+    advice, predictions, notes = checks or Checks(None, {}, [absent])
+    first = dict(list(curves.items())[:MOST_PANELS])
+    return {
+        "part": part,
+        "notes": notes,
+        "advice": advice,
+        "curves": _image(_figures.plot_curves(first, labels=labels)) if curves else None,
+        "predictive": _image(_figures.plot_predictive(predictions)) if predictions else None,
+    }
 
 
 def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[str, float]) -> str:
@@ -101,7 +89,7 @@ def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[
         sections=sections,
         concerns=convergence.concerns(result, rows),
         rows=rows,
-        units=convergence.unit_lines(result),
+        units=convergence.unit_lines(result) + convergence.thinning_lines(result),
         truth=truth,
         corner=_image(_figures.plot_corner(result, joint, truth=truth)) if has_corner else None,
         in_corner=len(joint),
@@ -117,14 +105,6 @@ def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[
         settings=json.loads(result.attrs["settings"]),
         format_version=FORMAT_VERSION,
     )
-
-
-def gave(likelihood: Likelihood, part: Part, result: xr.DataTree) -> bool:
-    """Whether the likelihood still has the value that was stored for the first draw."""
-    stored = np.asarray(result["sample_stats"][part.variable("total_log_likelihood")])[0, 0]
-    now = likelihood(parameter_draws(likelihood, result, 1)[0])
-    tolerance = 1e-8 if stored.dtype == np.float64 else 1e-3
-    return bool(np.isclose(now, stored, tolerance, tolerance))
 
 
 def _image(axes: np.ndarray) -> dict[str, Any]:

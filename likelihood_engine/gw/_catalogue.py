@@ -1,14 +1,18 @@
 """A table of events, which chooses them and says how to read each."""
 
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from .._arguments import positive
 from .._data import Events
+from .._data.events import with_conventions
 from .._messages import listing
-from ..io._events import EventData, Files, labels_of, paths_of
+from ..io._cells import BOUNDS, is_number, number_in
+from ..io._event_files import Files, paths_of
+from ..io._events import EventData, labels_of
 from ..io._formats import Path, choose, open_tables
 from ..io._table import Table
 from ._samples import read_events
@@ -43,9 +47,9 @@ def read_catalogue(
         )
     kept = np.ones(len(names), bool)
     if ifar_threshold is not None:
-        kept &= _numbers(rows, "far") < 1 / positive(ifar_threshold, "ifar_threshold")
+        kept &= _passing(rows, "far", names, "<", 1 / positive(ifar_threshold, "ifar_threshold"))
     if p_astro_threshold is not None:
-        kept &= _numbers(rows, "p_astro") > p_astro_threshold
+        kept &= _passing(rows, "p_astro", names, ">", p_astro_threshold)
     if not kept.any():
         raise ValueError(f"No event of {table} passes the thresholds. Lower them.")
 
@@ -59,9 +63,8 @@ def read_catalogue(
     if "distance_prior" not in options:
         raise ValueError(f"{table} has no column 'distance_prior'. Add it, or give distance_prior.")
     if rows.find("p_astro") and options.get("event_data") is None:
-        options["event_data"] = EventData(
-            {"event": names, "p_astro": _numbers(rows, "p_astro")}, rows.place
-        )
+        values = np.array([value for *_, value in _values(rows, "p_astro", names, kept)])
+        options["event_data"] = EventData({"event": names[kept], "p_astro": values}, rows.place)
     paths, stated = (
         [pathlib.Path(x) for x in paths_of(files)],
         by_event("file") if rows.find("file") else {},
@@ -70,21 +73,40 @@ def read_catalogue(
         name: _file_of(name, stated.get(name), paths, names.tolist())
         for name in names[kept].tolist()
     }
-    return read_events(chosen, **options)
+    threshold = {} if ifar_threshold is None else {"ifar_threshold": float(ifar_threshold)}
+    return with_conventions(read_events(chosen, **options), threshold)
 
 
-def _numbers(rows: Table, column: str) -> np.ndarray:
-    """Catalogues give extreme values as bounds, such as ``<1e-5`` and ``>0.99``."""
-    numbers = []
-    for row, cell in enumerate(map(str, labels_of(rows, rows.require(column))), 1):
-        try:
-            numbers.append(float(cell.lstrip("<>=\u2264\u2265 ").replace(",", ".")))
-        except ValueError:
+def _values(
+    rows: Table, column: str, names: np.ndarray, which: Any = ...
+) -> Iterator[tuple[str, str, float]]:
+    """Each event's name, the sign of its bound if it has only that, and its number.
+
+    Catalogues give extreme values as bounds, such as ``<1e-5`` and ``>0.99``.
+    """
+    cells = labels_of(rows, rows.require(column))[which]
+    for name, cell in zip(names[which].tolist(), map(str, cells)):
+        digits = cell.lstrip(BOUNDS)
+        if not (is_number(digits) and number_in(digits) >= 0):
             raise ValueError(
-                f"{rows.place}: column {column!r} holds {cell!r} in row {row}. "
-                "Give a number or a bound, such as <1e-5."
-            ) from None
-    return np.array(numbers)
+                f"{rows.place}: the {column} of event {name!r} is {cell!r}. Give a number or a "
+                "bound, such as <1e-5, or remove its row."
+            )
+        yield name, {"\u2264": "<", "\u2265": ">"}.get(cell[0], cell[0]), number_in(digits)
+
+
+def _passing(rows: Table, column: str, names: np.ndarray, side: str, limit: float) -> list[bool]:
+    """Which values are on that side, ``<`` or ``>``, of the limit."""
+    found = []
+    for name, sign, value in _values(rows, column, names):
+        passes = value < limit if side == "<" else value > limit
+        if sign in "<>" and value != limit and passes != (sign == side):
+            raise ValueError(
+                f"{rows.place}: the {column} of event {name!r} is {sign}{value:g}, which may or "
+                f"may not be {side}{limit:g}. Give its value, or choose another threshold."
+            )
+        found.append(sign == side if sign in "<>" else passes)
+    return found
 
 
 def _file_of(

@@ -58,6 +58,11 @@ class Coordinates:
                 'The detector frame needs no cosmology. Leave it out, or use frame="source".'
             )
 
+    @property
+    def conventions(self) -> dict[str, Any]:
+        """As plain values, to compare between the events and the injections."""
+        return vars(self) | {"cosmology": cosmology_of(self.cosmology)}
+
     def convert(self, table: Columns, log_density: np.ndarray) -> tuple[Columns, np.ndarray]:
         """``table`` is in the LVK's source frame, and ``log_density`` in all of its columns.
 

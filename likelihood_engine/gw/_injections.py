@@ -4,6 +4,7 @@ import numpy as np
 
 from .._arguments import positive
 from .._data import Injections
+from .._data.events import with_conventions
 from .._data.tables import Columns
 from ..io._formats import Path, choose, open_tables
 from ..io._table import Table
@@ -13,12 +14,18 @@ from ._cosmology import OF_THE_LVK, Cosmology
 YEAR = 365.25 * 86400
 _JOINT = "lnpdraw_mass1_source_mass2_source_redshift_"
 _CARTESIAN = _JOINT + "_".join(f"spin{i}{axis}" for i in "12" for axis in "xyz")
+_ALIGNED = _JOINT + "spin1z_spin2z"
 POLAR = _JOINT + "_".join(
     f"spin{i}_{x}" for i in "12" for x in ("magnitude", "polar_angle", "azimuthal_angle")
 )
 _TIMES = ("analysis_time_s", "total_analysis_time", "analysis_time")
 _LEAST_SECONDS = 1000
 _SEMIANALYTIC = "semianalytic_observed_phase_maximized_snr_net"
+_SIGNAL_TO_NOISE = (
+    *("observed_phase_maximized_snr_net", "observed_snr_net", "observed_snr"),
+    *("optimal_snr_net", "snr_net", "network_snr", "optimal_snr", "snr"),
+)
+"""In a file without searches. What was observed comes first, since it has the noise in it."""
 
 
 def read_injections(
@@ -41,7 +48,8 @@ def read_injections(
     Args:
         ifar_threshold: In years. An injection is found if any search ranks it above this. Use
             the threshold that chose the events; the standard analyses have 1.
-        snr_threshold: The same for O1 and O2, which have no search results. The standard is 10.
+        snr_threshold: The same for O1 and O2, and for any file without search results. The
+            standard is 10.
         total: The number generated, in place of the file's.
         time: The observing time in years, in place of the file's.
     """
@@ -54,13 +62,14 @@ def read_injections(
     searches = _searches(table, *thresholds)
     found = np.any(list(searches.values()), axis=0)
     with np.errstate(all="ignore"):  # Validation names any injection that is not finite.
-        samples, log_density = _drawn(table, found)
-        if spins is not True and a_max < 1:  # The population has no spin beyond a_max.
-            possible = np.maximum(samples["a_1"], samples["a_2"]) <= a_max
-            samples, log_density = (
-                {n: x[possible] for n, x in samples.items()},
-                log_density[possible],
-            )
+        samples, log_density = _drawn(table, found, coordinates)
+        # The population has no spin beyond a_max.
+        if "a_1" not in samples:
+            possible = ~(log_density == np.inf)
+        else:
+            largest = np.maximum(samples["a_1"], samples["a_2"])
+            possible = (largest <= a_max) | (spins is True or a_max == 1)
+        samples, log_density = {n: x[possible] for n, x in samples.items()}, log_density[possible]
         samples, log_density = coordinates.convert(samples, log_density)
     total = _scalar(table, "total", "total_generated") if total is None else total
     try:
@@ -69,16 +78,16 @@ def read_injections(
     except ValueError as error:
         raise ValueError(f"{table.place}: {str(error).removeprefix(table.place + ' ')}") from error
     injections.found_by = {name: int(np.sum(own)) for name, own in searches.items()}
-    return injections
+    return with_conventions(injections, coordinates.conventions | {"ifar_threshold": thresholds[0]})
 
 
-def _drawn(table: Table, found: np.ndarray) -> tuple[Columns, np.ndarray]:
+def _drawn(table: Table, found: np.ndarray, coordinates: Coordinates) -> tuple[Columns, np.ndarray]:
     """The standard columns, and the log density in them that the injections were drawn from."""
 
     def column(*names: str) -> np.ndarray:
         return _column(table, *names)[found].astype(float)
 
-    joint = table.find("sampling_pdf", _CARTESIAN, POLAR)
+    joint = table.find("sampling_pdf", _CARTESIAN, POLAR, _ALIGNED, _JOINT[:-1])
     if joint == "sampling_pdf":
         weight = column("mixture_weight") if table.find("mixture_weight") else 1.0
         log_density = np.log(column("sampling_pdf") / weight)
@@ -88,18 +97,31 @@ def _drawn(table: Table, found: np.ndarray) -> tuple[Columns, np.ndarray]:
         terms = [joint] if joint else [f"lnpdraw_{factor}" for factor in factors]
         log_density = sum(map(column, terms)) - np.log(column("weights"))
     spins: Columns = {}
-    for i in "12":
-        if joint and joint != POLAR:
-            a, cos_tilt = magnitude_and_cos_tilt(*(column(f"spin{i}{axis}") for axis in "xyz"))
-            log_density += np.log(2 * np.pi * a**2)
-        else:
-            a, tilt = column(f"spin{i}_magnitude"), column(f"spin{i}_polar_angle")
+    in_plane = (f"spin{i}{axis}" for i in "12" for axis in "xy")
+    if joint in (None, POLAR):
+        for i in "12":
+            spins[f"a_{i}"], tilt = column(f"spin{i}_magnitude"), column(f"spin{i}_polar_angle")
+            spins[f"cos_tilt_{i}"] = np.cos(tilt)
             # The joint column has the azimuth's density too, which is uniform.
-            cos_tilt, log_density = (
-                np.cos(tilt),
-                log_density + np.log((2 * np.pi if joint else 1) / np.sin(tilt)),
-            )
-        spins |= {f"a_{i}": a, f"cos_tilt_{i}": cos_tilt}
+            log_density += np.log((2 * np.pi if joint else 1) / np.sin(tilt))
+    elif joint in ("sampling_pdf", _CARTESIAN) and any(
+        table.find(x) and column(x).any() for x in in_plane
+    ):
+        for i in "12":
+            a, cos_tilt = magnitude_and_cos_tilt(*(column(f"spin{i}{axis}") for axis in "xyz"))
+            spins |= {f"a_{i}": a, f"cos_tilt_{i}": cos_tilt}
+            log_density += np.log(2 * np.pi * a**2)
+    elif coordinates.spins:
+        raise ValueError(
+            f"{table.place} has injections with aligned spins or none, which cannot measure the "
+            "selection of tilted spins. Give spins=False, for the events too."
+        )
+    else:
+        names = [f"spin{i}z" for i in "12" if joint != _JOINT[:-1] and table.find(f"spin{i}z")]
+        for along in filter(np.any, map(column, names)):
+            # The population is that of the reference prior: the aligned part of isotropic spins.
+            share = np.minimum(abs(along) / coordinates.a_max, 1)
+            log_density -= np.log(abs(np.log(share)) / (2 * coordinates.a_max))
     masses = [column(f"mass{i}_source") for i in "12"]
     if (masses[1] > masses[0]).any():
         raise ValueError(
@@ -131,11 +153,15 @@ def _searches(table: Table, ifar: float, snr: float) -> dict[str, np.ndarray]:
         tests["optimal_snr_net"] = early & (_column(table, "optimal_snr_net") > snr)
     if table.find(_SEMIANALYTIC):
         tests[_SEMIANALYTIC] = _column(table, _SEMIANALYTIC) > snr
-    if not np.any(list(tests.values())):
+    if tests.keys() <= {"optimal_snr_net"} and (alone := table.find(*_SIGNAL_TO_NOISE)):
+        tests = {alone: _column(table, alone) > snr}
+    if not tests:
         raise ValueError(
-            f"{table.place} has no found injection. Check the thresholds, and that it has "
-            "columns with far or ifar in their names."
+            f"{table.place} does not say which injections were found. It needs columns with far or "
+            "ifar in their names, or a signal-to-noise ratio such as 'optimal_snr_net'."
         )
+    if not np.any(list(tests.values())):
+        raise ValueError(f"{table.place} has no injection above the thresholds. Lower them.")
     return tests
 
 

@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 
 from .._data import Events
-from .._data.tables import Columns, LogWeights, looks_like_a_weight, unused_weights
+from .._data.events import with_conventions
+from .._data.tables import Columns, LogWeights, looks_like_a_weight
 from .._messages import choices
-from ..io._events import Files, Reading, WeightsNotice, data_from, events_from
+from ..io._event_files import Files
+from ..io._events import Reading, data_from, events_from, refuse_weights
 from ..io._formats import Label
-from ..io._table import Table
+from ..io._table import Table, read_rows
 from ._coordinates import Coordinates, heavier_first, magnitude_and_cos_tilt
 from ._cosmology import FURTHEST, NAMED, OF_THE_LVK, Cosmology
+from ._mass_columns import mass_columns, source_masses
 
 _DISTANCE_PRIORS = ("euclidean", "comoving")
 _FRAMES = ("detector", "source")
+_ROWS_JUDGED = 256
 
 
 def read_events(
@@ -63,14 +67,20 @@ def read_events(
                 f"The distance_prior of event {name!r} is {prior!r}. "
                 f"{choices(prior, _DISTANCE_PRIORS)}"
             )
-        roles = _mass_and_distance(
-            table, mass_frame, (frame, cosmology) != ("source", OF_THE_LVK)
-        ) | _spin_columns(table, spins)
+        roles, spin_roles = mass_columns(table, mass_frame), _spin_columns(table, spins)
+        roles |= _distance(table, (frame, cosmology) != ("source", OF_THE_LVK)) | spin_roles
+        if spins:
+            _require_precessing(table, spin_roles)
         if log_weights is None:
-            notice_weights(table, ())
+            refuse_weights(table)
         kept = list(filter(looks_like_a_weight, table.columns)) if callable(log_weights) else []
         kept += [log_weights] if isinstance(log_weights, str) else []
         columns = table.select([*roles.values(), *kept])
+        for own in (own for own, column in columns.items() if len(column.shape) > 1):
+            raise ValueError(
+                f"{table.place}: {own!r} has the shape {columns[own].shape}, as a sampler's "
+                "walkers and steps do. Save the posterior with one number for each sample."
+            )
 
         def convert(rows: Columns) -> Columns:
             return _convert(prior, coordinates, rows) | {name: rows[name] for name in kept}
@@ -78,34 +88,17 @@ def read_events(
         chosen = roles | {name: name for name in kept}
         return Reading({role: columns[own] for role, own in chosen.items()}, convert)
 
-    notice_weights = WeightsNotice(unused_weights)
     found = files, plan, operator.itemgetter("log_ref_prior"), label, None, subsample, seed
-    return events_from(*found, log_weights=log_weights, data=data_from(event_data))
+    events = events_from(*found, log_weights=log_weights, data=data_from(event_data))
+    return with_conventions(events, coordinates.conventions)
 
 
-def _mass_and_distance(table: Table, frame: str | None, needs_distance: bool) -> dict[str, str]:
-    roles, is_pycbc = dict[str, str](), table.find("spin1_a") and table.find("mass1")
-    for i in "12":
-        source = table.find(f"mass_{i}_source", f"mass{i}_source", f"m{i}_source", f"srcmass{i}")
-        detector = table.find(f"m{i}_detector_frame_Msun", f"mass_{i}_detector")
-        if source or detector:
-            roles[f"{'source' if source else 'detector'}_{i}"] = str(source or detector)
-            continue
-        plain = table.require(f"mass_{i}", f"m{i}", f"mass{i}")
-        known = frame or (
-            "detector" if table.layout in ("bilby", "pesummary") or is_pycbc else None
-        )
-        if known is None:
-            raise ValueError(
-                f"{table.place} does not say which frame {plain!r} is in. "
-                'Give mass_frame="detector" or mass_frame="source".'
-            )
-        roles[f"{known}_{i}"] = plain
+def _distance(table: Table, needs_distance: bool) -> dict[str, str]:
     distances = "luminosity_distance", "luminosity_distance_Mpc", "distance", "dist"
     if redshift := table.find("redshift", "z"):
         distance = table.find(*distances) if needs_distance else None
-        return roles | {"redshift": redshift} | ({"distance": distance} if distance else {})
-    return roles | {"distance": table.require(*distances)}
+        return {"redshift": redshift} | ({"distance": distance} if distance else {})
+    return {"distance": table.require(*distances)}
 
 
 def _spin_columns(table: Table, spins: bool | str) -> dict[str, str]:
@@ -131,6 +124,43 @@ def _spin_columns(table: Table, spins: bool | str) -> dict[str, str]:
     return roles
 
 
+def _spins(raw: Columns) -> Columns:
+    spins: Columns = {name: raw[name] for name in ("chi_eff", "chi_p") if name in raw}
+    for i in "12":
+        if f"x_{i}" in raw:
+            spins[f"a_{i}"], spins[f"cos_tilt_{i}"] = magnitude_and_cos_tilt(
+                *(raw[f"{axis}_{i}"] for axis in "xyz")
+            )
+        elif f"a_{i}" in raw:
+            spins[f"a_{i}"] = raw[f"a_{i}"]
+            spins[f"cos_tilt_{i}"] = (
+                np.cos(raw[f"tilt_{i}"]) if f"tilt_{i}" in raw else raw[f"cos_tilt_{i}"]
+            )
+    return spins
+
+
+def _require_precessing(table: Table, roles: dict[str, str]) -> None:
+    """The reference prior is isotropic. No file says what the prior of aligned spins was."""
+    if "chi_eff" in roles:  # There are no components, but other columns may show the same.
+        roles = {"chi_p": own} if (own := table.find("chi_p")) else {}
+    columns = table.select(roles.values()) if roles else {}
+    raw = {role: read_rows(columns[own], slice(_ROWS_JUDGED)) for role, own in roles.items()}
+    if any(x.dtype.kind not in "iuf" for x in raw.values()):
+        return  # Validation names the column.
+    with np.errstate(invalid="ignore"):
+        spins = _spins(raw)
+        in_plane = [spins["chi_p"]] if "chi_p" in spins else []
+        for i in "12" if "a_1" in spins else "":
+            is_along = (spins[f"a_{i}"] == 0) | (abs(spins[f"cos_tilt_{i}"]) > 1 - 1e-6)
+            in_plane.append(~is_along)
+    has_only_z = not roles and table.find("spin_1z", "spin1z", "a1z", "chi_1")
+    if has_only_z or not all(x.any() for x in in_plane):
+        raise ValueError(
+            f"{table.place} is from an analysis with aligned spins or none, so its reference prior "
+            "is not the isotropic one. Use a precessing analysis, or give spins=False."
+        )
+
+
 def _convert(distance_prior: str, coordinates: Coordinates, rows: Columns) -> Columns:
     if any(values.dtype.kind not in "iuf" for values in rows.values()):
         return rows  # Validation names the column.
@@ -141,21 +171,8 @@ def _convert(distance_prior: str, coordinates: Coordinates, rows: Columns) -> Co
     with np.errstate(all="ignore"):  # Validation names any sample that is not finite.
         z = raw["redshift"] if "redshift" in raw else cosmology.redshift(raw["distance"])
         z = np.where((z > 0) & (z <= FURTHEST), z, np.nan)
-        masses = [
-            raw[f"source_{i}"] if f"source_{i}" in raw else raw[f"detector_{i}"] / (1 + z)
-            for i in "12"
-        ]
-        spins: Columns = {name: raw[name] for name in ("chi_eff", "chi_p") if name in raw}
-        for i in "12":
-            if f"x_{i}" in raw:
-                spins[f"a_{i}"], spins[f"cos_tilt_{i}"] = magnitude_and_cos_tilt(
-                    *(raw[f"{axis}_{i}"] for axis in "xyz")
-                )
-            elif f"a_{i}" in raw:
-                spins[f"a_{i}"] = raw[f"a_{i}"]
-                spins[f"cos_tilt_{i}"] = (
-                    np.cos(raw[f"tilt_{i}"]) if f"tilt_{i}" in raw else raw[f"cos_tilt_{i}"]
-                )
+        masses = source_masses(raw, z)
+        spins = _spins(raw)
         table = heavier_first(masses, spins) | {"redshift": z}
         if "distance" in raw:
             table["luminosity_distance"] = raw["distance"]

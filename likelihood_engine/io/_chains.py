@@ -1,40 +1,59 @@
-"""The files of other samplers: what their columns are, and which rows are draws."""
+"""The text files of other samplers: what their columns are, and which rows are draws."""
 
-import functools
-import importlib
+import dataclasses
 import pathlib
 import re
 import warnings
-from collections.abc import Sequence
-from typing import Any
 
-from ._table import Table, renamed
+import numpy as np
+import yaml
+
+from .._files import decode
+from ._header import Line
+from ._table import Run, Table, optional, renamed
+
+_CHAIN_NUMBER = r"[._]\d+"
+_NESTED_POINTS = re.compile(
+    r"(.*?)_?(dead-birth\.txt|phys_live-birth\.txt|_dead\.txt|_phys_live\.txt)"
+)
+BESIDE_CHAINS = (".paramnames", ".ranges", ".yaml", ".covmat", ".progress", ".checkpoint", ".stats")
+"""What Cobaya, GetDist and PolyChord keep in a folder of chains, and holds no samples."""
 
 
-def optional(module: str, what: str, path: object) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ModuleNotFoundError(
-            f"{path} is {what}, which needs {module.split('.')[0]}. "
-            "Install it, or the 'formats' extra."
-        ) from error
+def with_plain_header(lines: list[Line]) -> tuple[list[Line], str | None]:
+    """anesthetic has a row of names, one of labels, and one that names the column of weights."""
+    for index, line in enumerate(lines[1:3], 1):
+        if re.fullmatch(r"\w*,weights,*", line.text) and re.match(r"\w*,,", lines[0].text):
+            header = lines[0]._replace(text="index,weights," + lines[0].text.split(",", 2)[2])
+            return [header, *lines[index + 1 :]], "weights"
+    return lines, None
 
 
-def kept_stan_rows(
-    lines: Sequence[Any], rows: list[Any], width: int, ends_whole: bool, path: object
-) -> list[Any]:
-    """Without the warm-up, or a last row that was cut short. Stan's comments say where both are."""
+def _is_stan(names: list[str]) -> bool:
+    return {"lp__", "accept_stat__"} <= {*names}
+
+
+def _stan_settings(comments: list[str]) -> dict[str, str]:
+    found = (re.match(r"\s*(\w+)\s*=\s*(\w+)", text) for text in comments)
+    return {match[1]: match[2].lower() for match in found if match}
+
+
+def draws_among(
+    lines: list[Line], start: int, names: list[str], ends_whole: bool, path: object
+) -> list[Line]:
+    """The rows, less any of Stan's that its comments show to be warm-up, or that was cut short."""
+    rows = [line for line in lines[start:] if not line.is_comment]
+    if not _is_stan(names):
+        return rows
     comments = [line for line in lines if line.is_comment]
-    found = (re.match(r"\s*(\w+)\s*=\s*(\w+)", line.text) for line in comments)
-    settings = {match[1]: match[2].lower() for match in found if match}
+    settings = _stan_settings([line.text for line in comments])
     warmup = sum(
         row.number < x.number for x in comments if "Adaptation terminated" in x.text for row in rows
     )
     if not warmup and settings.get("save_warmup") in ("1", "true"):
         iterations = int(settings.get("num_warmup", settings.get("warmup", 0)))
         warmup = -(-iterations // int(settings.get("thin", 1)))
-    is_cut = rows[-1].text.count(",") + 1 < width or (
+    is_cut = rows[-1].text.count(",") + 1 < len(names) or (
         lines[-1] is rows[-1] and not ends_whole and bool(settings)
     )
     kept = rows[warmup : len(rows) - is_cut]
@@ -45,34 +64,71 @@ def kept_stan_rows(
     return kept
 
 
-def with_sampler_columns(table: Table, file: pathlib.Path) -> Table:
+def with_sampler_columns(table: Table, file: pathlib.Path, text: str) -> Table:
     """Cobaya's, GetDist's and PolyChord's chains begin with each row's weight."""
+    name = file.name.removesuffix(".gz")
+    if nested := _NESTED_POINTS.fullmatch(name):
+        raise ValueError(
+            f"{file} lists a nested sampler's points, which are no draws of the posterior and "
+            f"have no weights. Read {nested[1]}.txt, which that sampler writes with their weights."
+        )
+    if _is_stan(list(table.columns)):
+        chain = _stan_settings(re.findall("^#(.*)", text[: 2**14], re.MULTILINE)).get("id")
+        root = file.with_name(re.sub(r"[._-]\d+\.csv$", "", name))
+        return dataclasses.replace(table, run=Run(root, chain, is_certain=False))
+    root = file.with_name(re.sub(rf"({_CHAIN_NUMBER}|_equal_weights)?\.txt$", "", name))
+    own = file.with_suffix(".paramnames")
+    beside = next((x for x in (own, root.with_name(root.name + own.suffix)) if x.is_file()), None)
     if list(table.columns)[:2] == ["weight", "minuslogpost"]:
-        table.weights = "weight"
-    root = re.sub(r"(_\d+|\.\d+|_equal_weights)?\.txt$", "", file.name)
-    candidates = [file.with_suffix(".paramnames"), file.with_name(root + ".paramnames")]
-    beside = next((path for path in candidates if path.is_file()), None)
-    if beside is None or "column_0" not in table.columns:
+        # Cobaya puts a dot before a chain's number, so planet_1.txt may be a fit of its own.
+        is_chain = bool(re.search(r"\.\d+\.txt$", name))
+        table = _cooled(
+            _with_log_density(table),
+            root if is_chain else file.with_name(name.removesuffix(".txt")),
+        )
+    elif beside and "column_0" in table.columns:
+        names = optional("getdist.paramnames", "a GetDist chain", file).ParamNames(str(beside))
+        table = renamed(table, ["weight", "minuslogpost", *names.list()], f"{beside.name} gives")
+        table = _with_log_density(table)
+        is_chain = bool(re.search(rf"{_CHAIN_NUMBER}\.txt$", name))
+        root = beside.with_suffix("")
+    else:
         return table
-    names = optional("getdist.paramnames", "a GetDist chain", file).ParamNames(str(beside)).list()
-    table = renamed(table, ["weight", "minuslogpost", *names], f"{beside.name} gives")
-    table.weights = "weight"
-    return table
+    run = Run(root, name if is_chain else None, is_certain=is_chain)
+    return dataclasses.replace(table, weights="weight", run=run)
 
 
-def emcee_tables(file: pathlib.Path, groups: list[str]) -> dict[str, Table]:
-    """The steps that were taken, with all walkers as rows. The file has room for more."""
-    backends, tables = optional("emcee.backends", "an emcee chain", file), {}
-    for group in groups:
-        backend = backends.HDFBackend(str(file), name=group, read_only=True)
-        if not backend.iteration:
-            raise ValueError(f"{file} holds no finished step of emcee. Let that run go on.")
-        chain = functools.cache(functools.partial(backend.get_chain, flat=True))
-        columns = {
-            f"column_{index}": functools.partial(
-                lambda chain, index: chain()[:, index], chain, index
-            )
-            for index in range(backend.shape[1])
-        }
-        tables[group if len(groups) > 1 else ""] = Table(str(file), columns)
-    return tables
+def _with_log_density(table: Table) -> Table:
+    """Whole weights count a Markov chain's stays. Others are those of a nested sampler."""
+    weight, minus = table.read(["weight", "minuslogpost"]).values()
+    is_markov = weight.dtype.kind in "iuf" and (weight == np.round(weight)).all()
+    return dataclasses.replace(table, log_density=lambda: -minus) if is_markov else table
+
+
+def _temperature(table: Table, root: pathlib.Path) -> float:
+    if (settings := root.with_name(f"{root.name}.updated.yaml")).is_file():
+        # This loader gives only text, and so builds none of the objects that a file may name.
+        samplers = yaml.load(decode(settings.read_bytes()), yaml.BaseLoader).get("sampler", {})
+        given = [x.get("temperature") for x in samplers.values() if isinstance(x, dict)]
+        if stated := [float(x) for x in given if x not in (None, "", "null")]:
+            return stated[0]
+    if not {"minuslogprior", "chi2"} <= table.columns.keys():
+        return 1.0
+    # Of these columns only the first is tempered.
+    tempered, prior, chi2 = table.read(["minuslogpost", "minuslogprior", "chi2"]).values()
+    with np.errstate(all="ignore"):
+        ratios = (prior + chi2 / 2) / tempered
+    middle = float(np.nanmedian(ratios))
+    return middle if middle > 1.001 and np.mean(abs(ratios / middle - 1) < 1e-3) > 0.9 else 1.0
+
+
+def _cooled(table: Table, root: pathlib.Path) -> Table:
+    """A chain at the temperature T has drawn from the posterior to the power 1 / T."""
+    if (temperature := _temperature(table, root)) == 1:
+        return table
+    weight, tempered = table.read(["weight", "minuslogpost"]).values()
+    # Each chain is scaled to its own total, which keeps it in proportion to the run's others.
+    cooled = weight * np.exp((temperature - 1) * (tempered.min() - tempered))
+    cooled *= weight.sum() / cooled.sum()
+    columns = {"weight": lambda: cooled, "minuslogpost": lambda: temperature * tempered}
+    return dataclasses.replace(table, columns={**table.columns, **columns})

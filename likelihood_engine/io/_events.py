@@ -1,27 +1,23 @@
 """Events from files, read lazily."""
 
-import glob
 import os
-import pathlib
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _distributed
 from .._arguments import whole_number
 from .._data.event_data import event_columns
 from .._data.events import Events, holding
 from .._data.names import event_names
 from .._data.sources import LazySource
 from .._data.tables import Columns, LogWeights, RefPrior, looks_like_a_weight, unused_weights
-from ._formats import Label, Path, choose, open_tables
+from ._event_files import Files, tables_of_events
+from ._formats import Label, choose, open_tables
 from ._table import Column, Table, read_rows
 
-Files = Path | Sequence[Path] | Mapping[str, Path]
-
+_FEWEST_WEIGHTS = 20
 _OWN_WEIGHTS = "log_sample_weight"
 """The column that is made from the weights of a sampler's own file."""
 
@@ -53,12 +49,14 @@ def read_events(
     event_data: Any = None,
     exact: bool = False,
     names: Sequence[str] | None = None,
+    burn_in: float | None = None,
 ) -> Events:
     """Events from files. Samples of binary files are read when a likelihood places them.
 
     Args:
-        files: A glob, a folder, a list of files, or a mapping from event name to file; one file
-            with a group for each event; or, with ``event_column``, long tables.
+        files: A glob, a folder, a list of files, or a mapping from event name to a file or to
+            a list of chains; one file with a group for each event; or, with ``event_column``,
+            long tables.
         log_ref_prior: One number, or a function of a table of the columns read.
         columns: The columns to read. The default is all of them.
         label: Which table of each file, as for ``read_table``.
@@ -70,6 +68,7 @@ def read_events(
             ``name`` says which event a row is of.
         exact: As for ``Events``.
         names: The names of all the columns, for files that have none.
+        burn_in: The share of each chain of emcee, Cobaya or GetDist to leave out.
     """
     wanted = columns if columns is None or isinstance(columns, str) else list(columns)
 
@@ -77,27 +76,34 @@ def read_events(
         naming = table.require(event_column) if event_column else None
         chosen = table.select(wanted or [name for name in table.columns if name != naming])
         if log_weights is None:
-            notice_weights(table, chosen if wanted else ())
+            refuse_weights(table, chosen if wanted else ())
         return Reading(chosen | (table.select(log_weights) if isinstance(log_weights, str) else {}))
 
-    notice_weights = WeightsNotice(unused_weights)
-    data = data_from(event_data)
     found = files, plan, log_ref_prior, label, event_column, subsample, seed
-    return events_from(*found, log_weights=log_weights, data=data, exact=exact, column_names=names)
+    options: Any = {"exact": exact, "column_names": names, "burn_in": burn_in}
+    return events_from(*found, log_weights=log_weights, data=data_from(event_data), **options)
 
 
-class WeightsNotice:
-    """Warns of each column that may hold weights, once for all the files that have it."""
+def refuse_weights(
+    table: Table, in_use: Iterable[str] = (), message: Callable[[str, str], str] = unused_weights
+) -> None:
+    """Refuse a column that may hold weights, where the user has said nothing of weights."""
+    known = {table.find(name) for name in in_use}
+    for name in () if table.weights else table.columns:
+        if name not in known and (looks_like_a_weight(name) or _leads_and_sums_to_one(table, name)):
+            raise ValueError(message(table.place, name))
 
-    def __init__(self, message: Callable[[str, str], str]) -> None:
-        self._message, self._told = message, set[str]()
 
-    def __call__(self, table: Table, in_use: Iterable[str]) -> None:
-        known = {table.find(name) for name in in_use} | self._told | {table.weights}
-        for name in filter(looks_like_a_weight, table.columns):
-            if name not in known and _distributed.is_leader():
-                self._told.add(name)
-                warnings.warn(self._message(f"{table.place} has", name), stacklevel=5)
+def _leads_and_sums_to_one(table: Table, name: str) -> bool:
+    """So do the weights in MultiNest's and PolyChord's text, which has no names."""
+    if table.as_text is None or len(table.columns) < 3 or name != next(iter(table.columns)):
+        return False
+    try:
+        values = table.read([name])[name]
+    except ValueError:  # It may be a column that nobody reads.
+        return False
+    is_long = values.dtype.kind == "f" and len(values) >= _FEWEST_WEIGHTS
+    return bool(is_long and values.min() >= 0 and abs(values.sum() - 1) < 1e-3)
 
 
 class EventData(NamedTuple):
@@ -138,11 +144,12 @@ def events_from(
     data: EventData | None = None,
     exact: bool = False,
     column_names: Sequence[str] | None = None,
+    burn_in: float | None = None,
 ) -> Events:
     if exact and subsample is not None:
         raise ValueError("A subsample of an exact sum is not exact. Leave out one of the two.")
     events = []
-    for name, table in _tables(files, label, column_names, by_group=event_column is None):
+    for name, table in tables_of_events(files, label, column_names, event_column is None, burn_in):
         reading = plan(name, table)
         if table.weights and log_weights is None:
             reading = _with_own_weights(reading, table)
@@ -160,18 +167,25 @@ def events_from(
         )
         events = [event._replace(rows=_thinned(event, most, seed)) for event in events]
 
+    # A column may happen to hold only whole numbers in one event's file.
+    floats = {
+        n for x in events for n, column in x.reading.columns.items() if column.dtype.kind == "f"
+    }
+
     def read(index: int, start: int, stop: int) -> Columns:
         reading, rows = events[index].reading, events[index].rows[start:stop]
         span = slice(rows[0], rows[-1] + 1)
         keep = slice(None) if isinstance(rows, range) else rows - rows[0]
-        return reading.convert({n: read_rows(x, span)[keep] for n, x in reading.columns.items()})
+        table = {name: read_rows(column, span)[keep] for name, column in reading.columns.items()}
+        whole = [name for name in floats & table.keys() if table[name].dtype.kind in "iu"]
+        return reading.convert(table | {name: table[name].astype(float) for name in whole})
 
     names = event_names([event.name for event in events], len(events))
     owners = [f"Event {event.name!r} of {event.place}" for event in events]
     counts = [len(event.rows) for event in events]
     source = LazySource(owners, counts, read, log_ref_prior, log_weights)
     matched = data and event_columns(data.table, names, data.owner, by_position=False)
-    return holding(Events, source, names, matched, exact, True)
+    return holding(Events, source, names, matched, exact, log_weights is not None)
 
 
 def _with_own_weights(reading: Reading, table: Table) -> Reading:
@@ -182,37 +196,6 @@ def _with_own_weights(reading: Reading, table: Table) -> Reading:
 
     (weights,) = table.select([str(table.weights)]).values()
     return Reading(reading.columns | {_OWN_WEIGHTS: weights}, convert)
-
-
-def _tables(
-    files: Files, label: Any, names: Sequence[str] | None, by_group: bool
-) -> Iterable[tuple[str, Table]]:
-    if isinstance(files, str | os.PathLike) and os.path.isfile(files):
-        tables = open_tables(files, names)
-        # The tables of these programs' files are analyses of one event, not several events.
-        analyses = any(t.layout in ("pesummary", "gwtc1") for t in tables.values())
-        if by_group and label is None and "" not in tables and not analyses:
-            return [(name.strip(), table) for name, table in tables.items()]
-        return [(_stem(files), choose(tables, label, files))]
-    named = (
-        files.items() if isinstance(files, Mapping) else [(_stem(p), p) for p in paths_of(files)]
-    )
-    own = label.get if isinstance(label, Mapping) else lambda _: label
-    return ((str(name), choose(open_tables(path, names), own(name), path)) for name, path in named)
-
-
-def paths_of(files: Any) -> list[Path]:
-    if not isinstance(files, str | os.PathLike):
-        return list(files)
-    pattern = os.path.join(glob.escape(str(files)), "*") if os.path.isdir(files) else str(files)
-    paths: list[Path] = [p for p in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(p)]
-    if not paths:
-        raise FileNotFoundError(f"No file matches {files}. Check the path.")
-    return paths
-
-
-def _stem(path: Path) -> str:
-    return pathlib.Path(str(path).removesuffix(".gz")).stem.strip()
 
 
 def labels_of(table: Table, column: str) -> np.ndarray:

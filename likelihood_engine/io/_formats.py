@@ -1,5 +1,6 @@
 """Telling a file's format from its content, and choosing one of its tables."""
 
+import codecs
 import functools
 import gzip
 import json
@@ -13,11 +14,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .._files import decode
 from .._messages import choices, listing
-from ._chains import emcee_tables, optional, with_sampler_columns
+from ._chains import with_sampler_columns
 from ._layouts import find_tables
-from ._table import LARGEST_COLUMN, LARGEST_PARSED, Table, naming_damage, renamed, require_within
-from ._text import decode, parse_text
+from ._table import (
+    LARGEST_COLUMN,
+    LARGEST_PARSED,
+    Table,
+    folded,
+    naming_damage,
+    optional,
+    renamed,
+    require_within,
+)
+from ._text import parse_text
 
 Path = str | os.PathLike[str]
 Label = str | Sequence[str] | None
@@ -50,6 +61,11 @@ def open_tables(path: Path, names: Sequence[str] | None = None) -> dict[str, Tab
         raise ValueError(f"{file} holds no table of samples. Check that it is the right file.")
     if names is None:
         return tables
+    if all(
+        table.refusal or [*map(folded, table.columns)] == [*map(folded, names)]
+        for table in tables.values()
+    ):
+        return {label: x if x.refusal else renamed(x, names) for label, x in tables.items()}
     if not all("column_0" in table.columns for table in tables.values()):
         raise ValueError(f"{file} names its own columns. Leave out names.")
     return {label: renamed(table, names) for label, table in tables.items()}
@@ -59,16 +75,13 @@ def _open(file: pathlib.Path, names: Sequence[str] | None) -> dict[str, Table]:
     import h5py
 
     from ._hdf5 import Group
+    from ._hdf5_samplers import emcee_tables
 
     with file.open("rb") as stream:
         start = stream.read(8)
     if h5py.is_hdf5(file):
         with h5py.File(file, "r") as root:
-            if chains := [
-                n for n, x in root.items() if x and {"iteration", "nwalkers"} <= x.attrs.keys()
-            ]:
-                return emcee_tables(file, chains)
-            return find_tables(Group(file.resolve(), root), file)
+            return emcee_tables(file, root) or find_tables(Group(file.resolve(), root), file)
     if start.startswith((b"\x93NUMPY", b"PK\x03\x04")):
         return find_tables(_numpy(file), file)
     if start.startswith((b"CDF\x01", b"CDF\x02")):
@@ -77,9 +90,13 @@ def _open(file: pathlib.Path, names: Sequence[str] | None) -> dict[str, Table]:
         return _fits(file)
     if start.startswith(b"PAR1"):
         return _parquet(file)
+    if start.startswith((b"ARROW1", b"FEA1")):
+        return _feather(file)
     text = _text(file, zipped=start.startswith(b"\x1f\x8b"))
+    if text.startswith("version https://git-lfs"):
+        raise ValueError(f"{file} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
     if not re.match(r"\s*(\{|\[\s*\{)", text):
-        return {"": with_sampler_columns(parse_text(text, file, names), file)}
+        return {"": with_sampler_columns(parse_text(text, file, names), file, text)}
     return find_tables(_by_column(json.loads(text, object_pairs_hook=_without_repeats)), file)
 
 
@@ -140,15 +157,22 @@ def _fits(file: pathlib.Path) -> dict[str, Table]:
 def _parquet(file: pathlib.Path) -> dict[str, Table]:
     parquet = optional("pyarrow.parquet", "a Parquet file", file)
     require_within(8 * parquet.read_metadata(file).num_rows, LARGEST_COLUMN, file)
+    return _arrow(file, parquet.read_schema(file).names, parquet.read_table)
 
+
+def _feather(file: pathlib.Path) -> dict[str, Table]:
+    feather = optional("pyarrow.feather", "a Feather file", file)
+    require_within(file.stat().st_size, LARGEST_COLUMN, file)
+    return _arrow(file, feather.read_table(file, memory_map=True).column_names, feather.read_table)
+
+
+def _arrow(file: pathlib.Path, names: list[str], read: Any) -> dict[str, Table]:
     def column(name: str) -> np.ndarray:
-        values = parquet.read_table(file, columns=[name])[name].to_numpy()
+        values = read(file, columns=[name])[name].to_numpy()
         return np.stack(values) if values.size and isinstance(values[0], np.ndarray) else values
 
-    names = [
-        name for name in parquet.read_schema(file).names if not name.startswith("__index_level_")
-    ]
-    return {"": Table(str(file), {name: functools.partial(column, name) for name in names})}
+    kept = [name for name in names if not name.startswith("__index_level_")]
+    return {"": Table(str(file), {name: functools.partial(column, name) for name in kept})}
 
 
 def _filled(x: Any) -> np.ndarray:
@@ -167,21 +191,35 @@ def _text(file: pathlib.Path, zipped: bool) -> str:
     require_within(file.stat().st_size, LARGEST_PARSED, file)
     with gzip.open(file) if zipped else file.open("rb") as stream:
         pieces = [stream.read(2**24)]
-        if pieces[0][:1] == b"\x80" or "\0" in decode(pieces[0][:4096]):
-            raise ValueError(
-                f"{file} is a pickle or an unknown binary format. Pickles can run code, so they "
-                "are never opened: save the table as HDF5, NumPy or text."
-            )
+        _require_text(pieces[0], file)
         while pieces[-1]:
             pieces.append(stream.read(2**24))
             require_within(sum(map(len, pieces)), LARGEST_PARSED, file)
     return decode(b"".join(pieces))
 
 
+def _require_text(start: bytes, file: pathlib.Path) -> None:
+    if re.match(rb"\x80[\x02-\x05]", start):
+        raise ValueError(
+            f"{file} is a pickle. Pickles can run code, so they are never opened: save the table "
+            "as HDF5, NumPy or text."
+        )
+    if b"\0" in start and not start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise ValueError(
+            f"{file} has a zero at byte {start.index(0):,}, so it is in no binary format that is "
+            "known, and is not plain text. Save the table as HDF5, NumPy or UTF-8 text."
+        )
+
+
 def _numpy(file: pathlib.Path) -> Any:
     if zipfile.is_zipfile(file):
         with zipfile.ZipFile(file) as archive:
             require_within(sum(item.file_size for item in archive.infolist()), LARGEST_COLUMN, file)
+            if not all(name.endswith(".npy") for name in archive.namelist()):
+                raise ValueError(
+                    f"{file} is a spreadsheet or a zip archive of other files. Save the table as "
+                    "CSV, or unpack it."
+                )
         with np.load(file, allow_pickle=False) as arrays:
             return dict(arrays)
     array = np.load(file, mmap_mode="r", allow_pickle=False)
@@ -191,12 +229,14 @@ def _numpy(file: pathlib.Path) -> Any:
 
 
 def _netcdf3(file: pathlib.Path) -> Any:
+    import xarray as xr
     from scipy.io import netcdf_file
 
     require_within(file.stat().st_size, LARGEST_PARSED, file)
     with netcdf_file(file, mmap=False, maskandscale=True) as source:
         arrays = {name: variable[...] for name, variable in source.variables.items()}
-    return {name: _filled(x) for name, x in arrays.items()}
+        axes = {name: variable.dimensions for name, variable in source.variables.items()}
+    return {name: xr.Variable(axes[name], _filled(x)) for name, x in arrays.items()}
 
 
 def choose(tables: dict[str, Table], label: Label, path: Path) -> Table:

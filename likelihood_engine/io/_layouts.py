@@ -21,9 +21,13 @@ def find_tables(root: Any, path: object) -> dict[str, Table]:
     tables = {}
     for keys, columns, layout, scalars in _walk(root, (), "", {}, path):
         label = "/".join(keys)
+        place = f"{path} ({label})" if label else str(path)
+        if isinstance(columns, str):
+            tables[label] = Table(place, {}, layout, refusal=columns)
+            continue
         if not layout and label.endswith(("_posterior", "_prior")) and "costheta_jn" in columns:
             layout = "gwtc1"
-        tables[label] = Table(f"{path} ({label})" if label else str(path), columns, layout, scalars)
+        tables[label] = Table(place, columns, layout, scalars)
         if isinstance(root, dict) and not keys:
             tables[label].as_text = functools.partial(_as_written, root, tables[label])
     return tables
@@ -45,8 +49,10 @@ def _as_array(node: Any) -> Any:
 def _column(node: Any) -> Any:
     array = _as_array(node)
     if isinstance(node, list) and array.dtype.kind == "U":
-        with contextlib.suppress(ValueError):
-            return np.char.strip(array).astype(float)  # Some programs put numbers in quotes.
+        # Some programs put numbers in quotes.
+        for kind in (np.int64, float):
+            with contextlib.suppress(OverflowError, ValueError):
+                return np.char.strip(array).astype(kind)
     if isinstance(node, list) and array.dtype.kind in "OU":
         odd = [row for row, entry in enumerate(node) if not isinstance(entry, int | float)]
         if 0 < len(odd) < len(node):
@@ -64,9 +70,37 @@ def _whole(node: Any, path: object) -> np.ndarray:
     return read_rows(array, slice(None))
 
 
-def _names(node: Any, path: object) -> list[str]:
+def _names(node: Any) -> list[str]:
     """Strings, which NetCDF-3 stores as a matrix of letters."""
-    return ["".join(np.atleast_1d(name).astype(str)).strip() for name in _whole(node, path)]
+    letters = (np.atleast_1d(name).tolist() for name in np.asarray(_as_array(node)[:]))
+    return [
+        (b"".join(x).decode() if isinstance(x[0], bytes) else "".join(x)).strip() for x in letters
+    ]
+
+
+def _axis(node: Any, name: str, usual: int) -> int:
+    """Where an array has the axis of that name. Only NetCDF names them."""
+    dims = getattr(node, "dims", ())
+    return dims.index(name) if name in dims else usual
+
+
+def _pooled(arrays: Mapping[str, Any], path: object) -> Thunks:
+    """The variables that have chains and draws, with all chains end to end."""
+
+    def pooled(array: Any) -> np.ndarray:
+        axes = _axis(array, "chain", 0), _axis(array, "draw", 1)
+        return np.concatenate(np.moveaxis(_whole(array, path), axes, (0, 1)))
+
+    return {
+        name: functools.partial(pooled, array)
+        for name, array in arrays.items()
+        if _has_chains(array)
+        or (not getattr(array, "dims", ()) and len(_as_array(array).shape) > 1)
+    }
+
+
+def _has_chains(node: Any) -> bool:
+    return {"chain", "draw"} <= {*getattr(node, "dims", ())}
 
 
 def _fields(array: Any) -> Thunks:
@@ -97,18 +131,29 @@ def _joined(chains: Mapping[str, Any], path: object) -> Thunks:
 
 def _scalars(node: Mapping[str, Any]) -> dict[str, Any]:
     single = {name: x for name, x in node.items() if getattr(x, "shape", None) in ((), (1,))}
-    numbers = {name: np.squeeze(x[()])[()] for name, x in single.items() if x.dtype.kind in "iuf"}
+    numbers = {
+        name: np.squeeze(np.asarray(x[()]))[()]
+        for name, x in single.items()
+        if x.dtype.kind in "iuf"
+    }
     return {**getattr(node, "attrs", {}), **numbers}
 
 
 def _walk(
     node: Any, keys: tuple[str, ...], layout: str, scalars: dict[str, Any], path: object
-) -> Iterator[tuple[tuple[str, ...], Thunks, str, dict[str, Any]]]:
+) -> Iterator[tuple[tuple[str, ...], Thunks | str, str, dict[str, Any]]]:
+    """Each table's place, its columns or else why it is refused, its layout and its scalars."""
     if _is_compound(node) and _is_array(node):
         yield keys, _fields(node), layout, scalars
     if not isinstance(node, Mapping) or len(keys) > _DEEPEST:
         return
+    if refusal := getattr(node, "refusal", None):
+        yield keys, refusal, layout, scalars
+        return
     scalars = scalars | _scalars(node)
+    if "samples" in node and {"filetype", "variable_params", "remapped_params"} & scalars.keys():
+        yield from _walk(node["samples"], (*keys, "samples"), "pycbc", scalars, path)
+        return
     program = "bilby" if "search_parameter_keys" in node else layout
     for name, found in [
         ("posterior_samples", "pesummary"),
@@ -129,22 +174,27 @@ def _walk(
     elif {"parameter_names", "samples"} <= arrays.keys():
         yield (
             keys,
-            _matrix(_names(node["parameter_names"], path), node["samples"], 1, path),
+            _matrix(_names(node["parameter_names"]), node["samples"], 1, path),
             layout,
             scalars,
         )
+    elif "post" in arrays and ("parameter_labels" in scalars or "col_names" in arrays):
+        names = _names(
+            arrays.get("col_names", scalars.get("parameter_labels"))
+        )  # It is orbitize's.
+        yield keys, _matrix(names, node["post"], 1, path), layout, scalars
     elif "param" in arrays and _as_array(arrays["param"]).dtype.kind in "SUO":
-        names = _names(arrays.pop("param"), path)
+        names = _names(arrays.pop("param"))
         for name, array in arrays.items():
             if len(_as_array(array).shape) == 2:
-                yield (*keys, name), _matrix(names, array, 0, path), layout, scalars
-    elif {"chain", "draw"} <= arrays.keys():
-
-        def pooled(name: str) -> np.ndarray:
-            return np.concatenate(_whole(arrays[name], path))
-
-        names = [name for name, array in arrays.items() if len(_as_array(array).shape) > 1]
-        yield keys, {name: functools.partial(pooled, name) for name in names}, layout, scalars
+                yield (
+                    (*keys, name),
+                    _matrix(names, array, _axis(array, "param", 0), path),
+                    layout,
+                    scalars,
+                )
+    elif {"chain", "draw"} <= arrays.keys() or any(map(_has_chains, arrays.values())):
+        yield keys, _pooled(arrays, path), layout, scalars
     else:
         if arrays:
             yield (

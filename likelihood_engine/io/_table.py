@@ -3,12 +3,15 @@
 import contextlib
 import csv
 import dataclasses
+import functools
+import importlib
 import math
+import pathlib
 import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +46,16 @@ def naming_damage(what: object, unless_named: object) -> Iterator[None]:
         ) from error
 
 
+def optional(module: str, what: str, path: object) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ModuleNotFoundError(
+            f"{path} is {what}, which needs {module.split('.')[0]}. "
+            "Install it, or the 'formats' extra."
+        ) from error
+
+
 def folded(name: str) -> str:
     """A name with its letter case and spacing made plain."""
     return "_".join(name.lower().split())
@@ -54,6 +67,17 @@ def require_within(size: int, limit: int, what: object) -> None:
             f"{what} is larger than the limit of {byte_size(limit)}. Split it, or save the "
             "columns that you need as HDF5."
         )
+
+
+class Run(NamedTuple):
+    """The run of a sampler that writes a file for each chain."""
+
+    root: pathlib.Path
+    """What the names of its files have in common."""
+    chain: str | None
+    """Tells this file's chain from the run's others, if anything does."""
+    is_certain: bool
+    """Whether the format says that files of one root are chains of one fit."""
 
 
 @dataclasses.dataclass
@@ -68,9 +92,19 @@ class Table:
     """A column as it was written, where the file is text."""
     weights: str | None = None
     """The column of the rows' weights, where the file's format says that it has one."""
+    run: Run | None = None
+    log_density: Callable[[], np.ndarray] | None = None
+    """That of each row, where the rows are a Markov chain whose burn-in may have been left in."""
+    refusal: str | None = None
+    """Why it cannot be read, which matters only if it is the table that is wanted."""
+
+    def require_readable(self) -> None:
+        if self.refusal:
+            raise ValueError(f"{self.place} {self.refusal}")
 
     def find(self, *names: str) -> str | None:
         """The table's spelling of the first of these names that it has."""
+        self.require_readable()
         for name in names:
             matches = [own for own in self.columns if folded(own) == folded(name)]
             if name in matches or len(matches) == 1:
@@ -96,6 +130,7 @@ class Table:
 
     def select(self, names: Iterable[str] | None) -> dict[str, Column]:
         """Columns of one length, under the names that were asked for."""
+        self.require_readable()
         names = self.columns if names is None else [names] if isinstance(names, str) else names
         chosen = {name: self._open(name) for name in names}
         for name, column in chosen.items():
@@ -127,6 +162,26 @@ def renamed(table: Table, names: Sequence[str], source: str = "names has") -> Ta
         columns={name: table.columns[own] for name, own in old.items()},
         as_text=as_text and (lambda name: as_text(old[name])),
         weights=next((name for name, own in old.items() if own == table.weights), None),
+    )
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    """The rows of several chains of one fit."""
+    first, *others = tables
+    for other in others:
+        if other.columns.keys() != first.columns.keys():
+            raise ValueError(
+                f"{first.place} and {other.place} have different columns, so they are not chains "
+                "of one fit. Give each its own event."
+            )
+
+    def column(name: str) -> np.ndarray:
+        return np.concatenate([table.read([name])[name] for table in tables])
+
+    columns = {name: functools.partial(column, name) for name in first.columns}
+    place = f"{first.place} (and {len(others)} more)"
+    return (
+        dataclasses.replace(first, place=place, columns=columns, as_text=None) if others else first
     )
 
 

@@ -69,7 +69,7 @@ def test_run_killed_resumed_and_reported(config, tmp_path, capsys):
     assert result.attrs["format_version"] == 1
     assert "jax" in json.loads(result.attrs["versions"])
     assert "R-hat       true" in capsys.readouterr().out
-    assert main(["report", str(whole)]) == 0
+    assert main(["report", str(whole), "--config", str(config)]) == 0
     assert "Predictive check</h2>" in (whole / "report.html").read_text()
     assert main(["run", str(config), "--output", str(whole), "--no-report", "--overwrite"]) == 0
     assert not (whole / "report.html").exists()

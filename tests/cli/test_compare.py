@@ -1,3 +1,5 @@
+import json
+import pathlib
 import re
 import shutil
 
@@ -79,3 +81,31 @@ def test_different_shares_of_the_priors_and_different_data(run, capsys, tmp_path
     ]:
         assert main(["compare", *map(str, folders)]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_looking_at_a_folder_never_runs_its_code(run, capsys, tmp_path):
+    runs = run("good"), run("wide", sigma=2.0, sampler="nuts")
+    folders = [shutil.copytree(x, tmp_path / name) for x, name in zip(runs, "ab")]
+    result = le.io.read_result(folders[1] / "posterior.nc")
+    own = pathlib.Path(json.loads(result.attrs["paths"])["config"])
+    evidence = result.attrs.pop("log_evidence")
+    (tmp_path / "models.py").write_text("raise SystemExit('This has run.')")
+    result.attrs["paths"] = json.dumps(
+        {"config": str(tmp_path / "a.toml"), "data": str(own.parent)}
+    )
+    result.to_netcdf(folders[1] / "posterior.nc", engine="h5netcdf")
+    good, wide = map(str, folders)
+    assert main(["report", wide]) == main(["compare", good, wide]) == 0
+    assert f"likelihood-engine report {wide} --config CONFIG.toml" in capsys.readouterr().out
+
+    own.with_name("other.toml").write_text(own.read_text().replace("exact.csv", "noisy.csv"))
+    assert main(["report", wide, "--config", str(own.with_name("other.toml"))]) == 2
+    assert "another likelihood than the one that was sampled" in capsys.readouterr().err
+    assert main(["report", wide, "--config", str(own)]) == 0
+    assert le.io.read_result(folders[1] / "posterior.nc").attrs["log_evidence"] == pytest.approx(
+        evidence
+    )
+    with_config = (folders[1] / "report.html").read_text()
+    assert main(["report", wide]) == 0
+    assert (folders[1] / "report.html").read_text() == with_config
+    assert "Predictive check</h2>" in with_config

@@ -88,11 +88,12 @@ def test_a_files_weights_are_used_or_named(build, tmp_path, recwarn):
         le.Likelihood(lambda a, s: a * s["x"] * s["host"], events, 1.0)(1.0), weighted, 1e-6
     )
     assert not recwarn.list
-    with pytest.warns(UserWarning, match='samples.csv has a column .weight.*weights = "weight"'):
+    with pytest.raises(ValueError, match=r'samples\.csv has a column .weight.*weights = "weight"'):
         build(PLAIN)
-    for columns in (None, ["x"]):
-        with pytest.warns(UserWarning, match="samples.csv has a column 'weight'"):
-            le.io.read_events(tmp_path / "samples.csv", **options | {"columns": columns})
+    for columns in (None, ["x"], ["x", "weight"]):
+        with pytest.raises(ValueError, match=r"samples\.csv has a column 'weight'"):
+            events = le.io.read_events(tmp_path / "samples.csv", **options | {"columns": columns})
+            le.Likelihood(lambda a, s: a * s["x"], events, 1.0)
 
 
 @pytest.mark.parametrize(

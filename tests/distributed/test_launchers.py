@@ -1,16 +1,18 @@
 """Slurm and MPI as their environments show them, and a real ``mpirun`` on the loopback address."""
 
 import errno
+import fcntl
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
 
-import filelock
+import jax
 import pytest
 
-from likelihood_engine import _cluster
+from likelihood_engine import _cluster, _node
 from likelihood_engine._engine.layout.mesh import all_devices
 from likelihood_engine._samplers.folder import Folder
 
@@ -39,11 +41,44 @@ def arguments(environment, coordinator=None):
         ({"SLURM_STEP_TASKS_PER_NODE": "1(x8)", "SLURM_LOCALID": "0"}, [0, 1, 2, 3]),
         ({"SLURM_STEP_TASKS_PER_NODE": "6,2", "SLURM_LOCALID": "1"}, [2, 3]),
         ({"CUDA_VISIBLE_DEVICES": ""}, None),
+        ({"SLURM_GPUS_PER_TASK": "1", "SLURM_GPUS_ON_NODE": "4"}, [2]),
+        ({"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu:a100=1"}, [2]),
+        ({"CUDA_VISIBLE_DEVICES": "2,3", "SLURM_GPUS_ON_NODE": "4", "SLURM_LOCALID": "3"}, [1]),
     ],
 )
 def test_slurm_however_the_cards_are_bound(change, cards):
     found = arguments(SLURM | change)
     assert (found["num_processes"], found["process_id"], found["local_device_ids"]) == (8, 6, cards)
+
+
+@pytest.mark.parametrize(
+    "names", ["PMI_LOCAL_SIZE PMI_LOCAL_RANK", "MPI_LOCALNRANKS MPI_LOCALRANKID"]
+)
+def test_other_mpi_launchers_give_each_process_a_card(names):
+    job = {"PMI_SIZE": "8", "PMI_RANK": "6", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+    assert arguments(job | dict(zip(names.split(), "42")), "node:1")["local_device_ids"] == [2]
+
+
+def test_processes_started_by_hand_find_those_on_their_node(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    assert _cluster.arguments_for(os.environ, "127.0.0.1:1", 4, 2)["local_device_ids"] == [2]
+    chosen = {}
+    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **_: None)
+    monkeypatch.setattr(jax.config, "update", chosen.__setitem__)
+    with _node.announced(f"node:{os.getpid()}", 4, 6):
+        _cluster.initialize_cluster(f"node:{os.getpid()}", 6, 5)
+    assert chosen["jax_cuda_visible_devices"] == "2,3"
+
+
+def test_the_cores_of_a_node_are_shared_out(monkeypatch):
+    for places, share in [
+        ([["a", range(16)], ["a", range(16)]], 8),
+        ([["a", range(4)], ["a", range(4, 8)], ["b", range(6)]], 4),
+        ([["a", [0]], ["a", [0]]], 1),
+    ]:
+        monkeypatch.setattr(_node._distributed, "gather", lambda _, places=places: places)
+        assert _node.cores_for_each_process.__wrapped__() == share
 
 
 def test_one_task_is_left_alone_with_all_its_cards_and_an_uneven_share_is_refused():
@@ -76,11 +111,12 @@ def test_copies_that_cannot_find_one_another_are_never_silent(tmp_path, monkeypa
         pass
 
 
-def test_the_lock_without_flock_and_after_a_node_has_died(tmp_path, monkeypatch):
-    def unsupported(*_, **__):
-        raise OSError(errno.ENOLCK, "No locks available")
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, 524])
+def test_the_lock_without_flock_and_after_a_node_has_died(tmp_path, monkeypatch, number):
+    def unsupported(*_):
+        raise OSError(number, "Not supported")
 
-    monkeypatch.setattr(filelock, "FileLock", unsupported)
+    monkeypatch.setattr(fcntl, "flock", unsupported)
     with Folder(tmp_path, False).locked():
         assert (tmp_path / "run.marker").exists()
     (tmp_path / "run.marker").write_text("1\nanother-node\n")
@@ -113,6 +149,21 @@ def test_the_job_script_requeues_only_after_sigterm(tmp_path):
         assert (
             subprocess.run(command, env=environment, capture_output=True, text=True).stdout == said
         )
+
+
+def test_the_scaling_script_gives_each_task_one_card(tmp_path):
+    for name in ("srun", "python"):
+        (tmp_path / name).write_text('#!/bin/sh\necho "$@"\n')
+        (tmp_path / name).chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    environment |= {"SLURM_NTASKS": "8", "SLURM_NTASKS_PER_NODE": "4"}
+    said = subprocess.check_output(
+        ["bash", ROOT / "configs/scaling.slurm"], env=environment, text=True
+    )
+    steps = re.findall(r"--nodes=(\d+) --ntasks=(\d+) .*--gpus-per-node=(\d+)", said)
+    assert {(int(n) * int(cards), int(tasks)) for n, tasks, cards in steps} == {
+        (x, x) for x in (1, 2, 4, 8)
+    }
 
 
 @pytest.mark.skipif(not MPIRUNS, reason="there is no mpirun: name some in LIKELIHOOD_ENGINE_MPIRUN")

@@ -13,6 +13,7 @@ import forms
 import numpy as np
 import pytest
 from oracle import PARAMS, assert_close, finite_gradient, gaussian_numpy, gaussian_reference
+from scipy.special import logsumexp, softmax
 from worker import COUNTS, TABLES
 
 HERE = pathlib.Path(__file__).parent
@@ -51,7 +52,13 @@ def results(outcomes, task):
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    return workers("value,faults,draws,joint", 2, tmp_path_factory.mktemp("run"))
+    return workers("value,faults,joint,loops", 2, tmp_path_factory.mktemp("run"))
+
+
+@pytest.fixture(scope="module")
+def unlike_pair(tmp_path_factory):
+    """The second process has fewer of x86's instructions, and so rounds differently."""
+    return workers("draws,unlike", 2, tmp_path_factory.mktemp("run"))
 
 
 @pytest.mark.parametrize(("count", "devices"), [(1, 64), (2, 1), (4, 1)])
@@ -76,12 +83,30 @@ def test_a_joint_analysis_of_every_form(pair):
     assert_close(first, [expected({}), finite_gradient(expected, {"mu": 0.3})["mu"]], 1e-8)
 
 
-def test_each_sampler_gives_every_process_the_same_draws(pair):
-    first, second = results(pair, "draws")
+def test_each_sampler_gives_every_process_the_same_draws(unlike_pair):
+    first, second = results(unlike_pair, "draws")
     assert first == second
     assert np.shape(first) == (3, 2, 10)
     assert all(len(np.unique(draws)) > 5 for draws in first)
-    assert ["sampling" in errors for _, errors, _ in pair] == [True, False]
+    assert ["sampling" in errors for _, errors, _ in unlike_pair] == [True, False]
+
+
+def test_the_leader_decides_loops_and_branches(pair):
+    assert results(pair, "loops") == [3, 3]
+
+
+def test_unlike_processors_hold_one_state_and_use_all_cores(unlike_pair):
+    first, second = results(unlike_pair, "unlike")
+    assert first == second
+    draws, best, layout = first
+    mu, sigma = np.meshgrid(np.linspace(-0.5, 0.5, 41), np.linspace(0.5, 1.5, 41))
+    grid = {"mu": mu[..., None], "sigma": sigma[..., None]}
+    weights = softmax(sum(logsumexp(gaussian_numpy(grid, x), axis=-1) for x in TABLES))
+    mean = np.sum(weights * mu)
+    sd = np.sqrt(np.sum(weights * (mu - mean) ** 2))
+    assert abs(np.mean(draws) - mean) < 0.25 * sd and abs(np.std(draws) / sd - 1) < 0.2
+    assert abs(best - mean) < 0.25 * sd
+    assert "with up to 2 threads" in layout
 
 
 def test_disagreements_and_one_processs_bad_data_are_refused_in_all(pair):

@@ -14,6 +14,8 @@ from numpyro.distributions import Uniform
 from oracle import PARAMS, gaussian, ragged
 
 import likelihood_engine as le
+from likelihood_engine._distributed import replicate
+from likelihood_engine._posterior.lockstep import in_lockstep, leaders
 
 COUNTS = [4000, *range(1, 90)]
 TABLES = ragged(COUNTS)
@@ -27,9 +29,11 @@ def build(reads, tables=TABLES):
     return le.Likelihood(gaussian, le.Events.lazy(COUNTS, read, log_ref_prior=0.0), PARAMS)
 
 
-def sample(likelihood, sampler, seed=0, **options):
+def sample(likelihood, sampler, seed=0, chains=2, **options):
     posterior = le.Posterior(likelihood, {"mu": Uniform(-2.0, 2.0), "sigma": Uniform(0.5, 3.0)})
-    result = le.sample(posterior, sampler=sampler, key=jax.random.key(seed), chains=2, **options)
+    result = le.sample(
+        posterior, sampler=sampler, key=jax.random.key(seed), chains=chains, **options
+    )
     return result["posterior"]["mu"].values.tolist()
 
 
@@ -78,6 +82,27 @@ def draws(index, folder):
     ]
 
 
+def unlike(index, folder):
+    """In float32, where the second process rounds differently."""
+    with jax.enable_x64(False):
+        likelihood = build([])
+        posterior = le.Posterior(likelihood, {"mu": Uniform(-2.0, 2.0), "sigma": Uniform(0.5, 3.0)})
+        best = le.maximise(posterior, key=jax.random.key(0), starts=1)
+        drawn = sample(likelihood, le.NUTS(warmup=20), chains=8, draws=50)
+    return [drawn, float(best.params["mu"]), repr(likelihood)]
+
+
+def loops(index, folder):
+    """Left to itself, the second process would go round more often, and take the other branch."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), "all")
+
+    def counted(limit):
+        total = jax.lax.while_loop(lambda x: x < limit, lambda x: leaders(mesh, x + 1), 0.0)
+        return jax.lax.cond(limit < 4, lambda: leaders(mesh, total), lambda: -leaders(mesh, total))
+
+    return float(jax.jit(in_lockstep(counted, mesh))(replicate(np.float64(3 + 2 * index), mesh)))
+
+
 def faults(index, folder):
     def refusal(action):
         try:
@@ -106,6 +131,9 @@ def death(index, folder):
 if __name__ == "__main__":
     tasks, port, processes, index, devices, folder = sys.argv[1:]
     gc.disable()
+    if "unlike" in tasks:
+        os.sched_getaffinity = lambda _: set(range(4))
+        os.environ["XLA_FLAGS"] += " --xla_cpu_max_isa=AVX" * int(index)
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_num_cpu_devices", int(devices))
     if processes != "1":

@@ -212,3 +212,108 @@ def test_pycbcs_names_and_swapped_masses(tmp_path):
     }
     assert_close({name: columns[name] for name in expected}, expected)
     assert log_prior[0] == log_prior[1]
+
+
+TILTED = {"a_1": [0.1, 0.2], "a_2": [0.3, 0.4], "tilt_1": [1.0, 2.0], "tilt_2": [0.5, 1.5]}
+MASSES = {"mass_1": [36.0, 36], "mass_2": [24.0, 24], "redshift": [0.2, 0.2]}
+
+
+def lvk_file(path, **columns):
+    with h5py.File(path, "w") as file:
+        file["C01/posterior_samples"] = compound(**columns)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("origin", "mass"),
+    [("srcmass{}", 36), ("mass{}/(1+redshift)", 36), ("primary_mass(mass1, mass{})", 30)],
+)
+def test_pycbcs_note_of_what_a_column_was_made_from(tmp_path, origin, mass):
+    with h5py.File(tmp_path / "GW1.hdf", "w") as file:
+        file.create_group("samples").update({n.replace("_", ""): x for n, x in MASSES.items()})
+        file.attrs["remapped_params"] = [(origin.format(i), f"mass{i}") for i in "12"]
+    events = gw.read_events(tmp_path / "GW1.hdf", distance_prior="comoving", spins=False)
+    assert events.names == ("GW1",)
+    assert_close(first_table(events).columns["mass_1_source"], mass)
+
+
+@pytest.mark.parametrize(
+    ("masses", "first"),
+    [
+        ({"chirp_mass": 30.0, "mass_ratio": 0.8}, 38.576 / 1.2),
+        ({"chirp_mass_source": 30.0, "mass_ratio": 0.8}, 38.576),
+        ({"srcmchirp": 30.0, "q": 1.25}, 38.576),
+        ({"total_mass": 54.0, "mass_ratio": 0.8}, 25),
+        ({"mass_1_source": 30.0, "mass_ratio": 0.8}, 30),
+    ],
+)
+def test_one_mass_and_the_ratio(tmp_path, masses, first):
+    columns = {name: [x, x] for name, x in masses.items()} | TILTED
+    path = lvk_file(tmp_path / "GW1.h5", redshift=[0.2, 0.2], **columns)
+    found = first_table(gw.read_events(path, distance_prior="comoving")).columns
+    assert_close([found["mass_1_source"], found["mass_ratio"]], [first, 0.8], 2e-5)
+    assert found["a_1"].tolist() == TILTED["a_1"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "spins"),
+    [
+        (TILTED | {"tilt_1": [0, np.pi], "tilt_2": [np.pi, 0.0]}, True),
+        (TILTED | {"tilt_1": [0, np.pi], "tilt_2": [np.pi, 0.0]}, "chi_eff"),
+        (TILTED | {"a_2": [0.0, 0.0]}, True),
+        ({f"spin_{i}{x}": [0.1 * (x == "z")] * 2 for i in "12" for x in "xyz"}, True),
+        ({"chi_eff": [0.1, 0.2], "chi_p": [0.0, 0.0]}, "chi_eff"),
+        ({"chi_eff": [0.1, 0.2], "spin_1z": [0.1, 0.2]}, "chi_eff"),
+    ],
+)
+def test_aligned_spins_never_get_the_isotropic_prior(tmp_path, columns, spins):
+    path = lvk_file(tmp_path / "GW1.h5", **MASSES, **columns)
+    with pytest.raises(ValueError, match=r"GW1\.h5.*aligned spins.*spins=False"):
+        gw.read_events(path, distance_prior="comoving", spins=spins)
+    assert len(gw.read_events(path, distance_prior="comoving", spins=False)) == 1
+
+
+@pytest.mark.parametrize(
+    ("far", "p_astro", "outcome"),
+    [
+        ("nan", "0.995", "far of event 'GW2' is 'nan'"),
+        ("-1", "0.995", "far of event 'GW2' is '-1'"),
+        ("0.1", "NaN", "p_astro of event 'GW2'"),
+        ("<2", "0.995", "far of event 'GW2' is <2, which may or may not"),
+        ("<1", ">0.99", ("GW1", "GW2")),
+        (">1", "0.995", ("GW1",)),
+    ],
+)
+def test_an_event_is_never_dropped_for_what_its_row_does_not_say(tmp_path, far, p_astro, outcome):
+    files = [lvk_file(tmp_path / f"GW{i}.h5", **MASSES, **TILTED) for i in "12"]
+    (tmp_path / "t.csv").write_text(f"name,far,p_astro\nGW1,0.1,1\nGW2,{far},{p_astro}\n")
+    options = {"distance_prior": "comoving", "ifar_threshold": 1, "p_astro_threshold": 0.99}
+    if isinstance(outcome, str):
+        with pytest.raises(ValueError, match=outcome):
+            gw.read_catalogue(tmp_path / "t.csv", files, **options)
+    else:
+        assert gw.read_catalogue(tmp_path / "t.csv", files, **options).names == outcome
+
+
+@pytest.mark.parametrize("axes", ["", "z", "xyz"])
+def test_injections_with_aligned_spins_found_by_their_loudness(tmp_path, axes):
+    """Their spins are uniform along the orbit's axis, and the sign of one decides detection."""
+    random, count = np.random.default_rng(0), 40_000
+    along = random.uniform(-1, 1, (2, count))
+    table = {"mass1_source": 30.0, "mass2_source": 20.0, "redshift": 0.2}
+    table |= {"sampling_pdf": 0.25 if axes else 1.0, "optimal_snr_net": 10 + along[0]}
+    table |= {f"spin{i + 1}{x}": along[i] * (x == "z") for i in (0, 1) for x in axes}
+    with h5py.File(tmp_path / "found.h5", "w") as file:
+        file.create_group("injections").update({n: np.resize(x, count) for n, x in table.items()})
+        file.attrs.update(total_generated=[count], analysis_time_s=[365.25 * 86400])
+    found = gw.read_injections(tmp_path / "found.h5", **CUTS, spins=False)
+    assert np.sum(30 / np.exp(first_table(found).log_ref_prior)) / count == pytest.approx(0.5, 0.04)
+    with pytest.raises(ValueError, match=r"aligned spins or none.*spins=False"):
+        gw.read_injections(tmp_path / "found.h5", **CUTS)
+    events = gw.read_events(
+        lvk_file(tmp_path / "GW1.h5", **MASSES, **TILTED), distance_prior="comoving"
+    )
+    with pytest.raises(
+        ValueError, match="read with spins=True, and the injections with spins=False"
+    ):
+        le.Likelihood(lambda a, s: a * s["redshift"], events, 1.0, selection=found)

@@ -75,3 +75,11 @@ def test_the_real_catalogue(real_data):
     events = read_events(real_data / "gwtc3" / "events.h5", log_ref_prior=0.0, columns=["mass_1"])
     assert events.counts.tolist() == [1000] * 69
     assert 33 < np.median(contents(events, "mass_1")["GW150914"]) < 38
+
+
+def test_a_column_that_is_whole_in_only_one_file(tmp_path):
+    (tmp_path / "a.csv").write_text("x,g\n1,0\n2,1\n")
+    (tmp_path / "b.csv").write_text("x,g\n2.5,1\n")
+    events = read_events(tmp_path, log_ref_prior=0.0)
+    built = le.Likelihood(lambda a, s: a[s["g"]] * s["x"], events, np.ones(2))
+    assert built(np.array([2.0, 1.0])) == pytest.approx(4.5)

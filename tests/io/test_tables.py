@@ -1,6 +1,7 @@
 import gzip
 import json
 import pickle
+import zipfile
 
 import astropy.table
 import h5py
@@ -9,7 +10,8 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from likelihood_engine.io import read_table
+from likelihood_engine._cli.config import read_config
+from likelihood_engine.io import read_events, read_table
 from likelihood_engine.io._formats import open_tables
 
 CLEAN = {"mass_1": [1.5, -20.0], "z": [0.25, 0.003]}
@@ -179,3 +181,101 @@ def test_a_first_row_of_bounds_is_not_the_header(tmp_path, rest):
     path.write_text("name,far,p_astro\nA,<1e-5,>0.99\n" + rest)
     names = read_table(path, columns=["name"])["name"]
     assert list(names) == list("ABC"[: 1 + rest.count("\n")])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["\u03b2 Pic b", "\u03c5 And d", "\u661f", "Mu\u00f1oz"])
+def test_text_beyond_ascii_is_not_taken_for_another_encoding(tmp_path, encoding, name):
+    (tmp_path / "t.csv").write_bytes(f"name,mass\n{name},11.7\n".encode(encoding))
+    assert as_lists(read_table(tmp_path / "t.csv")) == {"name": [name], "mass": [11.7]}
+    (tmp_path / "c.toml").write_bytes(f'rows.file = "{name}"'.encode(encoding))
+    assert read_config(tmp_path / "c.toml")["rows"]["file"] == name
+
+
+@pytest.mark.parametrize(
+    "text", ["id,x\n4295806720123456789,1.0\n0,2\n", '{"id": ["4295806720123456789", "0"]}']
+)
+def test_whole_numbers_stay_whole(tmp_path, text):
+    (tmp_path / "t").write_text(text)
+    column = read_table(tmp_path / "t")["id"]
+    assert (column.dtype, column.tolist()) == (np.int64, [4295806720123456789, 0])
+
+
+@pytest.mark.parametrize("of_rows", [" ", ",", "\t", ";"])
+@pytest.mark.parametrize("of_names", [None, " ", ",", "\t", "; "])
+def test_a_column_of_text_under_any_header_or_none(tmp_path, of_rows, of_names):
+    names, rows = ["name", "m", "q"], [["GW1", "30.5", "0.8"], ["GW2", "12.0", "0.6"]]
+    header = [of_names.join(names)] if of_names else []
+    (tmp_path / "t").write_text("\n".join([*header, *map(of_rows.join, rows)]))
+    expected = {"name": ["GW1", "GW2"], "m": [30.5, 12], "q": [0.8, 0.6]}
+    assert as_lists(read_table(tmp_path / "t", names=names)) == expected
+    if of_names:
+        assert as_lists(read_table(tmp_path / "t")) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("0.123-101 0.5D+01\n-0.1+101 1.5d0\n", [[1.23e-102, -1e100], [5, 1.5]]),
+        ("x\n1,5\n2,25\n", [[1.5, 2.25]]),
+        ("x y\n1,5 0,25\n2 3,5\n", [[1.5, 2], [0.25, 3.5]]),
+        ("name,x\nHD 209458 b,7\nK2 18 b,8\n", [["HD 209458 b", "K2 18 b"], [7, 8]]),
+        (
+            "day,id,x\n2020-101,1_0,1\n2020-102,1d2,2",
+            [["2020-101", "2020-102"], ["1_0", "1d2"], [1, 2]],
+        ),
+    ],
+)
+def test_other_spellings_of_numbers(tmp_path, text, expected):
+    (tmp_path / "t").write_text(text)
+    assert list(as_lists(read_table(tmp_path / "t")).values()) == expected
+
+
+def test_every_float_comes_back_to_the_last_bit(tmp_path):
+    values = np.random.default_rng(0).normal(size=(500, 2)) * 10.0 ** np.arange(-250, 250)[:, None]
+    np.savetxt(tmp_path / "t", values, header="a b")
+    assert read_table(tmp_path / "t")["b"].tolist() == values[:, 1].tolist()
+
+
+@pytest.mark.parametrize("engine", ["h5netcdf", "scipy"])
+def test_netcdf_is_unpacked_and_read_by_the_names_of_its_axes(tmp_path, engine):
+    packed = {"dtype": "int16", "scale_factor": 0.01, "add_offset": 20.0, "_FillValue": -999}
+    table = xr.Dataset({"x": ("row", [10.5, 20.25, 30]), "gap": ("row", [1.0, np.nan, 2])})
+    table.to_netcdf(tmp_path / "a.nc", engine=engine, encoding=dict.fromkeys(table, packed))
+    np.testing.assert_allclose(read_table(tmp_path / "a.nc", columns="x")["x"], [10.5, 20.25, 30])
+    with pytest.raises(ValueError, match=r"a\.nc.*gap.* (missing value in row|nan at sample) 1"):
+        read_events(tmp_path / "a.nc", log_ref_prior=0.0)._source.read(0, 0, 3)
+    for draws, coords in [(2, {"chain": [0, 1], "draw": [0, 1]}), (3, {})]:
+        u = xr.DataArray(np.arange(2.0 * draws).reshape(2, -1), coords, ("chain", "draw"))
+        xr.Dataset({"u": u, "v": u.T}).to_netcdf(tmp_path / "b.nc", engine=engine)
+        assert as_lists(read_table(tmp_path / "b.nc")) == {x: [*range(2 * draws)] for x in "uv"}
+    square = xr.DataArray([[1.5, 0.25], [-20, 0.003]], {"param": list(CLEAN)}, ("sample", "param"))
+    square.to_dataset(name="event").to_netcdf(tmp_path / "c.nc", engine=engine)
+    assert as_lists(read_table(tmp_path / "c.nc")) == CLEAN
+
+
+def test_feather_and_orbitize_are_read(tmp_path):
+    pd.DataFrame(CLEAN).to_feather(tmp_path / "a")
+    with h5py.File(tmp_path / "b", "w") as file:
+        file.update(
+            {"post": np.transpose(list(CLEAN.values())), "lnlike": [0.0, 1], "data": [1, 2, 3]}
+        )
+        file.attrs["parameter_labels"] = list(CLEAN)
+    assert [as_lists(read_table(tmp_path / name)) for name in "ab"] == [CLEAN] * 2
+
+
+def test_what_only_another_program_reads_is_refused_with_its_conversion(tmp_path):
+    with h5py.File(tmp_path / "a", "w") as file:
+        file["df/block0_values"], file["df/axis0"] = np.ones((2, 2)), [b"x", b"y"]
+        file["df"].attrs["pandas_type"] = "frame"
+    with h5py.File(tmp_path / "b", "w") as file:
+        file["samples/mass1"], file["sampler_info/is_burned_in"] = np.ones((4, 9)), [1, 1]
+        file.attrs["filetype"] = "emcee_file"
+    with zipfile.ZipFile(tmp_path / "c", "w") as archive:
+        archive.writestr("xl/workbook.xml", "")
+    (tmp_path / "d").write_bytes(b"x,y\n1,\x002\n")
+    for name, message in zip(
+        "abcd", ["read_hdf", "pycbc_inference_extract_samples", "spreadsheet", "zero at byte 6"]
+    ):
+        with pytest.raises(ValueError, match=message):
+            read_table(tmp_path / name)

@@ -249,8 +249,30 @@ def test_a_column_of_weights_is_not_ignored_in_silence(recwarn):
     one(tables, model=lambda a, s: a * s["x"] * s["weight"])
     one(tables, model=lambda a, s: a * s["x"], log_weights=0.0)
     assert not recwarn.list
-    with pytest.warns(UserWarning, match="column 'weight'.*log_weights="):
+    with pytest.raises(ValueError, match=r"Event '0' has a column 'weight'.*log_weights="):
         one(tables, model=lambda a, s: a * s["x"])
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_the_injections_weights_are_used_or_refused(is_lazy):
+    table = {"x": np.array([1.0, 2.0]), "weights": np.array([1.0, 3.0])}
+
+    def built(**options):
+        options |= {"log_ref_prior": 0.0, "total": np.array([90]), "time": np.array([0.5])}
+        found = le.Injections(table, **options)
+        if is_lazy:
+            found = le.Injections.lazy(
+                2, lambda a, b: {n: x[a:b] for n, x in table.items()}, **options
+            )
+        assert (found.total, found.time) == (90, 0.5)
+        events = le.Events([{"x": [0.0]}], log_ref_prior=0.0)
+        return le.Likelihood(lambda a, s: a * s["x"], events, 1.0, selection=found)
+
+    with pytest.raises(ValueError, match="injection set has a column 'weights'"):
+        built()
+    assert_close(built(log_weights=0.0)(1.0), -np.log((np.e + np.e**2) / 90))
+    weighted = built(log_weights=lambda table: np.log(table["weights"]))
+    assert_close(weighted(1.0), -np.log((np.e + 3 * np.e**2) / 90))
 
 
 def test_all_together_through_check_a_restart_and_the_report(tmp_path):

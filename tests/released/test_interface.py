@@ -24,7 +24,7 @@ def test_names_and_arguments(released):
     for name, before in released["python"].items():
         if before is None:
             continue
-        by_position = [x for x in before if x[1] != "KEYWORD_ONLY"]
+        by_position = [x for x in before if "POSITIONAL" in x[1]]
         assert now[name][: len(by_position)] == by_position, name
         assert all(argument in now[name] for argument in before), name
         assert all(x[2] is not None for x in now[name] if x not in before), name

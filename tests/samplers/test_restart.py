@@ -8,12 +8,13 @@ import jax
 import numpy as np
 import pytest
 import xarray as xr
-from numpyro.distributions import Normal
+from numpyro.distributions import Normal, Uniform
 from oracle import mesh
 from problems import X, location, normal_mean
 
 import likelihood_engine as le
-from likelihood_engine._samplers import chains
+from likelihood_engine._samplers import chains, convergence, identity
+from likelihood_engine._samplers import result as results
 from likelihood_engine._samplers.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings(
@@ -140,3 +141,49 @@ def test_a_newer_format_is_refused(tmp_path):
     xr.Dataset(attrs={"format_version": 99}).to_netcdf(tmp_path / "new.nc", engine="h5netcdf")
     with pytest.raises(ValueError, match=r"new\.nc has format version 99.*Upgrade"):
         le.io.read_result(tmp_path / "new.nc")
+
+
+Y = np.random.default_rng(0).normal(size=200)
+
+
+def floored(floor, extra_column=False):
+    """No draw of this prior comes near the floor, but the posterior lies on it."""
+
+    def model(p, row):
+        return jax.scipy.stats.norm.logpdf(row["y"], p["mu"], jax.numpy.maximum(p["s"], floor))
+
+    rows = le.Rows(({"a": Y} if extra_column else {}) | {"y": Y})
+    built = le.Likelihood(model, rows, {"mu": 0.0, "s": 1.0})
+    return le.Posterior(built, {"mu": Uniform(-50.0, 50.0), "s": Uniform(0.1, 500.0)})
+
+
+@pytest.mark.parametrize("sampler", [le.SMC(particles=256), le.NUTS(warmup=100)])
+def test_a_change_that_no_probe_shows_is_refused(sampler, tmp_path, monkeypatch):
+    first = run(tmp_path, floored(1.5), sampler=sampler)
+    assert_same_draws(run(tmp_path, floored(1.5, extra_column=True), sampler=sampler), first)
+    with pytest.raises(ValueError, match="another run: the model has changed"):
+        run(tmp_path, floored(0.1), sampler=sampler)
+    # Another version would trace the same model differently, so only the values can tell.
+    monkeypatch.setattr(identity, "__version__", "99")
+    assert_same_draws(run(tmp_path, floored(1.5), sampler=sampler), first)
+    monkeypatch.setattr(identity, "__version__", "100")
+    with pytest.raises(ValueError, match="has changed where the stored draws lie"):
+        run(tmp_path, floored(0.1), sampler=sampler)
+
+
+def test_a_change_far_from_all_draws_is_refused(finished):
+    def capped(p, x):
+        return jax.numpy.maximum(location(p, x), -1e9)
+
+    with pytest.raises(ValueError, match="the model has changed"):
+        run(finished, normal_mean(model=capped))
+
+
+def test_terms_too_many_to_store_are_kept_for_some_draws(finished, monkeypatch):
+    whole = run(finished)["log_likelihood"]["events"]
+    monkeypatch.setattr(results, "_MOST_POINTWISE", whole.size // 3)
+    thinned = run(finished)
+    assert thinned["log_likelihood"]["events"].equals(whole.isel(draw=slice(None, None, 3)))
+    assert thinned["posterior"].sizes["draw"] == 30
+    assert "one draw in 3" in convergence.thinning_lines(thinned)[0]
+    assert thinned.attrs["precision"] == "float64"

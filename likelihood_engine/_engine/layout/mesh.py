@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from ..._cluster import visible_cards
+from ..._node import cores_for_each_process, usable_cores, visible_cards
 
 CHAINS, DATA = "chains", "data"
 EVERYWHERE, BY_ROW = PartitionSpec(), PartitionSpec(DATA)
@@ -34,11 +34,6 @@ class Layout(NamedTuple):
     """Whether it is a ``threaded_layout``, which is chosen only for models that compile."""
 
 
-def usable_cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
 def offer_all_cores() -> None:
     """Make each core a device, unless JAX has started or the user has chosen a number."""
     chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
@@ -57,7 +52,7 @@ def all_devices() -> np.ndarray:
     ):
         warnings.warn(
             "This machine has an NVIDIA card that JAX does not see, so the CPU is used. Install "
-            "the 'cuda12' or 'cuda13' extra to match its driver, or set JAX_PLATFORMS=cpu.",
+            "the 'cuda12' extra, or 'cuda13' as the README says, or set JAX_PLATFORMS=cpu.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -77,8 +72,11 @@ def default_layout(work: int) -> Layout:
     shards = max(n for n in range(1, most + 1) if len(devices) % n == 0)
     # Unlike machines round differently, and only an exchange keeps their samplers in step.
     least_shared = max(2, 2 * worth * shards // work) if alone else 1
+    # Joined processes cannot make each core a device, as all would need the same number of them.
+    is_short = not alone and devices[0].platform == "cpu"
+    threads = max(cores_for_each_process() // jax.local_device_count(), 1) if is_short else 1
     # Copies of a shard stay together, so that a process reads only its own share.
-    return Layout(Mesh(devices.reshape(shards, -1), (DATA, CHAINS)), least_shared)
+    return Layout(Mesh(devices.reshape(shards, -1), (DATA, CHAINS)), least_shared, threads)
 
 
 def threaded_layout(work: int, prepared: int) -> Layout | None:

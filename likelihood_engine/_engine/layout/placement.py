@@ -192,8 +192,7 @@ def _narrow(values: np.ndarray, dtype: Any, owner: Callable[[int], str], name: N
     if not kept.all():
         raise ValueError(
             f"{owner(int(np.argwhere(~kept)[0, 0]))}: {describe_column(name)} has values that "
-            f"{dtype} cannot hold. Give it as floats in every table, rescale it, or turn on "
-            "jax_enable_x64."
+            f"{dtype} cannot hold. Give it as floats in every table, rescale it, or use float64."
         )
     return narrowed
 

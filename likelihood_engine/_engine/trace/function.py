@@ -10,7 +10,7 @@ import enum
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -107,13 +107,24 @@ class Function:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the operations and constants, which is the same in every process."""
-        values = [*self.inputs, *(value for op in self.ops for value in op.outputs)]
-        numbers = {value: number for number, value in enumerate(values)}
+        return self._hash(dict(enumerate(self.inputs)))
+
+    def hash_with(self, names: Sequence[str]) -> str:
+        """As ``fingerprint``, but the last inputs are known by those names, and count if used."""
+        used = {*self.outputs, *(value for op in self.ops for value in op.inputs)}
+        named = dict(zip(names, self.inputs[-len(names) :]))
+        leading = dict(enumerate(self.inputs[: len(self.inputs) - len(names)]))
+        return self._hash(leading | {x: named[x] for x in sorted(named) if named[x] in used})
+
+    def _hash(self, inputs: Mapping[Any, Value]) -> str:
+        results = (value for op in self.ops for value in op.outputs)
+        labels = {x: name for name, x in [*inputs.items(), *enumerate(results, len(inputs))]}
 
         def names(values: Sequence[Value]) -> list[Any]:
-            return [numbers[x] if x.constant is None else content_hash(x.constant) for x in values]
+            return [labels[x] if x.constant is None else content_hash(x.constant) for x in values]
 
-        lines = [[(x.shape, str(x.dtype)) for x in self.inputs], names(self.outputs)]
+        kinds = [(x.shape, str(x.dtype)) for x in inputs.values()]
+        lines = [kinds, names(self.outputs)]
         lines += [[op.operation.text, *names(op.inputs)] for op in self.ops]
         return hashlib.sha256(repr(lines).encode()).hexdigest()[:32]
 
@@ -244,10 +255,21 @@ def _primitive(equation: Any, inputs: list[Value], freezing: Freezing) -> Operat
     parts = [name, results, [body.fingerprint for body in bodies]]
     parts += [(key, *_describe(value, opaque)) for key, value in sorted(described.items())]
     inner = sum(body.elements for body in bodies)
-    run = _binding(equation, params)
+    run, clips = _binding(equation, params), _asks_to_clip(equation)
     return Operation(
-        name, params, results, run, repr(parts), tuple(opaque), inner, bodies=tuple(bodies)
+        name, params, results, run, repr(parts), tuple(opaque), inner, False, tuple(bodies), clips
     )
+
+
+def _asks_to_clip(equation: Any) -> bool:
+    """``a[i]`` and ``a.at[i].get(mode="clip")`` give one equation, and differ in who wrote it."""
+    name, traceback = equation.primitive.name, equation.source_info.traceback
+    is_clipping = name == "gather" and equation.params["mode"] == lax.GatherScatterMode.CLIP
+    if not (is_clipping or name == "dynamic_slice") or traceback is None:
+        return is_clipping
+    callers = (frame.function_name for frame in traceback.frames)
+    form = next((x for x in callers if x.endswith(("getitem__", "_getitem", "Ref.get"))), None)
+    return is_clipping if form is None else form.endswith("Ref.get")
 
 
 def _describe(param: Any, opaque: list[Any]) -> Iterator[str]:

@@ -70,6 +70,8 @@ class Operation:
     """Whether it is a function with a rule of its own that treats each entry of arrays alone."""
     bodies: tuple[Any, ...] = ()
     """Of control flow: a ``Function`` for each branch, or for the body of the loop."""
+    clips: bool = False
+    """Of a lookup: whether the model asked for an index past the end to be clipped."""
 
 
 @dataclasses.dataclass(eq=False)

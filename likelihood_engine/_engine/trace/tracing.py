@@ -1,13 +1,14 @@
 """The user's model traced for one sample, with its faults put in the user's terms."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ..._data.catalogue import Shapes
+from ..._data.catalogue import LOG_REF_PRIOR, Shapes
 from ..._data.params import Flat, Structure
 from ..._data.tables import BARE, MissingName, missing_column
 from ..._messages import choices
@@ -36,6 +37,20 @@ class TracedModel:
     def used_columns(self) -> list[str]:
         used = {*self.function.outputs, *(x for op in self.function.ops for x in op.inputs)}
         return [name for name, x in zip(self.columns, self.function.inputs[3:]) if x in used]
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash that knows the columns by name, so those that are not used play no part."""
+        return self.function.hash_with(self.columns)
+
+    def arguments(self, table: Mapping[Any, np.ndarray], count: int) -> list[np.ndarray]:
+        """Those after the parameters, for that many rows. A table that is shorter is repeated."""
+        names = [LOG_REF_PRIOR, *self.columns]
+        with np.errstate(over="ignore", invalid="ignore"):
+            return [
+                np.resize(table.get(name, 0), (count, *value.shape)).astype(value.dtype)
+                for name, value in zip(names, self.function.inputs[2:])
+            ]
 
 
 def trace_model(

@@ -46,6 +46,11 @@ class ParticleMethod:
         state = to_arrays(Ensemble(self._settings.particles), Ensemble)
         return points[np.argsort(distance, kind="stable")[:_PROBES]], state, len(points)
 
+    def visited(self, run: Checkpoint) -> tuple[np.ndarray, np.ndarray]:
+        if (seen := from_arrays(run.state, Ensemble).seen) is None:
+            return np.zeros((0, self.density.prior.size)), np.zeros(0)
+        return seen.x, seen.log_density
+
     def finish(
         self, run: Checkpoint, chains: int, draws: int, saver: Saver, progress: bool
     ) -> tuple[dict[str, Any], dict[str, Any]]:
