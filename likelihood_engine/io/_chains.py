@@ -12,6 +12,7 @@ from .._files import decode
 from ._header import Line
 from ._table import Run, Table, optional, renamed
 
+_LONGEST_TITLE = 10
 _CHAIN_NUMBER = r"[._]\d+"
 _NESTED_POINTS = re.compile(
     r"(.*?)_?(dead-birth\.txt|phys_live-birth\.txt|_dead\.txt|_phys_live\.txt)"
@@ -22,10 +23,12 @@ BESIDE_CHAINS = (".paramnames", ".ranges", ".yaml", ".covmat", ".progress", ".ch
 
 def with_plain_header(lines: list[Line]) -> tuple[list[Line], str | None]:
     """anesthetic has a row of names, one of labels, and one that names the column of weights."""
-    for index, line in enumerate(lines[1:3], 1):
-        if re.fullmatch(r"\w*,weights,*", line.text) and re.match(r"\w*,,", lines[0].text):
-            header = lines[0]._replace(text="index,weights," + lines[0].text.split(",", 2)[2])
-            return [header, *lines[index + 1 :]], "weights"
+    for index, line in enumerate(lines[:_LONGEST_TITLE]):
+        if found := re.fullmatch(r'[\w"]*([,;\t]) ?"?weights"?[,;\t" ]*', line.text):
+            separator, above = found[1], lines[max(index - 2, 0) : index]
+            for header in (x for x in above if x.cells(separator)[1:2] == [""]):
+                names = separator.join(["index", "weights", header.text.split(separator, 2)[-1]])
+                return [header._replace(text=names), *lines[index + 1 :]], "weights"
     return lines, None
 
 
@@ -39,9 +42,10 @@ def _stan_settings(comments: list[str]) -> dict[str, str]:
 
 
 def draws_among(
-    lines: list[Line], start: int, names: list[str], ends_whole: bool, path: object
+    lines: list[Line], layout: tuple[list[str], str, int], ends_whole: bool, path: object
 ) -> list[Line]:
     """The rows, less any of Stan's that its comments show to be warm-up, or that was cut short."""
+    names, separator, start = layout
     rows = [line for line in lines[start:] if not line.is_comment]
     if not _is_stan(names):
         return rows
@@ -53,7 +57,7 @@ def draws_among(
     if not warmup and settings.get("save_warmup") in ("1", "true"):
         iterations = int(settings.get("num_warmup", settings.get("warmup", 0)))
         warmup = -(-iterations // int(settings.get("thin", 1)))
-    is_cut = rows[-1].text.count(",") + 1 < len(names) or (
+    is_cut = len(rows[-1].cells(separator)) < len(names) or (
         lines[-1] is rows[-1] and not ends_whole and bool(settings)
     )
     kept = rows[warmup : len(rows) - is_cut]

@@ -95,7 +95,7 @@ def _open(file: pathlib.Path, names: Sequence[str] | None) -> dict[str, Table]:
     text = _text(file, zipped=start.startswith(b"\x1f\x8b"))
     if text.startswith("version https://git-lfs"):
         raise ValueError(f"{file} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
-    if not re.match(r"\s*(\{|\[\s*\{)", text):
+    if not re.match(r"\s*((```|//).*\s*)?(\{|\[\s*\{)", text):
         return {"": with_sampler_columns(parse_text(text, file, names), file, text)}
     return find_tables(_by_column(json.loads(text, object_pairs_hook=_without_repeats)), file)
 

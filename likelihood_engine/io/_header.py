@@ -70,11 +70,10 @@ def _header(above: list[Line], separator: str, width: int, path: object) -> list
                 "the line that is not the header."
             )
     likely = [line for line in above[::-1] if line is above[0] or not line.is_comment]
-    # A header may have another separator than the rows, as numpy.savetxt allows. Failing that, one
-    # of the wrong length is taken, so that the first row can be reported.
-    found = [line.names(separator) for line in fitting]
+    # One of the wrong length is taken, so that the first row can be reported. Failing that, it may
+    # have another separator than the rows, as numpy.savetxt allows.
+    found = [line.names(separator) for line in fitting + likely * (separator != " ")]
     found += [x.names(own) for x in likely for own in "\t;,| " if len(x.names(own)) == width]
-    found += [line.names(separator) for line in likely if separator != " "]
     return next(filter(None, found), [])
 
 
@@ -105,6 +104,8 @@ def layout_of(lines: list[Line], is_named: bool, path: object) -> tuple[list[str
                 return [f"column_{index}" for index in range(len(row))], separator, start
         if is_numeric:
             break
+    for line in (lines[index] for index in plain if lines[index].text.count('"') % 2):
+        raise ValueError(f"{path}, line {line.number}, has a line break within quotes. Remove it.")
     raise ValueError(
         f"{path} has no line of column names that is followed by rows with numbers. Add one, or "
         "give names, and remove any line between the names and the rows, such as one of units."

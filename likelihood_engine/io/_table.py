@@ -42,7 +42,7 @@ def naming_damage(what: object, unless_named: object) -> Iterator[None]:
         if isinstance(error, ValueError) and str(error).startswith(str(unless_named)):
             raise
         raise ValueError(
-            f"{what} cannot be read ({error}). Check that it was saved or fetched whole."
+            f"{what} cannot be read ({error}). Mend that, or check that it was saved whole."
         ) from error
 
 

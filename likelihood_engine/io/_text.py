@@ -46,13 +46,13 @@ def parse_text(text: str, path: object, given_names: Sequence[str] | None = None
     lines = [
         Line(number, line[mark.end() if (mark := _COMMENT.match(line)) else 0 :], bool(mark))
         for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1)
-        if line.strip().strip('\t;,|#"\x1a ')
+        if line.strip().strip('\t;,|#"`\x1a ')
     ]
     if not lines:
         raise ValueError(f"{path} is empty. Check that it was saved or fetched in full.")
     lines, weights = with_plain_header(lines)
-    names, separator, start = layout_of(lines, given_names is not None, path)
-    rows = draws_among(lines, start, names, text.endswith(("\n", "\r")), path)
+    names, separator, _ = layout = layout_of(lines, given_names is not None, path)
+    rows = draws_among(lines, layout, text.endswith(("\n", "\r")), path)
     if re.match(r"\W*(grand )?totals?\b", rows[-1].text, re.IGNORECASE) and len(rows) > 1:
         raise ValueError(f"{path}, line {rows[-1].number}, is a row of totals. Remove it.")
     frame = _parse(rows, names, separator, path)

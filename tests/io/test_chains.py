@@ -114,10 +114,10 @@ def test_a_nested_samplers_files_never_count_equally(tmp_path):
         read_events(tmp_path / "run.txt", log_ref_prior=0.0)
 
 
-@pytest.mark.parametrize("labels", ["", "labels,,$x$,$\\ln L$\n"])
-def test_anesthetics_rows_of_names_labels_and_weights(tmp_path, labels):
+@pytest.mark.parametrize(("labels", "separator"), [("", ";"), ("labels,,$x$,$\\ln L$\n", ",")])
+def test_anesthetics_rows_of_names_labels_and_weights(tmp_path, labels, separator):
     (tmp_path / "run.csv").write_text(
-        f",,x,logL\n{labels},weights,,\n0,0.25,1.5,-3\n1,0.75,2.5,-2\n"
+        f",,x,logL\n{labels},weights,,\n0,0.25,1.5,-3\n1,0.75,2.5,-2\n".replace(",", separator)
     )
     events = read_events(tmp_path / "run.csv", log_ref_prior=0.0)
     assert_close(samples_of(events), (np.array([1.5, 2.5]), np.array([0.25, 0.75])))
