@@ -109,7 +109,6 @@ def nested(config: pathlib.Path, data: pathlib.Path) -> None:
 
 def with_gwpopulation(nautilus: Row, data: pathlib.Path) -> Row:
     """An estimate: nautilus' own time, and its calls at gwpopulation's best cost for one."""
-    jax.config.update("jax_enable_x64", True)
     work, totals = workloads.real(data), []
     design = rivals.gwpopulation(work)
     assert design is not None

@@ -76,7 +76,6 @@ def main() -> None:
     parser.add_argument("--sampler", choices=["smc", "nuts"], default="smc")
     parser.add_argument("--output", type=pathlib.Path, default="results/calibration")
     arguments = parser.parse_args()
-    jax.config.update("jax_enable_x64", True)
     warnings.filterwarnings(
         "ignore", module="benchmarks|__main__"
     )  # The chains are short by design.

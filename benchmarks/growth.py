@@ -49,7 +49,6 @@ def compare(title: str, chains: int, *works: workloads.Workload) -> None:
 
 
 def main() -> None:
-    jax.config.update("jax_enable_x64", True)
     offer_all_cores()
     print(timing.machine())
     placement()

@@ -35,7 +35,6 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--pairs", type=int, default=3, help="half the number of parameters")
     arguments = parser.parse_args()
-    jax.config.update("jax_enable_x64", True)
     posterior, exact = curved_ridges(arguments.pairs)
     runs, evidences = [], []
     for key in map(jax.random.key, range(arguments.seeds)):

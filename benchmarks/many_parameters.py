@@ -18,7 +18,6 @@ def main() -> None:
     parser.add_argument("--knots", type=int, default=1000)
     parser.add_argument("--draws", type=int, default=300)
     arguments = parser.parse_args()
-    jax.config.update("jax_enable_x64", True)
     knots, random = np.linspace(-5, 5, arguments.knots), np.random.default_rng(0)
     measured = random.normal(random.choice([-1.5, 1.5], 300), np.hypot(0.6, 0.2))
     samples = random.normal(measured[:, None], 0.2, (300, 64))

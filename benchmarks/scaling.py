@@ -27,7 +27,6 @@ _EVENT_SAMPLES = 10_000
 
 
 def point(arguments: argparse.Namespace) -> None:
-    jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_num_cpu_devices", arguments.devices)
     if arguments.port:
         address = f"127.0.0.1:{arguments.port}"

@@ -21,6 +21,17 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_enable_x64", True)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def optimised_emulator():
+    """Training it is the one program whose time goes into running."""
+    from likelihood_engine._samplers.smc import emulator
+
+    options = {"xla_backend_optimization_level": 2}
+    for name in ("_train", "_guess"):
+        plain = getattr(emulator, name).__wrapped__
+        setattr(emulator, name, jax.jit(plain, compiler_options=options))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cpu_only") and jax.default_backend() != "cpu":
         pytest.skip("this needs the eight virtual CPU devices: set JAX_PLATFORMS=cpu")

@@ -15,6 +15,7 @@ from numpyro import distributions as dist
 from numpyro.distributions import constraints, transforms
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+_CIRCLE = type(constraints.circular)
 
 
 class Coordinates(NamedTuple):
@@ -74,7 +75,7 @@ def _between(low: Any, high: Any) -> Any:
 def _support(law: dist.Distribution) -> Any:
     """An interval with an end at infinity has no logit, so it is stated as what it is."""
     support = _entrywise(law.support)
-    if not isinstance(support, constraints.interval):
+    if not isinstance(support, constraints.interval) or isinstance(support, _CIRCLE):
         return law.support
     return constraints.independent(_between(*_bounds(support)), law.event_dim)
 

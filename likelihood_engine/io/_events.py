@@ -81,6 +81,8 @@ def read_events(
 
     found = files, plan, log_ref_prior, label, event_column, subsample, seed
     options: Any = {"exact": exact, "column_names": names, "burn_in": burn_in}
+    # Only the likelihood can tell whether its model uses a column that has been asked for.
+    options["weights_are_settled"] = log_weights is not None
     return events_from(*found, log_weights=log_weights, data=data_from(event_data), **options)
 
 
@@ -145,6 +147,7 @@ def events_from(
     exact: bool = False,
     column_names: Sequence[str] | None = None,
     burn_in: float | None = None,
+    weights_are_settled: bool = True,
 ) -> Events:
     if exact and subsample is not None:
         raise ValueError("A subsample of an exact sum is not exact. Leave out one of the two.")
@@ -159,7 +162,7 @@ def events_from(
             raise ValueError(f"{table.place}: {event_column!r} differs in length from the samples.")
         events += [_Event(event, table.place, reading, rows) for event, rows in groups.items()]
     if any(_OWN_WEIGHTS in event.reading.columns for event in events):
-        log_weights = _OWN_WEIGHTS
+        log_weights, weights_are_settled = _OWN_WEIGHTS, True
     if subsample is not None:
         most, seed = (
             whole_number(subsample, "subsample", 1),
@@ -185,7 +188,7 @@ def events_from(
     counts = [len(event.rows) for event in events]
     source = LazySource(owners, counts, read, log_ref_prior, log_weights)
     matched = data and event_columns(data.table, names, data.owner, by_position=False)
-    return holding(Events, source, names, matched, exact, log_weights is not None)
+    return holding(Events, source, names, matched, exact, weights_are_settled)
 
 
 def _with_own_weights(reading: Reading, table: Table) -> Reading:

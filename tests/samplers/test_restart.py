@@ -147,7 +147,7 @@ Y = np.random.default_rng(0).normal(size=200)
 
 
 def floored(floor, extra_column=False):
-    """No draw of this prior comes near the floor, but the posterior lies on it."""
+    """No draw of this prior comes near the floor, but the posterior lies below 1.5."""
 
     def model(p, row):
         return jax.scipy.stats.norm.logpdf(row["y"], p["mu"], jax.numpy.maximum(p["s"], floor))
@@ -159,16 +159,16 @@ def floored(floor, extra_column=False):
 
 @pytest.mark.parametrize("sampler", [le.SMC(particles=256), le.NUTS(warmup=100)])
 def test_a_change_that_no_probe_shows_is_refused(sampler, tmp_path, monkeypatch):
-    first = run(tmp_path, floored(1.5), sampler=sampler)
-    assert_same_draws(run(tmp_path, floored(1.5, extra_column=True), sampler=sampler), first)
+    first = run(tmp_path, floored(0.1), sampler=sampler)
+    assert_same_draws(run(tmp_path, floored(0.1, extra_column=True), sampler=sampler), first)
     with pytest.raises(ValueError, match="another run: the model has changed"):
-        run(tmp_path, floored(0.1), sampler=sampler)
+        run(tmp_path, floored(1.5), sampler=sampler)
     # Another version would trace the same model differently, so only the values can tell.
     monkeypatch.setattr(identity, "__version__", "99")
-    assert_same_draws(run(tmp_path, floored(1.5), sampler=sampler), first)
+    assert_same_draws(run(tmp_path, floored(0.1), sampler=sampler), first)
     monkeypatch.setattr(identity, "__version__", "100")
     with pytest.raises(ValueError, match="has changed where the stored draws lie"):
-        run(tmp_path, floored(0.1), sampler=sampler)
+        run(tmp_path, floored(1.5), sampler=sampler)
 
 
 def test_a_change_far_from_all_draws_is_refused(finished):

@@ -47,7 +47,11 @@ class Lookup:
         indices = evaluate(self.op.inputs[1:], dict(zip(self.function.inputs, arrays)))
         is_gather = self.op.name == "gather"
         index = indices[0][..., self.component] if is_gather else indices[self.component]
-        return jnp.any((index < 0) | (index > self._last))
+        return jnp.any(self._is_outside(index))
+
+    def _is_outside(self, index: Any) -> jax.Array:
+        wide = jnp.asarray(index).astype(int)  # An int8 could not hold the array's length.
+        return (wide < 0) | (wide > self._last)
 
     def results(self, *arrays: Any) -> jax.Array:
         """The function's, if an overrun reads the first entry, the middle one or the last."""
@@ -56,7 +60,8 @@ class Lookup:
 
     def _run(self, entry: int, op: Op, *arrays: Any) -> list[Any]:
         def moved(index: jax.Array) -> jax.Array:
-            return jnp.where((index < 0) | (index > self._last), entry, index).astype(index.dtype)
+            held = min(entry, int(jnp.iinfo(index.dtype).max))
+            return jnp.where(self._is_outside(index), held, index).astype(index.dtype)
 
         operands = list(arrays)
         if op is self.op and op.name == "gather":

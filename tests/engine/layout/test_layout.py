@@ -169,14 +169,14 @@ def test_data_that_cannot_fit_is_refused_before_reading():
 
 
 @pytest.mark.cpu_only
-def test_import_is_inert_and_a_first_likelihood_takes_all_cores():
+def test_import_only_chooses_float64_and_a_first_likelihood_takes_all_cores():
     script = """
 import os, sys, jax
 before = dict(jax.config.values)
 import likelihood_engine as le
-assert dict(jax.config.values) == before
+assert dict(jax.config.values) == before | {"jax_enable_x64": True}
 assert not {"numpyro", "flowMC", "matplotlib", "xarray", "llvmlite"} & set(sys.modules)
 le.Likelihood(lambda a, x: a * x, le.Events([[1.0]], log_ref_prior=0.0), 1.0)
-assert jax.device_count() == le._engine.usable_cores()
+assert jax.device_count() == le._node.usable_cores()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
