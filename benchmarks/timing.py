@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from likelihood_engine._engine.llvm import ffi
+from likelihood_engine._engine.llvm.targets import ffi
 from likelihood_engine._node import usable_cores
 
 _TURN_SECONDS = 0.1

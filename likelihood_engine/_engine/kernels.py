@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _distributed
-from .llvm.cpu import Cpu
 from .llvm.ir import Unsupported
 from .llvm.kernel import CompiledKernel, compile_loop, machine_for
+from .llvm.targets.cpu import Cpu
 from .reduce.reduction import Kernel, Reducer
 from .reduce.sums import Job
 from .trace.staging import StagedModel

@@ -5,7 +5,8 @@ from numpyro.distributions import Uniform
 from oracle import gaussian, likelihood, ragged
 
 import likelihood_engine as le
-from likelihood_engine._engine.llvm import rules, special
+from likelihood_engine._engine.llvm.lowering import rules
+from likelihood_engine._engine.llvm.math import special
 
 KEY = jax.random.key(0)
 

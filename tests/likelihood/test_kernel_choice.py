@@ -9,7 +9,7 @@ from jax.scipy import special
 from oracle import PARAMS, assert_close, gaussian_reference, likelihood, mesh, ragged
 
 from likelihood_engine._engine import kernels
-from likelihood_engine._engine.llvm import ffi
+from likelihood_engine._engine.llvm.targets import ffi
 
 TABLES = ragged([30, 5])
 

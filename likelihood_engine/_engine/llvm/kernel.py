@@ -20,15 +20,15 @@ from ..reduce.stream import merge
 from ..reduce.sums import GROUPS, Added, Job, Pass, State
 from ..trace.staging import Prepared, StagedModel
 from ..trace.table_uses import LARGEST_SMALL
-from .accumulator import Accumulator
-from .adding_loop import SCALARS, AddingLoop
-from .cpu import Cpu
-from .cuda import Cuda
-from .event_loop import EventLoop
-from .ffi import Registered
 from .ir import Unsupported
-from .row_loop import RowLoop
-from .whole_event_loop import WholeEventLoop
+from .loops.accumulator import Accumulator
+from .loops.adding_loop import SCALARS, AddingLoop
+from .loops.event_loop import EventLoop
+from .loops.row_loop import RowLoop
+from .loops.whole_event_loop import WholeEventLoop
+from .targets.cpu import Cpu
+from .targets.cuda import Cuda
+from .targets.ffi import Registered
 
 Machine = Cpu | Cuda
 

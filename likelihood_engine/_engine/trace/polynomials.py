@@ -43,3 +43,8 @@ def clenshaw(x: Any, series: Sequence[float]) -> Any:
     for coefficient in series[-2:0:-1]:
         current, previous = twice * current + (coefficient - previous), current
     return x * current + (series[0] - previous)
+
+
+def chebyshev_series(function: Callable[[np.ndarray], np.ndarray], dtype: np.dtype) -> list[float]:
+    """For ``clenshaw``, with as many terms as that precision needs."""
+    return np.polynomial.chebyshev.chebtrim(fitted(function, 60), np.finfo(dtype).eps / 2).tolist()

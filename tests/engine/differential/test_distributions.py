@@ -19,7 +19,7 @@ from likelihood_engine._data.catalogue import Kind
 from likelihood_engine._data.params import Structure
 from likelihood_engine._engine import trace_model
 from likelihood_engine._engine.llvm import ir, kernel
-from likelihood_engine._engine.llvm.cpu import Cpu
+from likelihood_engine._engine.llvm.targets.cpu import Cpu
 from likelihood_engine._engine.reduce.sums import Job
 from likelihood_engine._engine.trace.staging import stage
 

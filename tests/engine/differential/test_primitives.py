@@ -14,9 +14,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.scipy import special
 from oracle import likelihood, mesh
 
-from likelihood_engine._engine.llvm.rules import RULES
-from likelihood_engine._engine.llvm.steps import OWN_STEPS
-from likelihood_engine._engine.llvm.translate import flatten
+from likelihood_engine._engine.llvm.lowering.rules import RULES
+from likelihood_engine._engine.llvm.lowering.steps import OWN_STEPS
+from likelihood_engine._engine.llvm.lowering.translate import flatten
 from likelihood_engine._engine.trace.function import like
 from likelihood_engine._engine.trace.graph import Depends
 

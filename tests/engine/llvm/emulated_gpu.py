@@ -11,8 +11,8 @@ import re
 
 import greenlet
 
-from likelihood_engine._engine.llvm import cuda, ffi
-from likelihood_engine._engine.llvm.warp import LANES
+from likelihood_engine._engine.llvm.targets import cuda, ffi
+from likelihood_engine._engine.llvm.targets.warp import LANES
 
 INT, POINTER = ctypes.c_int32, ctypes.c_void_p
 INTRINSICS = {

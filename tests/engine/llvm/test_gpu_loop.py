@@ -12,7 +12,8 @@ from oracle import assert_close, flat_gradient, mesh, ragged, reference, terms
 
 import likelihood_engine as le
 from likelihood_engine._engine import kernels, plan, probe
-from likelihood_engine._engine.llvm import cuda, ffi, ir, kernel, warp
+from likelihood_engine._engine.llvm import ir, kernel
+from likelihood_engine._engine.llvm.targets import cuda, ffi, warp
 
 pytestmark = pytest.mark.cpu_only
 POINT = {"mu": 2.0, "sigma": 0.2, "heights": np.linspace(0.3, -0.5, 9)}

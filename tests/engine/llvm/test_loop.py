@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from oracle import assert_close, likelihood, mesh
 
-from likelihood_engine._engine.llvm import ffi, kernel
+from likelihood_engine._engine.llvm import kernel
+from likelihood_engine._engine.llvm.targets import ffi
 
 
 def binned(heights, x):

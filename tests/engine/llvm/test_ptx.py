@@ -15,7 +15,8 @@ from oracle import likelihood
 
 import likelihood_engine as le
 from benchmarks import workloads
-from likelihood_engine._engine.llvm import cuda, ffi, kernel
+from likelihood_engine._engine.llvm import kernel
+from likelihood_engine._engine.llvm.targets import cuda, ffi
 from likelihood_engine._engine.reduce.sums import Job
 from likelihood_engine._engine.trace.staging import stage
 

@@ -9,7 +9,17 @@ import numpy as np
 import pytest
 from scipy import special as scipy
 
-from likelihood_engine._engine.llvm import angles, ffi, gamma, ir, logarithms, special
+from likelihood_engine._engine.llvm import ir
+from likelihood_engine._engine.llvm.math import (
+    angles,
+    bessel,
+    division,
+    gamma,
+    inverse_erf,
+    logarithms,
+    special,
+)
+from likelihood_engine._engine.llvm.targets import ffi
 
 DTYPES = pytest.mark.parametrize("dtype", [ir.F32, ir.F64], ids=str)
 
@@ -82,7 +92,7 @@ def test_angles_and_their_hyperbolic_relatives(name, dtype):
     x = arguments(dtype)
     with np.errstate(all="ignore"):
         expected = getattr(np, name)(x.astype(np.longdouble))
-    assert_within(5, compiled(getattr(angles, name), x), expected)
+    assert_within(5, compiled({**vars(angles), **vars(logarithms)}[name], x), expected)
 
 
 @DTYPES
@@ -91,7 +101,7 @@ def test_remainders_are_exact_and_angles_close(dtype):
     y = np.random.default_rng(1).permutation(x[~(abs(x) < np.finfo(dtype).tiny)])
     x = x[: len(y)]
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(compiled(angles.remainder, x, y), np.fmod(x, y))
+        np.testing.assert_array_equal(compiled(division.remainder, x, y), np.fmod(x, y))
         assert_within(4, compiled(angles.atan2, x, y), np.arctan2(x.astype(np.longdouble), y))
 
 
@@ -115,7 +125,7 @@ def test_against_scipy(name, exact, zero_crossings, dtype):
     x = x[(x >= info.tiny) & (x < 1e30)]
     with np.errstate(all="ignore"):
         expected = exact(x.astype(float)).astype(dtype)
-    found = compiled(getattr(gamma, name), x)
+    found = compiled({**vars(gamma), **vars(bessel), **vars(inverse_erf)}[name], x)
     np.testing.assert_allclose(
         found, expected, 16 * info.eps, 8 * info.eps * zero_crossings + info.tiny
     )

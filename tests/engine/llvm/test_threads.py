@@ -24,7 +24,7 @@ from scipy.special import logsumexp, softmax
 
 import likelihood_engine as le
 from likelihood_engine._engine.layout import mesh as layouts
-from likelihood_engine._engine.llvm import cpu
+from likelihood_engine._engine.llvm.targets import cpu
 from likelihood_engine._engine.reduce.sums import MOST_WAITING
 
 pytestmark = pytest.mark.cpu_only

@@ -8,7 +8,7 @@ from oracle import assert_close, mesh
 
 import likelihood_engine as le
 from benchmarks import ordinary
-from likelihood_engine._engine.llvm import program
+from likelihood_engine._engine.llvm.lowering import program
 from likelihood_engine._engine.trace import forms
 
 

@@ -1,0 +1,60 @@
+"""What a CPU's vector and a GPU's warp must both do, so that one row loop serves the two."""
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+
+from .values import Function, Pointer, Value
+
+
+class Tile(Protocol):
+    """Some consecutive samples of a row, which go through the work a step at a time."""
+
+    out: Function
+    dtype: np.dtype
+    lanes: int
+    span: int
+    """The lanes of all its vectors together."""
+    offset: Any
+    column: Value
+    """In a step, these two are where the first lane is in the tile and in the row."""
+    in_row: Value | None
+    """Which lanes hold a sample, if some may be past the row's end."""
+
+    def step(self) -> AbstractContextManager[None]:
+        """Loop over the tile's vectors."""
+
+
+class Simd(Protocol):
+    """A SIMD back end: lanes that each weigh one sample at a time, and take the same branches."""
+
+    out: Function
+    dtype: np.dtype
+    lanes: int
+    """The lanes of one value. On a GPU that is one, since each thread sees only its own."""
+    step_cost: float
+    """How many instructions a step should have."""
+    most_scratch: int
+    """The bytes of stack that a worker's arrays may take."""
+
+    def tiles(self, width: int) -> AbstractContextManager[Tile]:
+        """Loop along a row."""
+
+    def entries(self, count: int) -> AbstractContextManager[Value]:
+        """Loop over a vector in memory, visiting each entry once."""
+
+    def once(self) -> AbstractContextManager[None]:
+        """Change memory on behalf of all lanes."""
+
+    def any(self, condition: Value) -> Value:
+        """Whether a condition holds in some lane."""
+
+    def largest(self, values: Value) -> Value:
+        """The largest of the lanes' values, none of which is NaN, as a scalar."""
+
+    def total(self, values: Value) -> Value:
+        """The lanes' sum, as a scalar."""
+
+    def add_at(self, positions: Value, terms: list[tuple[Pointer, Value]]) -> None:
+        """For each table and vector, add every lane's value at that lane's position."""

@@ -1,0 +1,1 @@
+"""Special functions, written as arithmetic on values."""
