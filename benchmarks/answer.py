@@ -69,7 +69,7 @@ def ours(sampler: str, checkout: pathlib.Path, config: pathlib.Path, data: pathl
         row["gradients"] = int(result.attrs.get("gradient_calls", 0))
     if "log_evidence" in result.attrs:
         found = result.attrs["log_evidence"], result.attrs["log_evidence_error"]
-    else:  # This is not in the seconds or the calls.
+    else:  # An older checkout stores none for chains, so its seconds do not include it.
         bridged = le.evidence(posterior_of(config, data), result, key=jax.random.key(0))
         found = bridged.log_evidence, bridged.error
     return row | dict(zip(["log evidence", "error"], map(float, found)))

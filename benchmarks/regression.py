@@ -14,6 +14,7 @@ import jax
 
 import likelihood_engine as le
 from likelihood_engine._engine import offer_all_cores
+from likelihood_engine._engine.llvm import kernel
 
 from . import timing, workloads
 
@@ -64,6 +65,8 @@ def main() -> None:
     arguments = parser.parse_args()
     config, other = tomllib.loads(arguments.config.read_text()), load(arguments.checkout)
     offer_all_cores()
+    # The other checkout may write the very same loop, and would then lose it to ours.
+    kernel.TARGET_PREFIX += "here_"
     print(timing.machine())
     print(
         "| workload | precision | quantity | chains | ms a call | time over the other's "

@@ -110,6 +110,19 @@ def test_a_variance_limit_that_keeps_a_millionth_of_the_prior():
     )
 
 
+def test_the_share_that_a_limit_keeps_is_unbiased():
+    """One run knows a millionth only to a factor of two. Many know a hundredth to a few percent."""
+    built = likelihood(
+        [[-1.0, 1.0]], lambda a, x: jnp.hypot(*a) * x, np.zeros(2), max_variance=0.125
+    )
+    posterior = le.Posterior(built, dist.Uniform(-5.0, 5.0))
+    with pytest.warns(ConvergenceWarning, match="press on the variance limit"):
+        found = [run(posterior, seed, draws=200).attrs for seed in range(8)]
+    kept, errors = (np.array([x[f"prior_share_{n}"] for x in found]) for n in ("kept", "error"))
+    exact, error = np.pi * np.arctanh(0.5) ** 2 / 100, np.sqrt(np.sum(errors**2)) / len(found)
+    assert abs(kept.mean() - exact) < 3.3 * error < 0.2 * exact
+
+
 def test_the_effective_size_and_the_evidences_error_are_honest():
     posterior, expected = twisted()
     scores, pulls = [], []
@@ -121,6 +134,16 @@ def test_the_effective_size_and_the_evidences_error_are_honest():
         scores += [*(signs.mean(axis=(1, 2)) * np.sqrt(effective))]
     for values in (scores, pulls):
         assert 1e-3 < stats.chi2(len(values)).cdf(np.sum(np.square(values))) < 1 - 1e-3
+
+
+def test_the_evidences_error_is_its_spread_over_many_seeds():
+    posterior, expected = with_selection(poisson=False)
+    found = [
+        run(posterior, seed, sampler=le.SMC(particles=256), draws=200).attrs for seed in range(30)
+    ]
+    pulls = np.array([(x["log_evidence"] - expected) / x["log_evidence_error"] for x in found])
+    assert abs(pulls.mean()) < 3.3 / np.sqrt(30)
+    assert 1e-3 < stats.chi2(30).cdf(np.sum(pulls**2)) < 1 - 1e-3
 
 
 def test_a_broken_capped_and_extended_run_ends_as_an_unbroken_one(tmp_path):

@@ -32,6 +32,8 @@ from .targets.ffi import Registered
 
 Machine = Cpu | Cuda
 
+TARGET_PREFIX = "likelihood_engine_"
+"""Two copies of the package in one process need one each, as XLA takes a name only once."""
 _REGISTERED: dict[tuple[str, Machine], Registered] = {}
 """By the name that XLA has been given, and the devices that have been made ready for it."""
 _COMPILING = threading.Lock()
@@ -148,7 +150,7 @@ def compile_loop(
 ) -> CompiledKernel:
     with _COMPILING:
         loop, text = write_loop(model, width, job, machine, dtype)
-        name = "likelihood_engine_" + hashlib.sha256(f"{machine}{text}".encode()).hexdigest()[:24]
+        name = TARGET_PREFIX + hashlib.sha256(f"{machine}{text}".encode()).hexdigest()[:24]
         if (name, machine) not in _REGISTERED:
             _REGISTERED[name, machine] = machine.register(name, loop, text)
     at_once, start_compiling = _REGISTERED[name, machine]
