@@ -20,7 +20,6 @@ SECONDS_TO_NOTICE_A_DEATH = 30
 _SECONDS_TO_MEET = 300
 _PORTS = range(20_000, 30_000)
 """Below those that the system hands out by itself."""
-_MPI_RANKS = frozenset({"MPI_LOCALRANKID", "PMI_LOCAL_RANK", "PALS_LOCAL_RANKID"})
 
 
 class Launch(NamedTuple):
@@ -41,7 +40,9 @@ def launch_of(environment: Mapping[str, str]) -> Launch | None:
     if "OMPI_COMM_WORLD_SIZE" in environment:
         names = (f"OMPI_COMM_WORLD_{x}" for x in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK"))
         launch = Launch("Open MPI", *numbers(*names))
-    elif int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and _MPI_RANKS.isdisjoint(environment):
+    elif (
+        int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "MPI_LOCALRANKID" not in environment
+    ):
         count, index, node, local = numbers(
             "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID"
         )

@@ -46,6 +46,8 @@ class Density(eqx.Module):
     likelihood: Product
     prior: Prior = eqx.field(static=True)
     batch: int = eqx.field(static=True, default=BATCH)
+    is_led: bool = eqx.field(static=True, default=False)
+    """Whether it is taken at the leading process's point, whatever the others give."""
 
     @property
     def fingerprint(self) -> str:
@@ -55,6 +57,10 @@ class Density(eqx.Module):
     def with_probits(self) -> "Density":
         """The same posterior in the coordinates of ``Prior.with_probits``."""
         return dataclasses.replace(self, prior=self.prior.with_probits())
+
+    def led(self) -> "Density":
+        """For a sampler that runs ``in_lockstep``."""
+        return dataclasses.replace(self, is_led=jax.process_count() > 1)
 
     def as_declared(self) -> "Density":
         """The same posterior in the coordinates of ``Prior.as_declared``."""
@@ -86,7 +92,7 @@ class Density(eqx.Module):
         return dataclasses.replace(self, batch=LARGE_BATCH if fitting >= LARGE_BATCH else BATCH)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = leaders(self.likelihood.mesh, x) if jax.process_count() > 1 else x
+        x = leaders(self.likelihood.mesh, x) if self.is_led else x
         params, log_prior = self.prior.constrain(x)
         total = log_prior + self.likelihood.log_likelihood(params)
         return jnp.where(log_prior == -jnp.inf, -jnp.inf, total)

@@ -187,7 +187,7 @@ def _method(
 
         kind = FlowSampler
     starts = None if initial is None else given_starts(density, initial, chains)
-    return ChainMethod(kind(density, settings, edges, draws_alone), keys, starts), starts
+    return ChainMethod(kind(density.led(), settings, edges, draws_alone), keys, starts), starts
 
 
 def _require_the_same_run(

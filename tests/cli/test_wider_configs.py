@@ -177,3 +177,15 @@ def test_any_prior(entry, x, expected, tmp_path):
     config = parse_config(f"[priors]\na = {{ distribution = {entry} }}", tmp_path / "run.toml")
     law = build_prior(config, {})[1]["a"]({"m": 0.25})
     assert_close(law.log_prob(np.asarray(x)), expected(x))
+
+
+def test_chains_are_named_by_event_and_lose_their_burn_in(build, tmp_path):
+    for name, x in [("one", 1), ("two", 2)]:
+        (tmp_path / f"{name}.txt").write_text(f"# weight minuslogpost x\n1 9 70\n{x} 0 {x}\n")
+    (tmp_path / "slope.py").write_text("def model(p, s):\n    return p['a'] * s['x']\n")
+    posterior = build("""
+events = { files = { planet = ["one.txt", "two.txt"] }, burn_in = 0.5, log_ref_prior = 0 }
+model.function = "slope.py:model"
+priors.a = { distribution = "Normal", loc = 0, scale = 1 }
+""")
+    assert_close(posterior.likelihood({"a": 1.0}), np.log((np.e + 2 * np.e**2) / 3))

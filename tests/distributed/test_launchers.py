@@ -41,6 +41,7 @@ def arguments(environment, coordinator=None):
         ({"SLURM_STEP_TASKS_PER_NODE": "1(x8)", "SLURM_LOCALID": "0"}, [0, 1, 2, 3]),
         ({"SLURM_STEP_TASKS_PER_NODE": "6,2", "SLURM_LOCALID": "1"}, [2, 3]),
         ({"CUDA_VISIBLE_DEVICES": ""}, None),
+        ({"PMI_SIZE": "8", "PMI_LOCAL_SIZE": "4", "PMI_LOCAL_RANK": "2"}, [2]),
         ({"SLURM_GPUS_PER_TASK": "1", "SLURM_GPUS_ON_NODE": "4"}, [2]),
         ({"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu:a100=1"}, [2]),
         ({"CUDA_VISIBLE_DEVICES": "2,3", "SLURM_GPUS_ON_NODE": "4", "SLURM_LOCALID": "3"}, [1]),
