@@ -98,7 +98,8 @@ class Likelihood(eqx.Module):
             )
         catalogue = Catalogue(events, selection if isinstance(selection, Injections) else None)
         with jax.set_mesh(None):
-            if jax.process_count() > 1:
+            # Counting the processes would start JAX, before the plan has made each core a device.
+            if jax.distributed.is_initialized():
                 cores_for_each_process()  # That is an exchange, which the block below cannot hold.
             with _distributed.failing_together():
                 structure = Structure.of(params)
