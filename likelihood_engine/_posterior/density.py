@@ -14,6 +14,7 @@ import numpy as np
 from .. import _distributed
 from .._likelihood import Outline
 from .lockstep import leaders
+from .points import to_params
 from .prior import Prior
 from .product import Product
 
@@ -81,7 +82,7 @@ class Density(eqx.Module):
         product = self.likelihood
         if product.dtype != np.float64:
             with _distributed.failing_together():
-                params = jax.device_get(_params_at(self.prior, np.asarray(point)))
+                params = jax.device_get(to_params(self.prior, np.asarray(point)))
                 for core in product.cores:
                     core.require_enough_digits(product.own(core, params))
 
@@ -160,11 +161,6 @@ def _survey(density: Density, points: jax.Array, by_event: tuple[bool, ...]) -> 
 @quick_jit
 def _gradients(density: Density, points: jax.Array) -> jax.Array:
     return jax.vmap(jax.grad(lambda x: density(x)))(points)
-
-
-@eqx.filter_jit
-def _params_at(prior: Prior, point: Any) -> Any:
-    return prior.constrain(point)[0]
 
 
 @functools.partial(quick_jit, static_argnums=(0, 1))

@@ -171,12 +171,10 @@ def unit_lines(result: xr.DataTree) -> list[str]:
 
 
 def thinning_lines(result: xr.DataTree) -> list[str]:
-    stride = (
-        result["log_likelihood"].attrs.get("thinned_by", 1) if "log_likelihood" in result else 1
-    )
-    return [f"The log_likelihood group has one draw in {stride}, to keep it small."] * bool(
-        stride > 1
-    )
+    attrs = result["log_likelihood"].attrs if "log_likelihood" in result else {}
+    if (stride := attrs.get("thinned_by", 1)) > 1:
+        return [f"The log_likelihood group has one draw in {stride}, to keep it small."]
+    return []
 
 
 def evidence_line(attrs: Mapping[Any, Any]) -> str:

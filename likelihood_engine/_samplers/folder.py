@@ -31,12 +31,6 @@ def _warn_of_copies(count: int, path: pathlib.Path) -> None:
     )
 
 
-def _extent(result: xr.DataTree) -> tuple[int, int | None]:
-    """Its draws, and the calls that it took if it says so."""
-    calls = result.attrs.get("likelihood_calls")
-    return result["posterior"].sizes["draw"], None if calls is None else int(calls)
-
-
 class Folder:
     def __init__(self, path: str | os.PathLike[str], overwrite: bool) -> None:
         self.path = pathlib.Path(path)
@@ -91,12 +85,14 @@ class Folder:
         return Checkpoint.from_bytes(content, self.path / CHECKPOINT)
 
     def finished(self) -> tuple[int, int | None]:
-        """The ``_extent`` of the stored result."""
+        """The stored result's draws, and the calls that it took if it says so."""
 
         def count() -> tuple[int, int | None]:
             if self._discard or not (self.path / RESULT).exists():
                 return 0, None
-            return _extent(open_result(self.path / RESULT))
+            result = open_result(self.path / RESULT)
+            calls = result.attrs.get("likelihood_calls")
+            return result["posterior"].sizes["draw"], None if calls is None else int(calls)
 
         return _distributed.ask(count)
 
@@ -124,9 +120,11 @@ class Folder:
             ours, theirs = (np.asarray(x["sample_stats"]["lp"]) for x in (result, stored))
             if not np.array_equal(ours, theirs):
                 return result
-            stored.attrs = result.attrs | stored.attrs
-            stored.update({name: x for name, x in result.children.items() if name not in stored})
-            self._write(stored)
+            groups = {name: x for name, x in result.children.items() if name not in stored}
+            if groups or result.attrs.keys() - stored.attrs.keys():
+                stored.attrs = result.attrs | stored.attrs
+                stored.update(groups)
+                self._write(stored)
             return stored
 
         with self.locked():

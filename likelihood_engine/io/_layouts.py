@@ -179,9 +179,8 @@ def _walk(
             scalars,
         )
     elif "post" in arrays and ("parameter_labels" in scalars or "col_names" in arrays):
-        names = _names(
-            arrays.get("col_names", scalars.get("parameter_labels"))
-        )  # It is orbitize's.
+        # It is orbitize's.
+        names = _names(arrays.get("col_names", scalars.get("parameter_labels")))
         yield keys, _matrix(names, node["post"], 1, path), layout, scalars
     elif "param" in arrays and _as_array(arrays["param"]).dtype.kind in "SUO":
         names = _names(arrays.pop("param"))
