@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from .. import __version__, _distributed
 from .._cluster import launch_of
 from .._data import Events
-from .._likelihood import Likelihood
+from .._likelihood import Likelihood, core_of
 from .._node import usable_cores, visible_cards
 
 _PACKAGES = "jax jaxlib jax-cuda12-plugin jax-cuda13-plugin llvmlite equinox numpyro flowMC numpy"
@@ -72,30 +72,17 @@ def _process() -> dict[str, Any]:
     }
 
 
-def _kernels(batch: Any) -> list[tuple[bool, str]]:
-    """Each device takes a slice of the chains over all the samples, so each is tested by itself."""
-    mesh, events = Mesh(np.array(jax.devices()), "chains"), _events(300)
-    batch = jax.tree.map(lambda x: np.repeat(x[:1], mesh.size, axis=0), batch)
+def _kernels() -> list[tuple[bool, str]]:
+    """Each process tests each of its devices by itself."""
+    mesh = Mesh(np.array(jax.devices()), "chains")
     with warnings.catch_warnings(action="ignore"):
-        built = [
-            Likelihood(_model, events, _PARAMS, mesh=mesh, kernel=x) for x in ("auto", "portable")
-        ]
-    if built[0].kernel != "compiled":
-        return [(False, repr(built[0]).splitlines()[-1].strip())]
-    ours, plain = (
-        np.column_stack(
-            jax.tree.leaves(jax.device_get(_step(x, _distributed.replicate(batch, mesh))))
-        )
-        for x in built
-    )
-    differences = np.max(np.abs(ours - plain) / (1 + np.abs(plain)), axis=1)
-    return [
-        (
-            bool(x < _TOLERANCE),
-            f"device {device.id}: the compiled loop is within {x:.1g} of the portable kernel",
-        )
-        for device, x in zip(mesh.devices.flat, differences)
-    ]
+        built = Likelihood(_model, _events(300), _PARAMS, mesh=mesh)
+    if built.kernel != "compiled":
+        return [(False, repr(built).splitlines()[-1].strip())]
+    fault = core_of(built).disagreement([_PARAMS])
+    agrees = f"the compiled loop agrees with plain JAX on {jax.local_device_count()} device(s)"
+    faults = enumerate(_distributed.gather(fault and fault[0]))
+    return [(not found, f"process {index}: {found or agrees}") for index, found in faults]
 
 
 def _collective() -> tuple[bool, str]:
@@ -170,6 +157,6 @@ def examine() -> tuple[list[str], bool]:
             )
         )
     batch = jax.tree.map(lambda x: np.multiply.outer(np.linspace(1, 1.1, _CHAINS), x), _PARAMS)
-    findings += [*_kernels(batch), _collective(), *_scaling(batch)]
+    findings += [*_kernels(), _collective(), *_scaling(batch)]
     lines += [f"{'OK' if is_well else 'FAULT':<7}{message}" for is_well, message in findings]
     return lines, all(is_well for is_well, _ in findings)

@@ -3,5 +3,3 @@
 # Pickles of released versions name these classes here.
 from .events import Events, Injections, Rows
 from .sources import HeldSource, LazySource, Piece
-
-__all__ = ["Events", "HeldSource", "Injections", "LazySource", "Piece", "Rows"]

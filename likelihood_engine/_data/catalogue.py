@@ -71,6 +71,11 @@ class Groups(NamedTuple):
     def kind(self) -> Kind:
         return Kind(self.source.is_weighted, frozenset(self.shared_with_samples), self.is_plain_sum)
 
+    @property
+    def terms(self) -> int:
+        """The likelihood has one for each table, or for each row of a plain sum."""
+        return int(self.source.counts[0]) if self.is_plain_sum else len(self.normalisers)
+
     def example(self) -> Columns:
         return self.source.example() | {n: x[:1] for n, x in self.shared_with_samples.items()}
 

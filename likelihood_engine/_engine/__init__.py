@@ -3,51 +3,25 @@
 The names here are all that the layers above may use.
 """
 
-from .engine import Engine
+from .engine import Engine, Results
 from .kernels import KERNELS
 from .layout.mesh import CHAINS, DATA, offer_all_cores
-from .plan import Placement, Plan, Task
+from .plan import Placement, Plan
 from .reduce.collectives import Reduced
-from .reduce.finishing import LogSums
 from .reduce.meshes import enter, on_own_mesh
 from .reduce.reduction import Placed
 from .reduce.transforms import array_function, scalar_function
-from .trace.function import Function
+from .task import Task
+from .trace.function import FrozenFunction
 from .trace.overruns import Lookup, lookups_in
 from .trace.tracing import (
     Model,
     TracedModel,
     freeze,
+    log_weight_of,
     trace_event_term,
     trace_model,
     trace_scalar,
     trace_selection,
 )
-
-__all__ = [
-    "CHAINS",
-    "DATA",
-    "KERNELS",
-    "Engine",
-    "Function",
-    "LogSums",
-    "Lookup",
-    "Model",
-    "Placed",
-    "Placement",
-    "Plan",
-    "Reduced",
-    "Task",
-    "TracedModel",
-    "array_function",
-    "enter",
-    "freeze",
-    "lookups_in",
-    "offer_all_cores",
-    "on_own_mesh",
-    "scalar_function",
-    "trace_event_term",
-    "trace_model",
-    "trace_scalar",
-    "trace_selection",
-]
+from .verify import disagreement

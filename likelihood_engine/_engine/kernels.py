@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,76 +13,84 @@ from .. import _distributed
 from .llvm.ir import Unsupported
 from .llvm.kernel import CompiledKernel, compile_loop, machine_for
 from .llvm.targets.cpu import Cpu
-from .reduce.reduction import Kernel, Reducer
-from .reduce.sums import Job
+from .reduce.reduction import Kernels, Reducer
+from .reduce.strategy import Strategy
 from .trace.staging import StagedModel
 from .xla.kernel import PortableKernel
 
 KERNELS = ("auto", "compiled", "portable")
 
-Probe = Callable[[CompiledKernel, Job], str | None]
-"""How a loop for that job differs from the portable kernel, if it does."""
 
-
-@dataclasses.dataclass(frozen=True)
-class Kernels:
-    value: Kernel
-    gradient: Kernel
-    fallback_reason: str | None
-    """Why one of them is the portable kernel, if one is."""
-
-
-def choose_kernels(reducer: Reducer, job: Job, wanted: str, probe: Probe) -> Kernels:
-    """``wanted`` is one of ``KERNELS``, and ``job`` that of the gradient's kernel."""
+def choose_kernels(
+    reducer: Reducer, strategy: Strategy, wanted: str, verify: Callable[[Reducer], str | None]
+) -> Kernels:
+    """``wanted`` is one of ``KERNELS``. ``verify`` says what is wrong with loops, if anything."""
     portable = PortableKernel()
     if wanted == "portable":
         return Kernels(portable, portable, "as asked")
-    value, reason = _agreed(reducer, Job(0), wanted, probe)
-    gradient, reason = _agreed(reducer, job, wanted, probe) if value else (None, reason)
-    if reason and wanted == "compiled":
+    machine = machine_for(reducer.mesh.local_devices, reducer.threads)
+
+    def loop(own: Strategy) -> CompiledKernel:
+        if machine is None:
+            raise _NoLoop("this is no CPU, and no NVIDIA GPU of compute capability 7.0 or later")
+        if fault := machine.fallback_reason():
+            raise _Fault(fault)
+        dtype = np.dtype(jnp.result_type(float))
+        return compile_loop(reducer.model, reducer.planner.width, own, machine, dtype)
+
+    def trial() -> None:
+        if fault := verify(dataclasses.replace(reducer, kernels=kernels)):
+            raise _Fault(fault)
+
+    value, reason = _agreed(lambda: loop(strategy.for_values), wanted)
+    gradient, reason = _agreed(lambda: loop(strategy), wanted) if value else (None, reason)
+    kernels = Kernels(value or portable, gradient or portable, reason)
+    if value and machine and machine.needs_verifying and (fault := _agreed(trial, wanted)[1]):
+        kernels = Kernels(portable, portable, fault)
+    if kernels.fallback_reason and wanted == "compiled":
         raise ValueError(
-            f'kernel="compiled" cannot run this model, because {reason}. Leave kernel at "auto", '
-            "which then takes the portable kernel."
+            f'kernel="compiled" cannot run this model, because {kernels.fallback_reason}. Leave '
+            'kernel at "auto", which then takes the portable kernel.'
         )
-    return Kernels(value or portable, gradient or portable, reason)
+    return kernels
 
 
-def fits_a_cpu(model: StagedModel, width: int, job: Job, threads: int) -> bool:
+def fits_a_cpu(model: StagedModel, width: int, strategy: Strategy, threads: int) -> bool:
     """Whether the model gets compiled loops there. If not, ``choose_kernels`` says why."""
     machine, dtype = Cpu(threads), np.dtype(jnp.result_type(float))
     try:
         return machine.fallback_reason() is None and all(
-            compile_loop(model, width, own, machine, dtype) for own in (Job(0), job)
+            compile_loop(model, width, own, machine, dtype)
+            for own in (strategy.for_values, strategy)
         )
     except Exception:
         return False
 
 
-def _agreed(
-    reducer: Reducer, job: Job, wanted: str, probe: Probe
-) -> tuple[CompiledKernel | None, str | None]:
-    """A loop or the reason for none. Processes must run one program, so all or none have one."""
-    found = _attempt(reducer, job, wanted, probe)
-    reasons = [x for x in _distributed.gather(found if isinstance(found, str) else None) if x]
-    return (None, reasons[0]) if reasons or isinstance(found, str) else (found, None)
+class _NoLoop(Exception):
+    """None is expected on this machine."""
 
 
-def _attempt(reducer: Reducer, job: Job, wanted: str, probe: Probe) -> CompiledKernel | str:
-    model, width = reducer.model, reducer.planner.width
-    if (machine := machine_for(reducer.mesh.local_devices, reducer.threads)) is None:
-        return "this is no CPU, and no NVIDIA GPU of compute capability 7.0 or later"
-    if (fault := machine.fallback_reason()) is None:
-        try:
-            kernel = compile_loop(model, width, job, machine, np.dtype(jnp.result_type(float)))
-            if not (fault := probe(kernel, job) if machine.needs_probe else None):
-                return kernel
-        except Unsupported as error:
-            return f"the model uses {error}"
-        except Exception as error:  # Whatever LLVM or a driver does, there is another kernel.
-            fault = f"compiling it failed with {type(error).__name__}: {error}".splitlines()[0]
-    if wanted == "auto":
-        _warn_once(fault)
-    return fault
+class _Fault(Exception):
+    """One was expected, so the user is warned."""
+
+
+def _agreed(attempt: Callable[[], Any], wanted: str) -> tuple[Any, str | None]:
+    """Its result or else why it failed. Processes run one program, so all succeed or none does."""
+    found = reason = None
+    try:
+        found = attempt()
+    except Unsupported as error:
+        reason = f"the model uses {error}"
+    except _NoLoop as error:
+        reason = str(error)
+    except Exception as error:  # Whatever LLVM or a driver does, there is another kernel.
+        lead = f"compiling it failed with {type(error).__name__}: "
+        reason = f"{'' if isinstance(error, _Fault) else lead}{error}".splitlines()[0]
+        if wanted == "auto":
+            _warn_once(reason)
+    reason = next(filter(None, _distributed.gather(reason)), None)
+    return None if reason else found, reason
 
 
 @functools.cache

@@ -1,18 +1,6 @@
 """The population likelihood. The layers above use ``Likelihood``, and ``core_of`` one."""
 
 from .core import Core
-from .diagnostics import Diagnostics, Outline, added_terms, pointwise
+from .diagnostics import Diagnostics, Summary, added_terms, pointwise
 from .likelihood import Likelihood, core_of
 from .rates import TOTAL, as_rate_volume
-
-__all__ = [
-    "TOTAL",
-    "Core",
-    "Diagnostics",
-    "Likelihood",
-    "Outline",
-    "added_terms",
-    "as_rate_volume",
-    "core_of",
-    "pointwise",
-]

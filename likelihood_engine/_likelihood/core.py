@@ -12,11 +12,11 @@ from jax.sharding import Mesh
 
 from .. import _distributed
 from .._data.catalogue import Catalogue
-from .._data.events import Events, Rows
+from .._data.events import Events
 from .._data.params import Flat, Structure
-from .._engine import Model, Plan, Task
+from .._engine import Model, Plan, Task, disagreement, log_weight_of
 from . import program as programs
-from .diagnostics import Diagnostics, Outline
+from .diagnostics import Diagnostics, Summary
 from .formulas import Formula
 from .host import Host, Label, host_of
 from .program import Inputs, Program
@@ -62,14 +62,14 @@ class Core:
 
     def unnamed_diagnostics(self, params: Any) -> Diagnostics:
         """For compiled code that serves every catalogue. ``named`` completes them."""
-        return self._program.call(programs.outline, params, self._inputs)[1]
+        return self._program.call(programs.summary, params, self._inputs)[1]
 
-    def outline(self, params: Any, by_event: bool) -> tuple[Outline, Diagnostics | None]:
+    def summary(self, params: Any, by_event: bool) -> tuple[Summary, Diagnostics | None]:
         """With ``unnamed_diagnostics`` too, if they are wanted."""
         is_short = self._program.has_rows and not by_event
-        function = programs.outline_of_rows if is_short else programs.outline
-        outline, diagnostics = self._program.call(function, params, self._inputs)
-        return outline, diagnostics if by_event else None
+        function = programs.summary_of_rows if is_short else programs.summary
+        summary, diagnostics = self._program.call(function, params, self._inputs)
+        return summary, diagnostics if by_event else None
 
     @property
     def has_rows(self) -> bool:
@@ -110,9 +110,24 @@ class Core:
         slots = self._program.call(programs.slot_weights, params, self._inputs)
         return self.host.placement.in_order(slots)
 
-    def log_sums(self, params: Any) -> tuple[np.ndarray, ...]:
-        """See ``program.log_sums``. An event without weight adds nothing to the gradient."""
-        return jax.device_get(self._program.call(programs.log_sums, params, self._inputs))
+    def disagreement(self, parameter_sets: list[Any]) -> tuple[str, Any] | None:
+        """Where the engine first differs from the user's model as it is now, and for which set."""
+        host, structure = self.host, self.structure
+        points = list(map(structure.flatten_on_host, parameter_sets))
+        reductions = [pair for pair in self._program.engine.reductions for _ in pair[0].groups]
+        found = []
+        for reduction, task, model in zip(reductions, host.plan.tasks, host.models):
+            plain = log_weight_of(model, structure, task.model.columns)
+            with jax.set_mesh(None):
+                found.append(disagreement(*reduction, task, plain, points))
+        for message, point, real in filter(None, found):
+            if real is not None:
+                names = [x.name for x in structure.leaves if x.is_real for _ in np.ndindex(x.shape)]
+                message = (
+                    f"On some samples the engine's gradient in {names[real]!r} is wrong: {message}"
+                )
+            return message, parameter_sets[point]
+        return None
 
     def facts(self) -> dict[str, Any]:
         """What identifies the data and the settings, whatever the mesh."""
@@ -135,17 +150,13 @@ class Core:
         with jax.set_mesh(None):
             require_enough_digits(list(self.host.plan.tasks), self.formula, flat)
 
-    def on(self, events: Events | Rows, loop_of: int | None = None) -> "Core":
-        """The same frozen model on other samples of the same columns, with no selection.
-
-        With ``loop_of`` they take the model and the compiled loop of that set of groups.
-        """
-        host, catalogue, which = self.host, Catalogue(events, None), loop_of or 0
+    def on(self, events: Events) -> "Core":
+        """The same frozen model on other samples of the same columns, with no selection."""
+        host, catalogue = self.host, Catalogue(events, None)
         with jax.set_mesh(None):
-            task = Task(host.plan.tasks[which].model, catalogue.groups[0])
-            like = None if loop_of is None else host.plan.loops[which]
-            plan = Plan([task], host.plan.layout if like else self.mesh, host.plan.kernel, like)
-            frozen = [host.models[which]], self.structure, host.example
+            task = Task(host.plan.tasks[0].model, catalogue.groups[0])
+            frozen = host.models[:1], self.structure, host.example
+            plan = Plan([task], self.mesh, host.plan.kernel)
             return build_core(*frozen, catalogue, Formula(len(events)), plan, None)
 
     def beside(self, other: "Core") -> "Core":

@@ -68,7 +68,7 @@ class Diagnostics(eqx.Module):
         return "\n".join(lines)
 
 
-class Outline(NamedTuple):
+class Summary(NamedTuple):
     """What a sampler needs to know of one likelihood at a point, however many events there are."""
 
     log_likelihood: Any

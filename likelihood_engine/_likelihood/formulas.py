@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._data.params import Flat
-from .._engine import Function, TracedModel
+from .._engine import FrozenFunction, TracedModel
 
 _TAPER_STIFFNESS = 100.0
 
@@ -33,7 +33,7 @@ class Formula:
 
     events: int
     has_injections: bool = False
-    selection_function: Function | None = None
+    selection_function: FrozenFunction | None = None
     poisson: bool = False
     max_variance: float | None = None
     taper: bool = False

@@ -224,7 +224,7 @@ def _tasks(
         )
     shapes = catalogue.shapes(with_injections=selection_model is None)
     traced = trace_model("The model", model, structure, shapes, not catalogue.has_rows)
-    finished_with = formula.event_term.used_columns if formula.event_term else None
+    finished_with = tuple(formula.event_term.used_columns) if formula.event_term else None
     tasks = [Task(traced, events, formula.taper and not formula.is_exact, finished_with)]
     if found and selection_model is not None:
         shapes = shapes_of(found[0].example())

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from .._data.catalogue import Groups
 from .._data.params import Flat
-from .._engine import Function, TracedModel
+from .._engine import FrozenFunction, TracedModel
 
 _MARK = "the log volume of a rate in "
 _TRIED = 64
@@ -33,7 +33,7 @@ class RateVolume(NamedTuple):
 
 
 def rate_volume(
-    traced: TracedModel, own: Function | None, groups: Groups, batch: Flat
+    traced: TracedModel, own: FrozenFunction | None, groups: Groups, batch: Flat
 ) -> RateVolume | None:
     """For a batch of parameter sets. ``own`` is the model's attribute, if it has one."""
     marks = traced.function.marked(_MARK)

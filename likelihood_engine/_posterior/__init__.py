@@ -1,7 +1,7 @@
 """The posterior. The layers above use ``Posterior``, ``density_of`` one, and starting points."""
 
 from .blame import blame
-from .density import Density, Survey, quick_jit
+from .density import Density, Evaluation, quick_jit
 from .initial import (
     COST_OF_A_FAILURE,
     distance_from_usable,
@@ -15,24 +15,3 @@ from .maximum import Maximum, maximise
 from .points import from_result, require_proper
 from .posterior import Posterior, density_of
 from .prior import Prior
-
-__all__ = [
-    "COST_OF_A_FAILURE",
-    "Density",
-    "Maximum",
-    "Posterior",
-    "Prior",
-    "Survey",
-    "blame",
-    "density_of",
-    "distance_from_usable",
-    "find_starts",
-    "from_result",
-    "given_starts",
-    "in_lockstep",
-    "key_numbers",
-    "maximise",
-    "quick_jit",
-    "require_proper",
-    "require_usable",
-]

@@ -8,14 +8,16 @@ from .density import Density
 
 
 def blame(density: Density, point: np.ndarray) -> str:
-    product, survey = density.likelihood, density.at(point)
-    for name, core, d in zip(product.names, product.cores, survey.diagnostics):
+    product, evaluation = density.likelihood, density.at(point)
+    for name, core, d in zip(product.names, product.cores, evaluation.diagnostics):
         if reason := _of_likelihood(core, d):
             return f"in {name!r}, {reason}" if product.is_joint else reason
-    for name, value in survey.factors.items():
+    for name, value in evaluation.factors.items():
         if not np.isfinite(value):
             return f"the factor {name!r} is {value}. Keep the prior where it is finite."
-    return f"the log likelihood is {survey.log_likelihood}. Check the prior and the model's scale."
+    return (
+        f"the log likelihood is {evaluation.log_likelihood}. Check the prior and the model's scale."
+    )
 
 
 def _of_likelihood(core: Core, d: Diagnostics) -> str | None:

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _distributed
-from .._likelihood import Outline
+from .._likelihood import Summary
 from .lockstep import leaders
 from .points import to_params
 from .prior import Prior
 from .product import Product
 
 BATCH, LARGE_BATCH = 32, 256
-"""Points are surveyed this many at a time, so that one compiled program serves every count."""
+"""Points are evaluated this many at a time, so that one compiled program serves every count."""
 _MOST_EVENT_TERMS, _FEW_EVENTS = 2**22, 2**12
 
 # JAX 0.10 has two code generators for the CPU. The older one compiles our programs in two thirds
@@ -29,10 +29,10 @@ quick_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
 """``jit`` for a program that is only ever called from the host."""
 
 
-class Survey(NamedTuple):
+class Evaluation(NamedTuple):
     log_likelihood: Any
     """Of all the likelihoods and factors together."""
-    outlines: list[Outline]
+    summaries: list[Summary]
     diagnostics: list[Any]
     """Each likelihood's ``Diagnostics``, or None."""
     factors: dict[str, Any]
@@ -87,7 +87,7 @@ class Density(eqx.Module):
                     core.require_enough_digits(product.own(core, params))
 
     def in_large_batches(self) -> "Density":
-        """For surveys of many thousands of points, which should fill an accelerator."""
+        """For evaluations of many thousands of points, which should fill an accelerator."""
         events = sum(core.formula.events for core in self.likelihood.cores if not core.has_rows)
         fitting = _MOST_EVENT_TERMS // max(events, 1)
         return dataclasses.replace(self, batch=LARGE_BATCH if fitting >= LARGE_BATCH else BATCH)
@@ -102,11 +102,13 @@ class Density(eqx.Module):
         """The leading process's host arrays, on all of the samples' devices."""
         return _distributed.replicate(_distributed.from_leader(arrays), self.likelihood.mesh)
 
-    def surveys(self, points: np.ndarray, by_event: Sequence[bool] = ()) -> Iterator[Survey]:
+    def evaluations(
+        self, points: np.ndarray, by_event: Sequence[bool] = ()
+    ) -> Iterator[Evaluation]:
         """Everything about each of the points, on the host, a batch at a time.
 
         ``by_event`` says which likelihoods' diagnostics are needed. Those of few events always
-        come, so that one compiled program serves every survey.
+        come, so that one compiled program serves every evaluation.
         """
         cores = self.likelihood.cores
         wanted = tuple(
@@ -116,20 +118,22 @@ class Density(eqx.Module):
         for start in range(0, len(points), self.batch):
             batch = points[start : start + self.batch]
             padded = self.everywhere(np.resize(batch, (self.batch, self.prior.size)))
-            survey = _distributed.from_leader(jax.device_get(_survey(self, padded, wanted)))
-            survey = jax.tree.map(operator.itemgetter(slice(len(batch))), survey)
-            named = [d and core.named(d) for core, d in zip(cores, survey.diagnostics)]
-            yield survey._replace(diagnostics=named)
+            evaluation = _distributed.from_leader(jax.device_get(_evaluate(self, padded, wanted)))
+            evaluation = jax.tree.map(operator.itemgetter(slice(len(batch))), evaluation)
+            named = [d and core.named(d) for core, d in zip(cores, evaluation.diagnostics)]
+            yield evaluation._replace(diagnostics=named)
 
-    def survey(self, points: np.ndarray, by_event: Sequence[bool] = ()) -> Survey:
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.surveys(points, by_event))
+    def evaluate(self, points: np.ndarray, by_event: Sequence[bool] = ()) -> Evaluation:
+        return jax.tree.map(
+            lambda *parts: np.concatenate(parts), *self.evaluations(points, by_event)
+        )
 
-    def at(self, point: np.ndarray) -> Survey:
+    def at(self, point: np.ndarray) -> Evaluation:
         """One point, with every likelihood's diagnostics."""
         alone = dataclasses.replace(self, batch=1)
         point = point[None].astype(self.likelihood.dtype)
         return jax.tree.map(
-            lambda x: x[0], alone.survey(point, [True] * len(self.likelihood.cores))
+            lambda x: x[0], alone.evaluate(point, [True] * len(self.likelihood.cores))
         )
 
     def gradients(self, points: np.ndarray) -> np.ndarray:
@@ -144,16 +148,16 @@ class Density(eqx.Module):
 
 
 @functools.partial(quick_jit, static_argnums=2)
-def _survey(density: Density, points: jax.Array, by_event: tuple[bool, ...]) -> Survey:
-    def one(x: jax.Array) -> Survey:
+def _evaluate(density: Density, points: jax.Array, by_event: tuple[bool, ...]) -> Evaluation:
+    def one(x: jax.Array) -> Evaluation:
         (params, log_prior), product = density.prior.constrain(x), density.likelihood
         found = [
-            x.outline(product.own(x, params), each) for x, each in zip(product.cores, by_event)
+            x.summary(product.own(x, params), each) for x, each in zip(product.cores, by_event)
         ]
-        outlines, diagnostics = map(list, zip(*found))
+        summaries, diagnostics = map(list, zip(*found))
         factors, values = product.log_factors(params), density.prior.structure.by_name(params)
-        total = sum([*(x.log_likelihood for x in outlines), *factors.values()])
-        return Survey(total, outlines, diagnostics, factors, log_prior, values)
+        total = sum([*(x.log_likelihood for x in summaries), *factors.values()])
+        return Evaluation(total, summaries, diagnostics, factors, log_prior, values)
 
     return jax.vmap(one)(points)
 

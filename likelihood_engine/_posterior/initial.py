@@ -10,7 +10,7 @@ import xarray as xr
 from .._data.params import stack
 from .._messages import listing
 from .blame import blame
-from .density import BATCH, Density, Survey
+from .density import BATCH, Density, Evaluation
 from .points import from_params, from_result
 
 Gradients = Callable[[np.ndarray], np.ndarray]
@@ -26,14 +26,14 @@ def key_numbers(key: jax.Array) -> list[int]:
     return np.asarray(jax.random.key_data(key)).tolist()
 
 
-def distance_from_usable(density: Density, survey: Survey) -> np.ndarray:
+def distance_from_usable(density: Density, evaluation: Evaluation) -> np.ndarray:
     """Zero for a usable point. Else it counts the failed terms, then the excess variance."""
-    distance = COST_OF_A_FAILURE * sum(~np.isfinite(x) for x in survey.factors.values())
-    for core, outline in zip(density.likelihood.cores, survey.outlines):
-        excess = outline.known_variance / (core.formula.max_variance or np.inf)
-        distance = distance + COST_OF_A_FAILURE * outline.failures + np.log(np.maximum(excess, 1))
-    unexplained = (distance == 0) & ~np.isfinite(survey.log_likelihood)
-    return np.where(unexplained | ~np.isfinite(survey.log_prior), np.inf, distance)
+    distance = COST_OF_A_FAILURE * sum(~np.isfinite(x) for x in evaluation.factors.values())
+    for core, summary in zip(density.likelihood.cores, evaluation.summaries):
+        excess = summary.known_variance / (core.formula.max_variance or np.inf)
+        distance = distance + COST_OF_A_FAILURE * summary.failures + np.log(np.maximum(excess, 1))
+    unexplained = (distance == 0) & ~np.isfinite(evaluation.log_likelihood)
+    return np.where(unexplained | ~np.isfinite(evaluation.log_prior), np.inf, distance)
 
 
 def find_starts(
@@ -53,10 +53,10 @@ def find_starts(
         new = np.nan_to_num(density.prior_draws(jax.random.fold_in(key, round_)))
         if round_ >= from_prior and round_ % 4:
             new = _offspring(points[: max(_PARENTS, np.sum(distance == 0))], new, random)
-        survey = density.survey(new)
+        evaluation = density.evaluate(new)
         points = np.concatenate([points, new])
-        distance = np.concatenate([distance, distance_from_usable(density, survey)])
-        score = np.concatenate([score, survey.log_prior + survey.log_likelihood])
+        distance = np.concatenate([distance, distance_from_usable(density, evaluation)])
+        score = np.concatenate([score, evaluation.log_prior + evaluation.log_likelihood])
         best = np.lexsort((-np.nan_to_num(score, nan=-np.inf), distance))[: 4 * max(chains, BATCH)]
         points, distance, score = points[best], distance[best], score[best]
         if round_ + 1 >= from_prior and distance[chains - 1] == 0:
@@ -96,8 +96,8 @@ def given_starts(density: Density, initial: Any, chains: int) -> np.ndarray:
 
 
 def require_usable(density: Density, points: np.ndarray, gradients: Gradients) -> np.ndarray:
-    survey = density.survey(points)
-    for index in np.flatnonzero(~np.isfinite(survey.log_likelihood)):
+    evaluation = density.evaluate(points)
+    for index in np.flatnonzero(~np.isfinite(evaluation.log_likelihood)):
         reason = blame(density, points[index])
         raise ValueError(f"Chain {index} cannot start from initial. There, {reason}")
     if not np.isfinite(gradients(points)).all():

@@ -14,7 +14,7 @@ from jax.scipy.stats import norm
 from numpyro import distributions as dist
 
 from .._data.params import Leaf, Structure
-from .._engine import Function, freeze
+from .._engine import FrozenFunction, freeze
 from .entries import Entries
 from .quantiles import from_uniform
 from .supports import coordinates_of, is_inside, is_narrower_than_declared
@@ -229,7 +229,7 @@ class Prior:
         return entries.visit(choose)
 
 
-def _attempt(function: Callable[..., Any], *examples: Any) -> Function | str:
+def _attempt(function: Callable[..., Any], *examples: Any) -> FrozenFunction | str:
     """The frozen function, or why there is none. The density is of use without it."""
     try:
         return freeze(function, *examples)

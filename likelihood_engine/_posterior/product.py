@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from .._data.params import Structure
-from .._engine import Function, trace_scalar
+from .._engine import FrozenFunction, trace_scalar
 from .._likelihood import Core, Likelihood, core_of
 from .._messages import listing
 
@@ -50,7 +50,7 @@ class Product(eqx.Module):
 
     cores: tuple[Core, ...]
     names: tuple[str, ...] = eqx.field(static=True)
-    factors: tuple[tuple[str, Function], ...] = eqx.field(static=True)
+    factors: tuple[tuple[str, FrozenFunction], ...] = eqx.field(static=True)
     structure: Structure = eqx.field(static=True)
     """Of the parameters that the models and the factors see."""
     hyperparameters: tuple[str, ...] = eqx.field(static=True)

@@ -32,19 +32,19 @@ def traces(density: Density) -> dict[str, Any]:
 def probes(density: Density, points: np.ndarray, initial: np.ndarray | None) -> Arrays:
     """The terms of the density at some points, by what a message calls them."""
     product = density.likelihood
-    survey = density.survey(points, [not core.has_rows for core in product.cores])
+    evaluation = density.evaluate(points, [not core.has_rows for core in product.cores])
     found = {
         "points": points,
         **({} if initial is None else {"initial": initial}),
-        **{f"the prior of {name!r}": value for name, value in survey.values.items()},
-        "the prior": survey.log_prior,
-        **{f"the factor {name!r}": value for name, value in survey.factors.items()},
+        **{f"the prior of {name!r}": value for name, value in evaluation.values.items()},
+        "the prior": evaluation.log_prior,
+        **{f"the factor {name!r}": value for name, value in evaluation.factors.items()},
     }
-    for name, outline, d in zip(product.names, survey.outlines, survey.diagnostics):
+    for name, summary, d in zip(product.names, evaluation.summaries, evaluation.diagnostics):
         own = {"the model": d.event_log_likelihood[:4]} if d else {}
-        own["the model or the selection"] = outline.log_selection
-        own["the event_term" if d else "the model"] = outline.unlimited
-        own["the selection's variance"] = outline.variance
+        own["the model or the selection"] = summary.log_selection
+        own["the event_term" if d else "the model"] = summary.unlimited
+        own["the selection's variance"] = summary.variance
         found |= {product.label(name)(what): x for what, x in own.items()}
     return found
 
@@ -81,10 +81,10 @@ def changed_draw(density: Density, points: np.ndarray, log_density: np.ndarray) 
     if not len(usable):
         return None
     chosen = usable[np.linspace(0, len(usable) - 1, min(len(usable), _MOST_DRAWS)).astype(int)]
-    survey = density.survey(points[chosen].astype(density.likelihood.dtype))
+    evaluation = density.evaluate(points[chosen].astype(density.likelihood.dtype))
     # A log density near zero is a difference of large terms, and has their rounding.
     relative, absolute = (1e-9, 1e-7) if density.likelihood.dtype == np.float64 else (1e-3, 1e-2)
-    now = survey.log_prior + survey.log_likelihood
+    now = evaluation.log_prior + evaluation.log_likelihood
     if np.allclose(now, log_density[chosen], relative, absolute):
         return None
     return "the model, the selection or the prior has changed where the stored draws lie"

@@ -10,7 +10,7 @@ import xarray as xr
 
 from .. import __version__, _distributed
 from .._likelihood import TOTAL, Core, pointwise
-from .._posterior import Density, Survey
+from .._posterior import Density, Evaluation
 from .._result_file import FORMAT_VERSION, Part, parts_in
 from .sampler import Arrays
 
@@ -83,25 +83,25 @@ def _at_draws(
     """The parameters, the statistics, and each likelihood's terms and influences by event."""
     points = positions.reshape(-1, density.prior.size)
     distinct, repeats = np.unique(points, axis=0, return_inverse=True)
-    surveys = density.surveys(distinct, [by_event] * len(parts))
-    batches = [_stored(survey, parts, by_event) for survey in surveys]
+    evaluations = density.evaluations(distinct, [by_event] * len(parts))
+    batches = [_stored(evaluation, parts, by_event) for evaluation in evaluations]
     return jax.tree.map(lambda *x: np.concatenate(x)[repeats.ravel()], *batches)
 
 
-def _stored(survey: Survey, parts: list[tuple[Part, Core]], by_event: bool) -> Any:
-    stats = {f"log_factor_{name}": value for name, value in survey.factors.items()}
+def _stored(evaluation: Evaluation, parts: list[tuple[Part, Core]], by_event: bool) -> Any:
+    stats = {f"log_factor_{name}": value for name, value in evaluation.factors.items()}
     terms, influences = dict[str, Any](), dict[str, Any]()
-    for (part, _), outline, d in zip(parts, survey.outlines, survey.diagnostics):
-        stats[part.variable("total_log_likelihood")] = outline.log_likelihood
-        stats[part.variable("likelihood_variance")] = outline.variance
-        stats[part.variable("log_selection")] = outline.log_selection
+    for (part, _), summary, d in zip(parts, evaluation.summaries, evaluation.diagnostics):
+        stats[part.variable("total_log_likelihood")] = summary.log_likelihood
+        stats[part.variable("likelihood_variance")] = summary.variance
+        stats[part.variable("log_selection")] = summary.log_selection
         terms |= {part.name: pointwise(d)} if by_event else {}
         influences |= (
             {part.name: d.event_influence} if by_event and d.event_term is not None else {}
         )
-    stats["total_log_likelihood"] = survey.log_likelihood
-    stats["likelihood_variance"] = sum(outline.variance for outline in survey.outlines)
-    return survey.values, stats, terms, influences
+    stats["total_log_likelihood"] = evaluation.log_likelihood
+    stats["likelihood_variance"] = sum(summary.variance for summary in evaluation.summaries)
+    return evaluation.values, stats, terms, influences
 
 
 def _rate(core: Core, log_xi: np.ndarray, values: Arrays, random: np.random.Generator) -> Any:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._likelihood import Core, Diagnostics, Outline, added_terms, pointwise
+from .. import _distributed
+from .._likelihood import Core, Diagnostics, Summary, added_terms, pointwise
 from .._messages import byte_size, listing
-from .._posterior import Density, Posterior, Survey, density_of, find_starts
+from .._posterior import Density, Evaluation, Posterior, density_of, find_starts
 from .._result_file import Part
 from .._samplers.metropolis import edge_coordinates
-from ._agreement import disagreement
 
 _PRIOR_BATCHES, _POINTS = 4, 4
 _STEP = 0.2
@@ -54,14 +54,14 @@ def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = (
     known = edge_coordinates(density.prior, hard_edges)
     draws = np.concatenate([density.prior_draws(k) for k in jax.random.split(key, _PRIOR_BATCHES)])
     product, findings = density.likelihood, list[Finding]()
-    survey = density.survey(draws, [not core.has_rows for core in product.cores])
+    evaluation = density.evaluate(draws, [not core.has_rows for core in product.cores])
     likelihoods = posterior.likelihood if product.is_joint else {"": posterior.likelihood}
     for index, (name, core) in enumerate(zip(product.names, product.cores)):
-        outline, d = survey.outlines[index], survey.diagnostics[index]
-        own = [Finding("ok", repr(likelihoods[name])), _faults(density, index, draws, survey)]
-        own += [_support(outline, d), *_variance(core, outline, d)]
+        summary, d = evaluation.summaries[index], evaluation.diagnostics[index]
+        own = [Finding("ok", repr(likelihoods[name])), _faults(density, index, draws, evaluation)]
+        own += [_support(summary, d), *_variance(core, summary, d)]
         findings += [_named(name, finding) for finding in own]
-    findings += _factors(survey)
+    findings += _factors(evaluation)
     try:
         starts = find_starts(density, key, _POINTS)[0]
         density.require_enough_digits(starts[0])
@@ -88,25 +88,31 @@ def _agreements(density: Density, points: np.ndarray) -> Iterator[Finding]:
 
 
 def _agreement(core: Core, sets: list[Any]) -> Finding:
-    if (found := disagreement(core, sets)) is None:
+    if not any(found := _distributed.gather(_described(core, sets))):
         message = "The engine agrees with the plain model on real samples, in value and gradient."
         return Finding("ok", message)
     remedy = "If the model, or an array that it uses, has changed, build the likelihood again."
     if core.host.plan.kernel != "portable":
         remedy += ' Otherwise set kernel="portable" (in a config, under [compute]), and report it.'
-    at = _values(core.structure.by_name(found.params))
-    return Finding("stop", f"{found.message}, for {at}.", remedy)
+    return Finding("stop", next(filter(None, found)), remedy)
 
 
-def _faults(density: Density, index: int, draws: np.ndarray, survey: Survey) -> Finding:
-    faulty = np.isnan(survey.outlines[index].log_likelihood) & np.isfinite(survey.log_prior)
+def _described(core: Core, sets: list[Any]) -> str | None:
+    found = core.disagreement(sets)
+    return found and f"{found[0]}, for {_values(core.structure.by_name(found[1]))}."
+
+
+def _faults(density: Density, index: int, draws: np.ndarray, evaluation: Evaluation) -> Finding:
+    faulty = np.isnan(evaluation.summaries[index].log_likelihood) & np.isfinite(
+        evaluation.log_prior
+    )
     if not faulty.any():
         return Finding(
             "ok", f"The model is never NaN or +inf in {len(draws)} draws from the prior."
         )
     first, core = np.argmax(faulty), density.likelihood.cores[index]
     logs = core.log_weights(density.likelihood.own(core, density.prior.constrain(draws[first])[0]))
-    catalogue, d = core.catalogue, survey.diagnostics[index]
+    catalogue, d = core.catalogue, evaluation.diagnostics[index]
     where = "The selection function is NaN or +inf, or its variance is negative"
     if (bad := np.flatnonzero(~(logs < np.inf))).size:
         ends = np.cumsum(catalogue.counts)
@@ -117,17 +123,17 @@ def _faults(density: Density, index: int, draws: np.ndarray, survey: Survey) -> 
         where += f" ({_values(values)})"
     elif d and d.log_selection[first] < np.inf and np.isnan(terms := added_terms(d)[first]).any():
         where = f"{catalogue.owner(int(np.argmax(np.isnan(terms))))}: the event_term is NaN or +inf"
-    return _fault(where, faulty, survey)
+    return _fault(where, faulty, evaluation)
 
 
-def _factors(survey: Survey) -> Iterator[Finding]:
-    for name, values in survey.factors.items():
-        if (faulty := np.isnan(values) & np.isfinite(survey.log_prior)).any():
-            yield _fault(f"The factor {name!r} is NaN or +inf", faulty, survey)
+def _factors(evaluation: Evaluation) -> Iterator[Finding]:
+    for name, values in evaluation.factors.items():
+        if (faulty := np.isnan(values) & np.isfinite(evaluation.log_prior)).any():
+            yield _fault(f"The factor {name!r} is NaN or +inf", faulty, evaluation)
 
 
-def _fault(where: str, faulty: np.ndarray, survey: Survey) -> Finding:
-    at = _values({name: x[np.argmax(faulty)] for name, x in survey.values.items()})
+def _fault(where: str, faulty: np.ndarray, evaluation: Evaluation) -> Finding:
+    at = _values({name: x[np.argmax(faulty)] for name, x in evaluation.values.items()})
     return Finding(
         "stop",
         f"{where}, for {at}. {faulty.mean():.0%} of the prior has such a fault.",
@@ -142,9 +148,9 @@ def _values(named: dict[str, Any]) -> str:
     )
 
 
-def _support(outline: Outline, d: Diagnostics | None) -> Finding:
+def _support(summary: Summary, d: Diagnostics | None) -> Finding:
     if d is None:
-        alive = np.mean(outline.failures == 0)
+        alive = np.mean(summary.failures == 0)
         message = f"Every row has support at once in {alive:.0%} of the prior."
         remedy = "Check the rows' units, or widen the prior."
         return Finding("ok", message) if alive >= 0.05 else Finding("warning", message, remedy)
@@ -159,8 +165,8 @@ def _support(outline: Outline, d: Diagnostics | None) -> Finding:
     return Finding("ok", f"Every event has support at once in {alive:.0%} of the prior.")
 
 
-def _variance(core: Core, outline: Outline, d: Diagnostics | None) -> Iterator[Finding]:
-    limit, variance = core.formula.max_variance, outline.variance
+def _variance(core: Core, summary: Summary, d: Diagnostics | None) -> Iterator[Finding]:
+    limit, variance = core.formula.max_variance, summary.variance
     finite = np.flatnonzero(np.isfinite(variance) & (variance > 0))
     if core.formula.is_exact and not finite.size:
         yield Finding("ok", "The sums are exact, so there is no Monte Carlo variance.")
@@ -200,9 +206,9 @@ def _edges(
             step = steps[coordinate] * np.resize([1, -1], len(starts))
             line = np.repeat(starts[None], 5, axis=0)
             line[..., coordinate] += np.linspace(0, 1, 5)[:, None] * step
-            survey = density.survey(line.reshape(-1, density.prior.size))
-            values = (survey.log_prior + survey.log_likelihood).reshape(5, -1)
-            variance = np.array([outline.variance for outline in survey.outlines])
+            evaluation = density.evaluate(line.reshape(-1, density.prior.size))
+            values = (evaluation.log_prior + evaluation.log_likelihood).reshape(5, -1)
+            variance = np.array([summary.variance for summary in evaluation.summaries])
             gradients = (
                 np.array([density.gradients(points)[:, coordinate] for points in line]) * step
             )

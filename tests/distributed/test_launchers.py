@@ -178,4 +178,4 @@ def test_the_doctor_under_a_real_mpirun(mpirun, tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("2 process(es) under Open MPI") == 1
-    assert done.stdout.count("of the portable kernel") == 2
+    assert done.stdout.count("agrees with plain JAX") == 2

@@ -14,7 +14,7 @@ def no_implicit_promotion():
 
 @pytest.fixture
 def planned_as_for_a_gpu(monkeypatch):
-    """Large blocks, no scatter, and the compiled loop's rows shared among workers."""
+    """Large blocks, no scatter, and the compiled loop's strips shared among workers."""
     planner, compile_loop = plan._planner, kernels.compile_loop
     monkeypatch.setattr(plan, "_planner", lambda *x: dataclasses.replace(planner(*x), on_cpu=False))
     monkeypatch.setattr(

@@ -16,6 +16,7 @@ from oracle import assert_close, flat_gradient, mesh
 from scipy import stats
 
 import likelihood_engine as le
+from likelihood_engine._engine.reduce.two_sweeps import TwoSweeps
 
 
 @pytest.mark.parametrize(
@@ -154,7 +155,7 @@ def test_parameters_of_an_events_own_need_no_gradient_vector_for_each_event(kern
     deviations = x - means[order, None]
     weights = np.exp(-0.5 * deviations**2)
     assert_close(jax.grad(built)(means)[order], (weights * deviations).sum(1) / weights.sum(1))
-    assert built._core._program.engine.sweeps_twice
+    assert isinstance(built._core._program.engine.reductions[0][1], TwoSweeps)
     (index,) = (x for x in built._core._inputs.placed[0].stored if x.dtype == np.int64)
     assert index.size < count + 3  # It is stored for each event, and not for each sample.
 

@@ -1,1 +1,1 @@
-"""Where the samples go: the mesh, the rows on each device, and the blocks that a step takes."""
+"""Where the samples go: the mesh, the strips on each device, and the blocks that a step takes."""

@@ -1,4 +1,4 @@
-"""How many chains and rows make one step of the scan."""
+"""How many chains and strips make one step of the scan."""
 
 import dataclasses
 import itertools
@@ -19,7 +19,7 @@ _MOST_WORKERS = 2**11
 
 class Block(NamedTuple):
     chains: int
-    rows: int
+    strips: int
 
 
 def _even_part(total: int, most: int) -> int:
@@ -43,8 +43,8 @@ class BlockPlanner:
 
     on_cpu: bool
     budget: int
-    row_bytes: int
-    """Scratch for one row of one chain."""
+    strip_bytes: int
+    """Scratch for one strip of one chain."""
     chain_bytes: int
     """Scratch for one chain, whatever the number of samples."""
     width: int
@@ -57,21 +57,21 @@ class BlockPlanner:
             )
 
     def scratch(self, block: Block) -> int:
-        return block.chains * (self.chain_bytes + block.rows * self.row_bytes)
+        return block.chains * (self.chain_bytes + block.strips * self.strip_bytes)
 
     def in_one_turn(self, chains: int, prepared_bytes: int) -> int:
         """The most chains to take at once, if each needs that much for its work on parameters."""
         fitting = _CPU_TURN_BYTES // (self.chain_bytes + prepared_bytes + 1)
         return _even_part(chains, fitting) if self.on_cpu else chains
 
-    def plan_workers(self, chains: int, rows: int, state_bytes: int, at_once: int) -> Block:
-        """For the compiled loop: the chains of one launch, and the most rows of one worker."""
+    def plan_workers(self, chains: int, strips: int, state_bytes: int, at_once: int) -> Block:
+        """For the compiled loop: the chains of one launch, and the most strips of one worker."""
         worker_bytes = 3 * state_bytes + 512
         budget = self._block_budget
         together = _even_part(chains, budget // (self.chain_bytes + worker_bytes))
         fitting = (budget // together - self.chain_bytes) // worker_bytes
         workers = min(fitting, _MOST_WORKERS, _filling(together, at_once))
-        return Block(together, -(-rows // max(workers, 1)))
+        return Block(together, -(-strips // max(workers, 1)))
 
     @property
     def _block_budget(self) -> int:
@@ -80,11 +80,11 @@ class BlockPlanner:
         # A large table's gradient is handled once a block, so the block must outweigh it.
         return min(self.budget, max(_CPU_BLOCK_BYTES, 64 * self.chain_bytes))
 
-    def plan(self, chains: int, rows: int) -> Block:
+    def plan(self, chains: int, strips: int) -> Block:
         budget = self._block_budget
         samples = _CPU_BLOCK_SAMPLES if self.on_cpu else _ACCELERATOR_BLOCK_SAMPLES
-        rows_fitting = min(budget // self.scratch(Block(1, 1)), samples // self.width)
-        together = max(_CPU_CHAINS_TOGETHER, rows_fitting // rows) if self.on_cpu else chains
-        together = _even_part(chains, min(together, rows_fitting))
-        room = (budget // together - self.chain_bytes) // self.row_bytes
-        return Block(together, _even_part(rows, min(room, samples // together // self.width)))
+        strips_fitting = min(budget // self.scratch(Block(1, 1)), samples // self.width)
+        together = max(_CPU_CHAINS_TOGETHER, strips_fitting // strips) if self.on_cpu else chains
+        together = _even_part(chains, min(together, strips_fitting))
+        room = (budget // together - self.chain_bytes) // self.strip_bytes
+        return Block(together, _even_part(strips, min(room, samples // together // self.width)))

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, PartitionSpec
 from ..._node import cores_for_each_process, usable_cores, visible_cards
 
 CHAINS, DATA = "chains", "data"
-EVERYWHERE, BY_ROW = PartitionSpec(), PartitionSpec(DATA)
+EVERYWHERE, BY_STRIP = PartitionSpec(), PartitionSpec(DATA)
 
 _WORTH_A_CORE, _WORTH_AN_ACCELERATOR = 2**20, 2**24
 """With less work than this on a device, the exchange costs more than the split saves."""

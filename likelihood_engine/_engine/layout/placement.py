@@ -17,9 +17,9 @@ from ... import _distributed
 from ..._data.catalogue import LOG_REF_PRIOR, OFFSET, Groups, Name, describe_column
 from ..._data.params import default_dtype
 from ..._messages import byte_size
-from ..trace.graph import Value
+from ..trace.graph import Var
 from ..trace.staging import StagedModel
-from .mesh import BY_ROW, DATA, free_memory, is_free, on_mesh
+from .mesh import BY_STRIP, DATA, free_memory, is_free, on_mesh
 from .packing import Packing
 
 _DERIVED_TOGETHER = 2**14
@@ -28,14 +28,14 @@ _DERIVED_TOGETHER = 2**14
 _PLACED: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-class PlacedRows(NamedTuple):
-    """Samples on the devices. See ``Packing.row_labels`` for ``event`` and ``ending``."""
+class PlacedStrips(NamedTuple):
+    """Samples on the devices. See ``Packing.strip_labels`` for ``event`` and ``ending``."""
 
     stored: list[jax.Array]
-    """``(rows, ..., width)`` each, or ``(rows, ..., 1)`` for one that belongs to the event."""
+    """``(strips, ..., width)`` each, or ``(strips, ..., 1)`` for one that belongs to the event."""
     event: jax.Array
     ending: jax.Array
-    """In a plain sum, which has no events to end, it is each row's number of samples."""
+    """In a plain sum, which has no events to end, it is each strip's number of samples."""
     groups: "PlacedGroups | None" = None
     """Only where the groups are finished by a function of the caller's."""
 
@@ -49,23 +49,23 @@ class PlacedGroups(NamedTuple):
 
 
 def each_sample(function: Callable[..., Any], arrays: Sequence[jax.Array], width: int) -> Any:
-    """Apply a function of one sample to a row."""
+    """Apply a function of one sample to a strip."""
     spread = [jnp.broadcast_to(x, (*x.shape[:-1], width)) for x in arrays]
     return jax.vmap(function, -1, -1, axis_size=width)(spread)
 
 
-def sample_bytes(values: Sequence[Value]) -> int:
+def sample_bytes(values: Sequence[Var]) -> int:
     return sum(value.size * value.dtype.itemsize for value in values)
 
 
-def row_bytes(model: StagedModel, values: Sequence[Value], width: int) -> int:
+def strip_bytes(model: StagedModel, values: Sequence[Var], width: int) -> int:
     return sum(sample_bytes([x]) * (1 if x in model.by_event else width) for x in values)
 
 
 def place(
     all_groups: Sequence[Groups], packings: Sequence[Packing], model: StagedModel, mesh: Mesh
-) -> tuple[tuple[PlacedRows, ...], list[jax.Array]]:
-    """The rows of each set of groups, and the columns that they were derived from."""
+) -> tuple[tuple[PlacedStrips, ...], list[jax.Array]]:
+    """The strips of each set of groups, and the columns that they were derived from."""
     shared = [_PLACED.setdefault(x.source, weakref.WeakValueDictionary()) for x in all_groups]
     width = packings[0].width
     keys = {name: (mesh, width, name, x.dtype) for name, x in model.columns.items()}
@@ -73,8 +73,8 @@ def place(
     missing = [{n: x for n, x in model.columns.items() if own[n] is None} for own in columns]
     derived = [value for value in model.stored if value.op is not None]
     with _distributed.failing_together():
-        sizes = [row_bytes(model, [*absent.values(), *derived], width) for absent in missing]
-        _require_room(sum(size * packing.rows for size, packing in zip(sizes, packings)), mesh)
+        sizes = [strip_bytes(model, [*absent.values(), *derived], width) for absent in missing]
+        _require_room(sum(size * packing.strips for size, packing in zip(sizes, packings)), mesh)
         for groups, packing, own, absent in zip(all_groups, packings, columns, missing):
             if absent:
                 fill = functools.partial(_fill, groups, absent, packing)
@@ -87,13 +87,13 @@ def place(
             zip(derived, _derive(model, mesh, width, list(own.values())) if derived else ())
         )
         event, ending = _distribute(functools.partial(_labels, groups, packing), mesh)
-        placed.append(PlacedRows([arrays[value] for value in model.stored], event, ending))
+        placed.append(PlacedStrips([arrays[value] for value in model.stored], event, ending))
     return tuple(placed), [array for own in columns for array in own.values()]
 
 
 def _labels(groups: Groups, packing: Packing, shard: int) -> list[np.ndarray]:
-    event, ending = packing.row_labels(shard, groups.normalisers)
-    ending = packing.samples_in_rows(shard) if groups.is_plain_sum else ending
+    event, ending = packing.strip_labels(shard, groups.normalisers)
+    ending = packing.samples_in_strips(shard) if groups.is_plain_sum else ending
     return [event, ending.astype(default_dtype(float))]
 
 
@@ -110,8 +110,8 @@ def place_groups(
     def build(shard: int) -> list[np.ndarray]:
         tables = packing.tables_in_reach(shard)
         normalisers = np.where(tables < 0, 0, groups.normalisers[tables])
-        rows = np.where(tables < 0, tables[0], tables)
-        return [normalisers.astype(default_dtype(float)), *(values[rows] for values in data)]
+        strips = np.where(tables < 0, tables[0], tables)
+        return [normalisers.astype(default_dtype(float)), *(values[strips] for values in data)]
 
     normalisers, *placed = _distribute(build, mesh)
     return PlacedGroups(normalisers, dict(zip(names, placed)))
@@ -147,7 +147,7 @@ def _distribute(build: Callable[[int], list[np.ndarray]], mesh: Mesh) -> list[ja
     return [
         jax.make_array_from_single_device_arrays(
             (len(parts[0]) * mesh.shape[DATA], *parts[0].shape[1:]),
-            NamedSharding(mesh, BY_ROW),
+            NamedSharding(mesh, BY_STRIP),
             parts,
         )
         for _, parts in sorted(buffers.items())
@@ -155,7 +155,7 @@ def _distribute(build: Callable[[int], list[np.ndarray]], mesh: Mesh) -> list[ja
 
 
 def _fill(
-    groups: Groups, columns: dict[Name, Value], packing: Packing, shard: int
+    groups: Groups, columns: dict[Name, Var], packing: Packing, shard: int
 ) -> list[np.ndarray]:
     owners, filled = groups.source.owners, dict[Name, np.ndarray]()
     name: Name
@@ -164,7 +164,7 @@ def _fill(
             values = _narrow(values, columns[name].dtype, owners.__getitem__, name)
             filled[name] = values[packing.real_tables(shard), ..., None]
     slots = {
-        name: np.empty((packing.rows, *value.shape, packing.width), value.dtype)
+        name: np.empty((packing.strips, *value.shape, packing.width), value.dtype)
         for name, value in columns.items()
         if name not in filled
     }
@@ -176,10 +176,10 @@ def _fill(
 
         for name, target in slots.items():
             values = _narrow(run[name], target.dtype, owner, name)
-            by_sample = np.moveaxis(target[span.rows], -1, 1)
+            by_sample = np.moveaxis(target[span.strips], -1, 1)
             np.take(values, span.samples, axis=0, out=by_sample, mode="clip")
             if name in (LOG_REF_PRIOR, OFFSET):
-                target[span.rows][span.is_padding] = np.inf
+                target[span.strips][span.is_padding] = np.inf
     return [(filled | slots)[name] for name in columns]
 
 
@@ -203,11 +203,11 @@ def _derive(
 ) -> list[jax.Array]:
     derived = [value for value in model.stored if value.op is not None]
 
-    def one_row(columns: list[jax.Array]) -> list[jax.Array]:
+    def one_strip(columns: list[jax.Array]) -> list[jax.Array]:
         results = each_sample(model.derive, columns, width)
         return [x[..., :1] if value in model.by_event else x for value, x in zip(derived, results)]
 
     def on_device(columns: list[jax.Array]) -> list[jax.Array]:
-        return lax.map(one_row, columns, batch_size=max(1, _DERIVED_TOGETHER // width))
+        return lax.map(one_strip, columns, batch_size=max(1, _DERIVED_TOGETHER // width))
 
-    return on_mesh(on_device, mesh, (BY_ROW,), BY_ROW)(columns)
+    return on_mesh(on_device, mesh, (BY_STRIP,), BY_STRIP)(columns)

@@ -15,22 +15,33 @@ import numpy as np
 from jax import lax
 
 from ..layout.blocks import Block, BlockPlanner
-from ..layout.placement import PlacedRows
+from ..layout.placement import PlacedStrips
+from ..reduce.one_sweep import OneSweep, WholeEvents
+from ..reduce.row_sum import RowSum
+from ..reduce.strategy import Strategy
 from ..reduce.stream import merge
-from ..reduce.sums import GROUPS, Added, Job, Pass, State
+from ..reduce.sums import GROUPS, Added, Pass, State
+from ..reduce.two_sweeps import TwoSweeps
 from ..trace.staging import Prepared, StagedModel
 from ..trace.table_uses import LARGEST_SMALL
 from .ir import Unsupported
 from .loops.accumulator import Accumulator
-from .loops.adding_loop import SCALARS, AddingLoop
+from .loops.adding_loop import SCALARS, FactorLoop, RowSumLoop
 from .loops.event_loop import EventLoop
-from .loops.row_loop import RowLoop
+from .loops.strip_loop import StripLoop
 from .loops.whole_event_loop import WholeEventLoop
 from .targets.cpu import Cpu
 from .targets.cuda import Cuda
 from .targets.ffi import Registered
 
 Machine = Cpu | Cuda
+_LOOPS: dict[type[Strategy], tuple[type[StripLoop], type[StripLoop]]] = {
+    OneSweep: (EventLoop, EventLoop),
+    WholeEvents: (EventLoop, WholeEventLoop),
+    TwoSweeps: (EventLoop, FactorLoop),
+    RowSum: (RowSumLoop, RowSumLoop),
+}
+"""Each strategy's loop for values, and its loop for gradients."""
 
 TARGET_PREFIX = "likelihood_engine_"
 """Two copies of the package in one process need one each, as XLA takes a name only once."""
@@ -57,22 +68,22 @@ class CompiledKernel:
     state_size: int
     itemsize: int
     at_once: int
-    least_rows: int
+    least_strips: int
     joins_workers: bool
     joins_gradients: bool
     constants: list[np.ndarray] = dataclasses.field(compare=False)
     """The model's constant tables. They are the same wherever the model is."""
     start_compiling: Callable[[], None] = dataclasses.field(compare=False)
 
-    def plan(self, planner: BlockPlanner, chains: int, rows: int) -> Block:
+    def plan(self, planner: BlockPlanner, chains: int, strips: int) -> Block:
         at_once = self.at_once
         if planner.on_cpu:
-            at_once = max(1, min(at_once, chains * rows // self.least_rows))
-        return planner.plan_workers(chains, rows, self.state_size * self.itemsize, at_once)
+            at_once = max(1, min(at_once, chains * strips // self.least_strips))
+        return planner.plan_workers(chains, strips, self.state_size * self.itemsize, at_once)
 
-    def __call__(self, plan: Pass, prepared: Prepared, rows: PlacedRows) -> State:
-        blank = jnp.zeros((4 + plan.is_weighted, plan.events), rows.ending.dtype)
-        states, per_event = self._launch(plan, prepared, rows, blank)
+    def __call__(self, plan: Pass, prepared: Prepared, strips: PlacedStrips) -> State:
+        blank = jnp.zeros((4 + plan.is_weighted, plan.events), strips.ending.dtype)
+        states, per_event = self._launch(plan, prepared, strips, blank)
         scalars = Accumulator.size(plan.is_weighted)
         sums = Accumulator.of(jnp.unstack(self._distinct(states)[:, :scalars], axis=1))
         shape = plan.moments, plan.model.gradient_size
@@ -84,13 +95,13 @@ class CompiledKernel:
         gradients = self._distinct(gradients)
         totals = jnp.stack([sums.log_z, sums.variance], axis=1)
         shares = State(totals, sums.first, sums.first_count, sums.open, gradients, per_event)
-        return merge(plan, shares, rows)
+        return merge(plan, shares, strips)
 
     def add_up(
-        self, plan: Pass, prepared: Prepared, rows: PlacedRows, factors: jax.Array | None
+        self, plan: Pass, prepared: Prepared, strips: PlacedStrips, factors: jax.Array | None
     ) -> Added:
-        given = jnp.zeros((4, 0), rows.ending.dtype) if factors is None else factors
-        sums = self._distinct(self._launch(plan, prepared, rows, given)[0]).sum(axis=0)
+        given = jnp.zeros((4, 0), strips.ending.dtype) if factors is None else factors
+        sums = self._distinct(self._launch(plan, prepared, strips, given)[0]).sum(axis=0)
         return Added(sums[:2], sums[SCALARS:])
 
     def _distinct(self, states: jax.Array) -> jax.Array:
@@ -98,10 +109,10 @@ class CompiledKernel:
         return states[:1] if self.joins_workers else states
 
     def _launch(
-        self, plan: Pass, prepared: Prepared, rows: PlacedRows, per_event: jax.Array
+        self, plan: Pass, prepared: Prepared, strips: PlacedStrips, per_event: jax.Array
     ) -> list[jax.Array]:
-        """One chain's pass, shared among workers that each take up to ``plan.block_rows``."""
-        workers, dtype = -(-len(rows.ending) // plan.block_rows), rows.ending.dtype
+        """One chain's pass, shared among workers that each take up to ``plan.block_strips``."""
+        workers, dtype = -(-len(strips.ending) // plan.block_strips), strips.ending.dtype
         self.start_compiling()
         vector = _words([*prepared.differentiable, *prepared.fixed, *self.constants], dtype)
 
@@ -124,20 +135,20 @@ class CompiledKernel:
             ]
             return [x[:, None] for x in call(*own, given[2])], [True, True]
 
-        results = call(vector[None], per_event[None], [rows.event, rows.ending, *rows.stored])
+        results = call(vector[None], per_event[None], [strips.event, strips.ending, *strips.stored])
         return [x[0] for x in results]
 
 
 def write_loop(
-    model: StagedModel, width: int, job: Job, machine: Machine, dtype: np.dtype
-) -> tuple[RowLoop, str]:
+    model: StagedModel, width: int, strategy: Strategy, machine: Machine, dtype: np.dtype
+) -> tuple[StripLoop, str]:
     """The loop and its text. Raises ``Unsupported`` for a model that it cannot take."""
-    kind: type[RowLoop] = AddingLoop if job.with_factors or model.kind.is_plain_sum else EventLoop
-    kind = WholeEventLoop if job.whole_events else kind
+    kind = _LOOPS[type(strategy)][bool(strategy.moments)]
     # Sums of gradients, and products of large arrays, keep their running totals in registers.
-    spare_registers = (not job.moments or job.whole_events) and model.largest_array <= LARGEST_SMALL
+    sums_nothing = not strategy.moments or kind is WholeEventLoop
+    spare_registers = sums_nothing and model.largest_array <= LARGEST_SMALL
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        loop = kind(model, width, job.moments, machine.simd(width, dtype, spare_registers))
+        loop = kind(model, width, strategy.moments, machine.simd(width, dtype, spare_registers))
         text = machine.write(loop)
     if loop.out.stack_bytes > loop.simd.most_scratch:
         raise Unsupported("arrays for each sample that are too large to stay in the cache")
@@ -146,15 +157,15 @@ def write_loop(
 
 @functools.lru_cache(maxsize=64)
 def compile_loop(
-    model: StagedModel, width: int, job: Job, machine: Machine, dtype: np.dtype
+    model: StagedModel, width: int, strategy: Strategy, machine: Machine, dtype: np.dtype
 ) -> CompiledKernel:
     with _COMPILING:
-        loop, text = write_loop(model, width, job, machine, dtype)
+        loop, text = write_loop(model, width, strategy, machine, dtype)
         name = TARGET_PREFIX + hashlib.sha256(f"{machine}{text}".encode()).hexdigest()[:24]
         if (name, machine) not in _REGISTERED:
             _REGISTERED[name, machine] = machine.register(name, loop, text)
     at_once, start_compiling = _REGISTERED[name, machine]
-    sizes = loop.state_size, dtype.itemsize, at_once, machine.least_rows(loop)
+    sizes = loop.state_size, dtype.itemsize, at_once, machine.least_strips(loop)
     joins = machine.joins_workers, loop.joins_gradients
     return CompiledKernel(name, *sizes, *joins, loop.program.constants, start_compiling)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..layout.mesh import DATA
-from ..layout.placement import PlacedRows
+from ..layout.placement import PlacedStrips
 from .sums import CLOSED, FIRST, OPEN, State, Sums, combine, scaled
 
 
@@ -22,6 +22,11 @@ class Reduced(NamedTuple):
     per_group: jax.Array
     """``(3, groups)``: ``log Z``, ``v`` and ``n_eff``, where they were asked for."""
 
+    def pull_back(self, by_totals: jax.Array) -> jax.Array:
+        """For one chain, the gradient of a function that has those derivatives by ``totals``."""
+        by_totals = by_totals[: len(self.jacobian), None]
+        return jnp.where(by_totals == 0, 0, by_totals * self.jacobian).sum(axis=0)
+
 
 def each(function: Callable[..., Any], *batches: Any) -> Any:
     """``vmap``, but without its tracing time for a batch of one, which every call traces first."""
@@ -30,12 +35,12 @@ def each(function: Callable[..., Any], *batches: Any) -> Any:
     return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], batches)))
 
 
-def whole_ends(states: Sequence[State], placed: Sequence[PlacedRows], shards: int) -> list[Sums]:
+def whole_ends(states: Sequence[State], placed: Sequence[PlacedStrips], shards: int) -> list[Sums]:
     """The sums over all devices of this one's first event and its open one: ``(chains, 2)``."""
     ends = [jax.tree.map(lambda *x: jnp.stack(x, axis=1), x.first, x.open) for x in states]
     if shards == 1:
         return ends
-    labels = [jnp.stack([rows.event[0], rows.event[-1]]) for rows in placed]
+    labels = [jnp.stack([strips.event[0], strips.event[-1]]) for strips in placed]
     chains, dtype = len(ends[0].shift), ends[0].shift.dtype
 
     def message(sums: Sums, label: jax.Array) -> jax.Array:
@@ -54,11 +59,11 @@ def whole_ends(states: Sequence[State], placed: Sequence[PlacedRows], shards: in
     return list(map(whole, gathered, labels))
 
 
-def whole_events(rows: PlacedRows, state: State, ends: Sums) -> tuple[Sums, jax.Array]:
+def whole_events(strips: PlacedStrips, state: State, ends: Sums) -> tuple[Sums, jax.Array]:
     """The sums of each event that this device has a part of, and its count if it ends here."""
     *parts, counts = state.per_event
-    place = jnp.arange(len(counts), dtype=rows.event.dtype)
-    is_open = (place == rows.event[-1] - rows.event[0]) & (rows.ending[-1] == 0)
+    place = jnp.arange(len(counts), dtype=strips.event.dtype)
+    is_open = (place == strips.event[-1] - strips.event[0]) & (strips.ending[-1] == 0)
 
     def whole(own: jax.Array, end: jax.Array) -> jax.Array:
         return jnp.where(place == 0, end[0], jnp.where(is_open, end[1], own))
@@ -72,7 +77,7 @@ def among_all(columns: jax.Array, first: jax.Array, total: int) -> jax.Array:
     return lax.dynamic_update_slice_in_dim(blank, columns, first, axis=1)[:, :total]
 
 
-def share_of(rows: PlacedRows, groups: int, state: State, whole: Sums) -> Reduced:
+def share_of(strips: PlacedStrips, groups: int, state: State, whole: Sums) -> Reduced:
     """This device's share of one chain's results, with ``groups`` kept one by one.
 
     An event's terms come from the device where it ends, and its gradient from all its parts.
@@ -84,12 +89,14 @@ def share_of(rows: PlacedRows, groups: int, state: State, whole: Sums) -> Reduce
         gradients += combine(scaled(factors[:, index], scale), state.gradients[group])
     per_group = jnp.zeros((3, 0), ended.dtype)
     if groups:
-        per_group = among_all(Sums.terms(*whole_events(rows, state, whole)), rows.event[0], groups)
+        per_group = among_all(
+            Sums.terms(*whole_events(strips, state, whole)), strips.event[0], groups
+        )
     return Reduced(state.totals + ended[:2], gradients, per_group)
 
 
 def all_of(state: State) -> Reduced:
-    """One chain's results on a device that has all rows, and so leaves no event open."""
+    """One chain's results on a device that has all strips, and so leaves no event open."""
     ended = state.first.terms(state.first_count)
     gradients = state.gradients[CLOSED]
     if len(state.gradients) > 1:

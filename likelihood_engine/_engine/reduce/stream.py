@@ -1,4 +1,4 @@
-"""One chain's pass over one device's rows, in memory that does not depend on their number.
+"""One chain's pass over one device's strips, in memory that does not depend on their number.
 
 An event that begins and ends on the device goes straight into the totals. Only two are kept
 as running sums: the one that is still open, and the device's first, which may have begun on
@@ -13,65 +13,65 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..layout.placement import PlacedRows
+from ..layout.placement import PlacedStrips
 from ..trace.staging import Prepared
 from .segments import over_run
 from .sums import CLOSED, FIRST, GROUPS, OPEN, Pass, State, Sums, combine, scaled
 
 
-class RowSums(NamedTuple):
-    """The sums of each row of a block, and a way to add up their derivatives.
+class StripSums(NamedTuple):
+    """The sums of each strip of a block, and a way to add up their derivatives.
 
-    ``pull_back(factors, in_group)`` takes ``a, b, c`` of ``Sums.gradient_factors`` for each row,
-    and gives the ``(groups, moments, n)`` sums over the rows of each group.
+    ``pull_back(factors, in_group)`` takes ``a, b, c`` of ``Sums.gradient_factors`` for each strip,
+    and gives the ``(groups, moments, n)`` sums over the strips of each group.
     """
 
     sums: Sums
     pull_back: Callable[[jax.Array, jax.Array], jax.Array]
 
 
-WeighBlock = Callable[[Pass, Prepared, list[jax.Array], jax.Array], RowSums]
-"""Weighs the block of rows that starts at a given one."""
+WeighBlock = Callable[[Pass, Prepared, list[jax.Array], jax.Array], StripSums]
+"""Weighs the block of strips that starts at a given one."""
 
 
-def stream(weigh: WeighBlock, plan: Pass, prepared: Prepared, rows: PlacedRows) -> State:
-    """Scan the rows, a block at a time."""
-    empty = Sums.empty(rows.ending.dtype, plan.is_weighted)
+def stream(weigh: WeighBlock, plan: Pass, prepared: Prepared, strips: PlacedStrips) -> State:
+    """Scan the strips, a block at a time."""
+    empty = Sums.empty(strips.ending.dtype, plan.is_weighted)
 
     def step(state: State, begin: jax.Array, fresh: jax.Array) -> State:
-        event, count = block_of([rows.event, rows.ending], begin, plan)
-        block = weigh(plan, prepared, rows.stored, begin)
+        event, count = block_of([strips.event, strips.ending], begin, plan)
+        block = weigh(plan, prepared, strips.stored, begin)
         sums = jax.tree.map(lambda x, nothing: jnp.where(fresh, x, nothing), block.sums, empty)
         labels = jnp.maximum(event, event[jnp.argmax(fresh)]), jnp.where(fresh, count, 0)
-        return _absorb(plan, state, block._replace(sums=sums), *labels, rows.event[0])
+        return _absorb(plan, state, block._replace(sums=sums), *labels, strips.event[0])
 
-    return scan_blocks(step, _blank(plan, rows.ending.dtype), len(rows.ending), plan)
+    return scan_blocks(step, _blank(plan, strips.ending.dtype), len(strips.ending), plan)
 
 
-def scan_blocks(step: Callable[..., Any], state: Any, rows: int, plan: Pass) -> Any:
-    """``step(state, first row, which rows are new)`` for each block.
+def scan_blocks(step: Callable[..., Any], state: Any, strips: int, plan: Pass) -> Any:
+    """``step(state, first strip, which strips are new)`` for each block.
 
-    The last block moves back to fit, and must skip the rows that it then shares.
+    The last block moves back to fit, and must skip the strips that it then shares.
     """
 
     def one(state: Any, begin: jax.Array) -> tuple[Any, None]:
-        moved = jnp.minimum(begin, rows - plan.block_rows)
-        fresh = moved + jnp.arange(plan.block_rows, dtype=begin.dtype) >= begin
+        moved = jnp.minimum(begin, strips - plan.block_strips)
+        fresh = moved + jnp.arange(plan.block_strips, dtype=begin.dtype) >= begin
         return step(state, moved, fresh), None
 
-    return lax.scan(one, state, jnp.arange(0, rows, plan.block_rows, dtype=jnp.int32))[0]
+    return lax.scan(one, state, jnp.arange(0, strips, plan.block_strips, dtype=jnp.int32))[0]
 
 
 def block_of(arrays: list[jax.Array], begin: jax.Array, plan: Pass) -> list[jax.Array]:
-    return [lax.dynamic_slice_in_dim(x, begin, plan.block_rows) for x in arrays]
+    return [lax.dynamic_slice_in_dim(x, begin, plan.block_strips) for x in arrays]
 
 
-def merge(plan: Pass, shares: State, rows: PlacedRows) -> State:
-    """One state from those of workers that each took an equal share of the rows.
+def merge(plan: Pass, shares: State, strips: PlacedStrips) -> State:
+    """One state from those of workers that each took an equal share of the strips.
 
     ``shares`` are stacked in order, but for ``per_event``, which all workers wrote to. A worker
     leaves two events unfinished: its first, which may have begun in the share before, and its
-    last, which may go on in the next. Such a part of an event is no different from a row. So the
+    last, which may go on in the next. Such a part of an event is no different from a strip. So the
     parts are lined up, two for each worker, and ``_absorb`` joins those of the same event.
     """
     workers = len(shares.totals)
@@ -85,9 +85,11 @@ def merge(plan: Pass, shares: State, rows: PlacedRows) -> State:
         own = jnp.where(in_group[None], factors[:, None], 0).reshape(3, -1, workers, 2, 1, 1)
         return combine(own, shares.gradients[None, :, FIRST:]).sum(axis=(1, 2))
 
-    bounds = np.arange(workers + 1) * len(rows.ending) // workers
+    bounds = np.arange(workers + 1) * len(strips.ending) // workers
     last = bounds[1:] - 1
-    event = paired(rows.event[bounds[:-1]], rows.event[last] + (rows.ending[last] > 0).astype("i4"))
+    event = paired(
+        strips.event[bounds[:-1]], strips.event[last] + (strips.ending[last] > 0).astype("i4")
+    )
     count = paired(shares.first_count, jnp.zeros_like(shares.first_count))
     is_closed = (np.array(GROUPS) == CLOSED)[:, None, None]
     closed = _blank(plan, count.dtype)._replace(
@@ -95,8 +97,9 @@ def merge(plan: Pass, shares: State, rows: PlacedRows) -> State:
         gradients=jnp.where(is_closed, shares.gradients[:, CLOSED].sum(axis=0)[None], 0),
         per_event=shares.per_event,
     )
-    block = RowSums(jax.tree.map(paired, shares.first, shares.open), pull_back)
-    return _absorb(plan, closed, block, event, count, rows.event[0])
+    block = StripSums(jax.tree.map(paired, shares.first, shares.open), pull_back)
+    # The events that a worker has closed are skipped, which the scatter does not allow for.
+    return _absorb(plan._replace(scatter=False), closed, block, event, count, strips.event[0])
 
 
 def _blank(plan: Pass, dtype: Any) -> State:
@@ -109,22 +112,22 @@ def _blank(plan: Pass, dtype: Any) -> State:
 def _absorb(
     plan: Pass,
     state: State,
-    block: RowSums,
+    block: StripSums,
     event: jax.Array,
     count: jax.Array,
     first_event: jax.Array,
 ) -> State:
-    """Add a block of rows to the state. Rows of one event are neighbours, and form a run.
+    """Add a block of strips to the state. Strips of one event are neighbours, and form a run.
 
-    Say that event 4 is open, and the block has rows of the events ``4 4 5 6 6``, where event 6
-    goes on. The open event is put in front as one more row, and an empty row behind::
+    Say that event 4 is open, and the block has strips of the events ``4 4 5 6 6``, where event 6
+    goes on. The open event is put in front as one more strip, and an empty strip behind::
 
-        entry   open  row  row  row  row  row  empty
+        entry   open  strip  strip  strip  strip  strip  empty
         event    4     4    4    5    6    6    6
         count    0     0   n4   n5    0    0    0
 
     Every entry then gets the sums of its whole run. Those with a count end their event, whose
-    terms join the totals. The last run is the new open event: if the block's last row ends an
+    terms join the totals. The last run is the new open event: if the block's last strip ends an
     event, the empty entry has a run to itself, and the new open event is empty.
 
     The device's first event is an exception. It may have begun on another device, so its sums
@@ -135,12 +138,12 @@ def _absorb(
     only brought to their run's shift, and kept in FIRST and OPEN.
 
     Args:
-        event: Each row's event.
-        count: On an event's last row its number of samples, and zero on the others.
+        event: Each strip's event.
+        count: On an event's last strip its number of samples, and zero on the others.
         first_event: The device's first event.
     """
     parts = state.open, block.sums, Sums.empty(count.dtype, plan.is_weighted)
-    entries = jax.tree.map(lambda a, rows, b: jnp.concatenate([a[None], rows, b[None]]), *parts)
+    entries = jax.tree.map(lambda a, strips, b: jnp.concatenate([a[None], strips, b[None]]), *parts)
     event = jnp.concatenate([event[:1], event, event[-1:] + (count[-1:] > 0).astype(event.dtype)])
     count, run = jnp.pad(count, 1), event - event[0]
     ends = count > 0

@@ -1,4 +1,4 @@
-"""What a pass over some rows leaves, and how the sums of an event become its terms."""
+"""What a pass over some strips leaves, and how the sums of an event become its terms."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -86,7 +86,7 @@ class State(NamedTuple):
     gradients: jax.Array
     """``(groups, moments, n)``: derivatives of ``totals``, then ``G1, G2`` of the two events.
 
-    A ``Job`` of ``whole_events`` leaves only the first group, which then covers every event."""
+    ``WholeEvents`` leaves only the first group, which then covers every event."""
     per_event: jax.Array
     """Where they are wanted, each closed event's ``Sums`` and then its count, in a column.
 
@@ -101,23 +101,13 @@ class Pass(NamedTuple):
     """Derivatives of nothing (0), of ``log Z`` (1), or of its variance too (2)."""
     events: int
     """The number of the device's events to keep one by one, or zero."""
-    block_rows: int
+    block_strips: int
     width: int
     scatter: bool
 
     @property
     def is_weighted(self) -> bool:
         return self.model.kind.is_weighted
-
-
-class Job(NamedTuple):
-    """What a kernel is for."""
-
-    moments: int
-    with_factors: bool = False
-    """Whether it adds up one gradient, with factors that an earlier pass found for each event."""
-    whole_events: bool = False
-    """Whether a worker takes only whole events, whose lookups number at most ``MOST_WAITING``."""
 
 
 class Added(NamedTuple):

@@ -18,31 +18,31 @@ from jax.custom_derivatives import SymbolicZero
 from ..._data.params import Flat
 from .sums import EXACT
 
-Function = Callable[[Flat, Any], Any]
+OfParams = Callable[[Flat, Any], Any]
 Batched = Callable[..., Any]
-"""A ``Function`` of a batch, which JAX can differentiate when given ``differentiable=True``."""
+"""A ``OfParams`` of a batch, which JAX can differentiate when given ``differentiable=True``."""
 _TANGENTS_TOGETHER = 8
 
 
-def scalar_function(value: Batched, value_and_gradient: Batched) -> Function:
+def scalar_function(value: Batched, value_and_gradient: Batched) -> OfParams:
     """A function of one chain, from batched forms of its value and of value and gradient."""
     return _with_jacobian(_for_one(_folding(value)), lambda: array_function(value_and_gradient))
 
 
-def array_function(batched: Batched) -> Function:
+def array_function(batched: Batched) -> OfParams:
     """A function of one chain with any pytree of results, from its batched form."""
     plain = functools.partial(batched, differentiable=True)
     return _forward_mode(_for_one(_folding(batched)), _for_one(plain))
 
 
-def _for_one(batched: Function) -> Function:
+def _for_one(batched: OfParams) -> OfParams:
     def one(params: Flat, data: Any) -> Any:
         return jax.tree.map(lambda x: x[0], batched(jax.tree.map(lambda x: x[None], params), data))
 
     return one
 
 
-def _folding(batched: Function) -> Function:
+def _folding(batched: OfParams) -> OfParams:
     folded = custom_vmap(lambda params, data: batched(params, data))
 
     @folded.def_vmap
@@ -68,7 +68,7 @@ def _folding(batched: Function) -> Function:
     return folded
 
 
-def _forward_mode(fast: Function, plain: Function) -> Function:
+def _forward_mode(fast: OfParams, plain: OfParams) -> OfParams:
     def with_jacobian(params: Flat, data: Any) -> tuple[Any, Any]:
         def at(reals: jax.Array) -> Any:
             return plain(params._replace(reals=reals), data)
@@ -82,7 +82,7 @@ def _forward_mode(fast: Function, plain: Function) -> Function:
     return _with_jacobian(fast, lambda: _forward_mode(with_jacobian, with_jacobian))
 
 
-def _with_jacobian(function: Function, value_and_jacobian: Callable[[], Function]) -> Function:
+def _with_jacobian(function: OfParams, value_and_jacobian: Callable[[], OfParams]) -> OfParams:
     wrapped = jax.custom_jvp(function)
 
     def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:

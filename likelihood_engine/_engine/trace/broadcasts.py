@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .function import Freezing, Function
-from .graph import Depends, Graph, Op, Value, schedule
+from .function import Freezing, FrozenFunction
+from .graph import Depends, Graph, Op, Var, schedule
 from .splicing import splice
 
 _LARGE = 2**12
@@ -29,18 +29,18 @@ def _is_on_a_grid(op: Op) -> bool:
     return is_large and Depends.DATA not in op.depends
 
 
-def without_repeats(graph: Graph, output: Value) -> Value:
+def without_repeats(graph: Graph, output: Var) -> Var:
     if not any(map(_is_on_a_grid, schedule([output]))):
         return output
     # For a grid, the same with length 1 along each axis on which it only repeats itself.
-    thin: dict[Value, Value] = {}
+    thin: dict[Var, Var] = {}
 
-    def thinned(value: Value) -> Value:
+    def thinned(value: Var) -> Var:
         if value not in thin and value.constant is not None:
             thin[value] = graph.constant(_one_of_each(value.constant), value.dtype)
         return thin.get(value, value)
 
-    def replace(op: Op, inputs: list[Value]) -> Value | None:
+    def replace(op: Op, inputs: list[Var]) -> Var | None:
         if not _is_on_a_grid(op) or op.name not in (*_ENTRYWISE, "broadcast_in_dim"):
             return None
         operands, full = list(map(thinned, inputs)), op.outputs[0].shape
@@ -54,7 +54,9 @@ def without_repeats(graph: Graph, output: Value) -> Value:
             def apply(*arrays: Any) -> list[Any]:
                 return op(*(jnp.broadcast_to(x, shape) for x in arrays))
 
-            (small,) = Function(apply, operands, Freezing(guarded=False)).applied(graph, *operands)
+            (small,) = FrozenFunction(apply, operands, Freezing(guarded=False)).applied(
+                graph, *operands
+            )
         else:
             return None
         result = splice(graph, (_spread, full), small)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .graph import Depends, Graph, Op, Value, schedule
+from .graph import Depends, Graph, Op, Var, schedule
 from .splicing import splice
 
 _LONGEST_UNROLLED = 64
@@ -15,12 +15,12 @@ _LONGEST_UNROLLED = 64
 
 
 class ScanOperands(NamedTuple):
-    fixed: Sequence[Value]
-    carried: Sequence[Value]
-    scanned: Sequence[Value]
+    fixed: Sequence[Var]
+    carried: Sequence[Var]
+    scanned: Sequence[Var]
 
 
-def scan_operands(op: Op, inputs: Sequence[Value]) -> ScanOperands | None:
+def scan_operands(op: Op, inputs: Sequence[Var]) -> ScanOperands | None:
     """Which operands are scanned over, and which results are stacked, shows in their shapes."""
     closed = op.params["jaxpr"]
     counts = len(closed.in_avals), len(closed.out_avals)
@@ -32,10 +32,10 @@ def scan_operands(op: Op, inputs: Sequence[Value]) -> ScanOperands | None:
     return ScanOperands(inputs[:first], inputs[first:last], inputs[last:])
 
 
-def opened(graph: Graph, outputs: Sequence[Value]) -> list[Value]:
+def opened(graph: Graph, outputs: Sequence[Var]) -> list[Var]:
     """The same results and derivatives, with such work on parameters and data written out."""
 
-    def replace(op: Op, inputs: list[Value]) -> list[Value] | None:
+    def replace(op: Op, inputs: list[Var]) -> list[Var] | None:
         if not _may_open(op):
             return None
         results = (_selected if op.name == "cond" else _unrolled)(graph, op, inputs)
@@ -73,7 +73,7 @@ def _entering(branch: int, which: jax.Array, x: jax.Array) -> jax.Array:
     return _gate(which == branch, x)
 
 
-def _selected(graph: Graph, op: Op, inputs: list[Value]) -> list[Value]:
+def _selected(graph: Graph, op: Op, inputs: list[Var]) -> list[Var]:
     (which, *operands), results = inputs, []
     for index, branch in enumerate(op.operation.bodies):
         own = [
@@ -91,7 +91,7 @@ def _stacked(*entries: jax.Array) -> jax.Array:
     return jnp.stack(entries)
 
 
-def _unrolled(graph: Graph, op: Op, inputs: list[Value]) -> list[Value]:
+def _unrolled(graph: Graph, op: Op, inputs: list[Var]) -> list[Var]:
     operands, (body,) = scan_operands(op, inputs), op.operation.bodies
     assert operands is not None
     carried, collected, turns = operands.carried, {}, range(op.params["length"])

@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from .graph import Depends, Graph, Op, Operation, Value, content_hash, evaluate, schedule
+from .graph import Depends, Graph, Op, Operation, Var, content_hash, evaluate, schedule
 from .guards import run_guarded
 
 SEARCH = "searchsorted"
@@ -50,7 +50,7 @@ class Freezing:
     find_searches: bool = True
 
 
-class Function:
+class FrozenFunction:
     """Equal to another when both compute the same results and derivatives in the same way.
 
     Args:
@@ -61,7 +61,7 @@ class Function:
     def __init__(
         self,
         function: Callable[..., Any],
-        inputs: Sequence[Value],
+        inputs: Sequence[Var],
         freezing: Freezing | None = None,
     ) -> None:
         self.inputs = [dataclasses.replace(x, op=None, constant=None) for x in inputs]
@@ -77,7 +77,7 @@ class Function:
         results = evaluate(self.outputs, dict(zip(self.inputs, arrays, strict=True)), run)
         return jax.tree.unflatten(self.tree, map(jnp.asarray, results))
 
-    def marked(self, prefix: str) -> list[tuple[str, Value]]:
+    def marked(self, prefix: str) -> list[tuple[str, Var]]:
         """The scalars of the parameters alone that ``checkpoint_name`` has named with that prefix.
 
         Each comes with the rest of its name.
@@ -88,15 +88,15 @@ class Function:
         ]
         return [] if any(Depends.DATA in x.depends or x.shape for _, x in found) else found
 
-    def value_of(self, value: Value, *leading: Any) -> Any:
+    def value_of(self, value: Var, *leading: Any) -> Any:
         """One of its values, from as many of the first arguments as that needs."""
         return evaluate([value], dict(zip(self.inputs, leading)))[0]
 
-    def with_value(self, value: Value, replacement: Any, *arrays: Any) -> Any:
+    def with_value(self, value: Var, replacement: Any, *arrays: Any) -> Any:
         """The first result, had one of its values been another."""
         return evaluate(self.outputs, dict(zip(self.inputs, arrays)) | {value: replacement})[0]
 
-    def applied(self, graph: Graph, *inputs: Value) -> list[Value]:
+    def applied(self, graph: Graph, *inputs: Var) -> list[Var]:
         """The results for other inputs, as values of ``graph``."""
         return graph.rebuild(self.outputs, lambda *_: None, dict(zip(self.inputs, inputs)))
 
@@ -116,11 +116,11 @@ class Function:
         leading = dict(enumerate(self.inputs[: len(self.inputs) - len(names)]))
         return self._hash(leading | {x: named[x] for x in sorted(named) if named[x] in used})
 
-    def _hash(self, inputs: Mapping[Any, Value]) -> str:
+    def _hash(self, inputs: Mapping[Any, Var]) -> str:
         results = (value for op in self.ops for value in op.outputs)
         labels = {x: name for name, x in [*inputs.items(), *enumerate(results, len(inputs))]}
 
-        def names(values: Sequence[Value]) -> list[Any]:
+        def names(values: Sequence[Var]) -> list[Any]:
             return [labels[x] if x.constant is None else content_hash(x.constant) for x in values]
 
         kinds = [(x.shape, str(x.dtype)) for x in inputs.values()]
@@ -133,16 +133,16 @@ class Function:
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
-            isinstance(other, Function)
+            isinstance(other, FrozenFunction)
             and (self.fingerprint, self.tree) == (other.fingerprint, other.tree)
             and all(a is b or (a == b) is True for a, b in zip(self.opaque, other.opaque))
         )
 
 
-def like(array: Any, depends: Depends, differentiable: bool = False) -> Value:
+def like(array: Any, depends: Depends, differentiable: bool = False) -> Var:
     """An input with the shape and dtype of ``array``."""
     inexact = jnp.issubdtype(array.dtype, jnp.inexact)
-    return Value(tuple(array.shape), array.dtype, depends, differentiable and inexact)
+    return Var(tuple(array.shape), array.dtype, depends, differentiable and inexact)
 
 
 class _Freezer:
@@ -152,7 +152,7 @@ class _Freezer:
         self._freezing, self._graph = freezing, Graph()
         self._frozen: dict[Any, Operation | None] = {}
 
-    def inline(self, traced: Any, inputs: Sequence[Value]) -> list[Value]:
+    def inline(self, traced: Any, inputs: Sequence[Var]) -> list[Var]:
         jaxpr: Any = getattr(traced, "jaxpr", traced)
         if any(_is_mutable(var) for equation in jaxpr.eqns for var in equation.outvars):
             # Its reads and writes have an order that their operands do not show, and JAX cannot
@@ -164,7 +164,7 @@ class _Freezer:
         for variable, constant in zip(jaxpr.constvars, getattr(traced, "consts", ())):
             values[variable] = self._graph.constant(constant, variable.aval.dtype)
 
-        def read(atom: Any) -> Value:
+        def read(atom: Any) -> Var:
             aval = atom.aval
             if isinstance(atom, core.Literal):
                 return self._graph.constant(atom.val, aval.dtype)
@@ -175,7 +175,7 @@ class _Freezer:
             values.update(zip(equation.outvars, self._apply(equation, operands)))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _apply(self, equation: Any, inputs: list[Value]) -> list[Value]:
+    def _apply(self, equation: Any, inputs: list[Var]) -> list[Var]:
         name, params = equation.primitive.name, equation.params
         if name == "convert_element_type" and params["new_dtype"] == inputs[0].dtype:
             return inputs  # It changes a weak type alone, which a finished trace has no use for.
@@ -192,14 +192,14 @@ class _Freezer:
             # They are opened only where their own derivative rules are no longer needed.
             known = [x for x in params.values() if type(x).__name__ in ("Einsum", "SearchSorted")]
             if known and not any(value.differentiable for value in inputs):
-                opened = Function(known[0].expand, inputs, self._freezing)
+                opened = FrozenFunction(known[0].expand, inputs, self._freezing)
                 return opened.applied(self._graph, *inputs)
         freeze = _custom if name in _CUSTOM else _primitive
         operation = self._once(freeze, equation, inputs)
         assert operation is not None
         return self._graph.apply(operation, inputs)
 
-    def _once(self, freeze: Any, equation: Any, inputs: list[Value]) -> Operation | None:
+    def _once(self, freeze: Any, equation: Any, inputs: list[Var]) -> Operation | None:
         """Every call of one jitted function has the same equations, which need freezing once."""
         key = (id(equation), *((x.differentiable, Depends.TANGENT in x.depends) for x in inputs))
         if key not in self._frozen:
@@ -226,10 +226,10 @@ def _binding(equation: Any, params: dict[str, Any]) -> Callable[..., list[Any]]:
     return run
 
 
-def _primitive(equation: Any, inputs: list[Value], freezing: Freezing) -> Operation:
+def _primitive(equation: Any, inputs: list[Var], freezing: Freezing) -> Operation:
     """Any primitive but a call. The branches and bodies of control flow are frozen in turn."""
     name, params = equation.primitive.name, dict(equation.params)
-    bodies: list[Function] = []
+    bodies: list[FrozenFunction] = []
     if any(Depends.TANGENT in value.depends for value in inputs):
         freezing = dataclasses.replace(freezing, guarded=False)
     differentiable = any(value.differentiable for value in inputs)
@@ -237,7 +237,7 @@ def _primitive(equation: Any, inputs: list[Value], freezing: Freezing) -> Operat
     def frozen(closed: Any) -> Any:
         avals = [variable.aval for variable in closed.jaxpr.invars]
         arguments = [like(aval, Depends.PARAMS, differentiable) for aval in avals]
-        bodies.append(body := Function(core.jaxpr_as_fun(closed), arguments, freezing))
+        bodies.append(body := FrozenFunction(core.jaxpr_as_fun(closed), arguments, freezing))
         # Constants stay inside the jit, as control flow expects of its bodies.
         return jax.make_jaxpr(jax.jit(_runner(body, freezing)))(*avals)
 
@@ -281,7 +281,7 @@ def _describe(param: Any, opaque: list[Any]) -> Iterator[str]:
     elif hasattr(param, "eqns"):
         closed = param if hasattr(param, "consts") else core.ClosedJaxpr(param, ())
         inputs = [like(variable.aval, Depends.PARAMS) for variable in closed.jaxpr.invars]
-        inner = Function(core.jaxpr_as_fun(closed), inputs)
+        inner = FrozenFunction(core.jaxpr_as_fun(closed), inputs)
         opaque.extend(inner.opaque)
         yield inner.fingerprint
     else:
@@ -290,19 +290,19 @@ def _describe(param: Any, opaque: list[Any]) -> Iterator[str]:
         yield re.sub(r"0x[0-9a-f]+", "", repr(param))  # Addresses differ between processes.
 
 
-def _runner(function: Function, freezing: Freezing) -> Callable[..., Any]:
+def _runner(function: FrozenFunction, freezing: Freezing) -> Callable[..., Any]:
     is_guarded = freezing.guarded and len(function.ops) <= _LONGEST_GUARDED
     return lambda *arrays: function(*arrays, run=run_guarded if is_guarded else Op.__call__)
 
 
-def _custom(equation: Any, inputs: list[Value], freezing: Freezing) -> Operation:
+def _custom(equation: Any, inputs: list[Var], freezing: Freezing) -> Operation:
     """A function with a derivative rule of its own, which is traced now."""
     name, original = equation.primitive.name, _binding(equation, dict(equation.params))
     inputs = [
         like(x, x.depends & Depends.TANGENT | Depends.PARAMS, x.differentiable) for x in inputs
     ]
     fixed = [like(value, value.depends) for value in inputs]
-    primal = Function(core.jaxpr_as_fun(equation.params["call_jaxpr"]), fixed, freezing)
+    primal = FrozenFunction(core.jaxpr_as_fun(equation.params["call_jaxpr"]), fixed, freezing)
     results, varied = _results(equation.outvars), [value.differentiable for value in inputs]
     text, opaque, run = f"{name} {varied} {primal.fingerprint}", primal.opaque, original
     if freezing.orders:
@@ -316,7 +316,7 @@ def _custom(equation: Any, inputs: list[Value], freezing: Freezing) -> Operation
     return Operation(name, {}, results, run, text, opaque, primal.elements, _is_entrywise(primal))
 
 
-def _is_entrywise(function: Function) -> bool:
+def _is_entrywise(function: FrozenFunction) -> bool:
     """Nothing in it has an axis to act along, but to spread a scalar over the inputs' one shape."""
     shapes = {value.shape for value in (*function.inputs, *function.outputs)}
     return (len(shapes), len(function.outputs)) == (1, 1) and all(
@@ -330,7 +330,7 @@ def _acts_on_no_axis(op: Op) -> bool:
     return settings <= {"y", "new_dtype", "weak_type"} and not op.operation.opaque
 
 
-def _of_varied(original: Callable[..., Any], inputs: list[Value], arrays: Sequence[Any]) -> Any:
+def _of_varied(original: Callable[..., Any], inputs: list[Var], arrays: Sequence[Any]) -> Any:
     """``original`` as a function of its differentiable arguments alone, and those arguments."""
 
     def partial(*varied: Any) -> list[Any]:
@@ -349,15 +349,15 @@ def _no_tangent(value: Any) -> np.ndarray:
 
 
 def _with_jvp(
-    original: Callable[..., Any], inputs: list[Value], primal: Function, freezing: Freezing
-) -> tuple[Function, Callable[..., Any]]:
+    original: Callable[..., Any], inputs: list[Var], primal: FrozenFunction, freezing: Freezing
+) -> tuple[FrozenFunction, Callable[..., Any]]:
     def traced(*arrays: Any) -> Any:
         partial, varied = _of_varied(original, inputs, arrays)
         results, tangents = jax.jvp(partial, varied, list(arrays[len(inputs) :]))
         return results, [t for x, t in zip(results, tangents) if _is_inexact(x)]
 
     tangents = [like(x, Depends.TANGENT, True) for x in inputs if x.differentiable]
-    rule = Function(traced, [*inputs, *tangents], freezing)
+    rule = FrozenFunction(traced, [*inputs, *tangents], freezing)
     function = jax.custom_jvp(_runner(primal, freezing))
 
     @function.defjvp
@@ -370,8 +370,8 @@ def _with_jvp(
 
 
 def _with_vjp(
-    original: Callable[..., Any], inputs: list[Value], primal: Function, freezing: Freezing
-) -> tuple[Function, Callable[..., Any]]:
+    original: Callable[..., Any], inputs: list[Var], primal: FrozenFunction, freezing: Freezing
+) -> tuple[FrozenFunction, Callable[..., Any]]:
     def traced(*arrays: Any) -> Any:
         partial, varied = _of_varied(original, inputs, arrays)
         results, pull_back = jax.vjp(partial, *varied)
@@ -379,7 +379,7 @@ def _with_vjp(
         return pull_back([given.pop(0) if _is_inexact(x) else _no_tangent(x) for x in results])
 
     cotangents = [like(x, Depends.TANGENT, True) for x in primal.outputs if _is_inexact(x)]
-    rule = Function(traced, [*inputs, *cotangents], freezing)
+    rule = FrozenFunction(traced, [*inputs, *cotangents], freezing)
     value = _runner(primal, freezing)
     function = jax.custom_vjp(value)
 
@@ -392,16 +392,16 @@ def _with_vjp(
     return rule, function
 
 
-def _search(equation: Any, inputs: list[Value], _: Freezing) -> Operation | None:
+def _search(equation: Any, inputs: list[Var], _: Freezing) -> Operation | None:
     """The call as one operation, if it computes what ``jnp.searchsorted`` does for one key."""
     if len(inputs) != 2 or len(inputs[0].shape) != 1 or not inputs[0].size or inputs[1].size != 1:
         return None
     freezing, fixed = Freezing(find_searches=False), [like(x, Depends.PARAMS) for x in inputs]
-    found = Function(core.jaxpr_as_fun(equation.params["jaxpr"]), fixed, freezing)
+    found = FrozenFunction(core.jaxpr_as_fun(equation.params["jaxpr"]), fixed, freezing)
     results = _results(equation.outvars)
     for side in ("left", "right"):
         search = functools.partial(_searched, side)
-        if found.fingerprint == Function(search, fixed, freezing).fingerprint:
+        if found.fingerprint == FrozenFunction(search, fixed, freezing).fingerprint:
             return Operation(SEARCH, {"side": side}, results, search, f"{SEARCH} {side}")
     return None
 

@@ -27,7 +27,7 @@ class Depends(enum.Flag):
 
 
 @dataclasses.dataclass(eq=False)
-class Value:
+class Var:
     """An array: an input, a ``constant``, or a result of ``op``."""
 
     shape: tuple[int, ...]
@@ -69,7 +69,7 @@ class Operation:
     entrywise: bool = False
     """Whether it is a function with a rule of its own that treats each entry of arrays alone."""
     bodies: tuple[Any, ...] = ()
-    """Of control flow: a ``Function`` for each branch, or for the body of the loop."""
+    """Of control flow: a ``FrozenFunction`` for each branch, or for the body of the loop."""
     clips: bool = False
     """Of a lookup: whether the model asked for an index past the end to be clipped."""
 
@@ -79,8 +79,8 @@ class Op:
     """An operation applied to values."""
 
     operation: Operation
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...] = ()
+    inputs: tuple[Var, ...]
+    outputs: tuple[Var, ...] = ()
     serial: int = dataclasses.field(default_factory=_SERIALS.__next__)
     """Inputs are made before the ops that use them, so this order can always be run."""
 
@@ -104,7 +104,7 @@ class Op:
         return self.operation.run(*arrays)
 
 
-def depends_of(values: Iterable[Value]) -> Depends:
+def depends_of(values: Iterable[Var]) -> Depends:
     return functools.reduce(operator.or_, (value.depends for value in values), Depends.NOTHING)
 
 
@@ -119,36 +119,36 @@ class Graph:
 
     def __init__(self) -> None:
         self._ops: dict[Any, Op] = {}
-        self._constants: dict[str, Value] = {}
-        self.in_range: set[tuple[Value, int]] = set()
+        self._constants: dict[str, Var] = {}
+        self.in_range: set[tuple[Var, int]] = set()
         """Positions that are known to be within a table of that size."""
 
-    def apply(self, operation: Operation, inputs: Sequence[Value]) -> list[Value]:
+    def apply(self, operation: Operation, inputs: Sequence[Var]) -> list[Var]:
         key = (operation.text, tuple(map(id, operation.opaque)), tuple(inputs))
         if key not in self._ops:
             op = self._ops[key] = Op(operation, tuple(inputs))
             flows = op.name != "stop_gradient" and any(value.differentiable for value in inputs)
             op.outputs = tuple(
-                Value(shape, dtype, op.depends, flows and jnp.issubdtype(dtype, jnp.inexact), op)
+                Var(shape, dtype, op.depends, flows and jnp.issubdtype(dtype, jnp.inexact), op)
                 for shape, dtype in operation.results
             )
         return list(self._ops[key].outputs)
 
-    def constant(self, array: Any, dtype: Any) -> Value:
+    def constant(self, array: Any, dtype: Any) -> Var:
         """A copy, so that a later change to the user's array changes nothing here."""
         if isinstance(dtype, np.dtype):  # A random key is not, and cannot change.
             with np.errstate(over="ignore"):
                 array = np.asarray(array).astype(dtype)
             array.flags.writeable = False
-        value = Value(array.shape, dtype, Depends.NOTHING, constant=array)
+        value = Var(array.shape, dtype, Depends.NOTHING, constant=array)
         return self._constants.setdefault(content_hash(array), value)
 
     def rebuild(
         self,
-        outputs: Sequence[Value],
-        replace: Callable[[Op, list[Value]], Value | list[Value] | None],
-        given: Mapping[Value, Value] | None = None,
-    ) -> list[Value]:
+        outputs: Sequence[Var],
+        replace: Callable[[Op, list[Var]], Var | list[Var] | None],
+        given: Mapping[Var, Var] | None = None,
+    ) -> list[Var]:
         """``outputs`` made anew, with the ``given`` values swapped for others.
 
         ``replace`` sees each op with its new inputs, and may return what stands for its results.
@@ -161,7 +161,7 @@ class Graph:
         return [new.get(value, value) for value in outputs]
 
 
-def schedule(outputs: Iterable[Value], known: Container[Value] = ()) -> list[Op]:
+def schedule(outputs: Iterable[Var], known: Container[Var] = ()) -> list[Op]:
     """The ops that give ``outputs`` from ``known`` values, in an order that runs."""
     needed: set[Op] = set()
     pending = list(outputs)
@@ -174,14 +174,14 @@ def schedule(outputs: Iterable[Value], known: Container[Value] = ()) -> list[Op]
 
 
 def evaluate(
-    outputs: Sequence[Value],
-    known: Mapping[Value, Any],
+    outputs: Sequence[Var],
+    known: Mapping[Var, Any],
     run: Callable[..., list[Any]] = Op.__call__,
 ) -> list[Any]:
     """Compute ``outputs`` in JAX, from arrays for the ``known`` values."""
     arrays = dict(known)
 
-    def read(value: Value) -> Any:
+    def read(value: Var) -> Any:
         return arrays[value] if value.constant is None else value.constant
 
     for op in schedule(outputs, known):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .graph import Depends, Graph, Op, Operation, Value
+from .graph import Depends, Graph, Op, Operation, Var
 
 PRODUCTS = ("mul", "square", "integer_pow")
 ROUNDED = "rounded"
@@ -42,11 +42,11 @@ def run_guarded(op: Op, *arrays: Any) -> list[Any]:
     return op(*arrays)
 
 
-def without_guards(outputs: Sequence[Value]) -> list[Value]:
+def without_guards(outputs: Sequence[Var]) -> list[Var]:
     """The same results for the compiled loop, which has cheaper ways to keep a rounding."""
     graph = Graph()
 
-    def tested(value: Value) -> tuple[Value, ...]:
+    def tested(value: Var) -> tuple[Var, ...]:
         """``x, no, yes`` if the value is ``yes if x == x else no``."""
         if value.op is None or value.op.name != "select_n" or len(value.op.inputs) != 3:
             return ()
@@ -55,7 +55,7 @@ def without_guards(outputs: Sequence[Value]) -> list[Value]:
         is_test = test is not None and test.name == "eq" and test.inputs[0] is test.inputs[1]
         return (test.inputs[0], *cases) if test and is_test else ()
 
-    def replace(op: Op, inputs: list[Value]) -> Value | None:
+    def replace(op: Op, inputs: list[Var]) -> Var | None:
         if op.name == "div" and (found := tested(inputs[1])) and found[:2] == (inputs[0],) * 2:
             return graph.apply(op.operation, [inputs[0], found[2]])[0]
         if op.outputs and (found := tested(op.outputs[0])) and found[0] is found[2]:
@@ -68,5 +68,5 @@ def without_guards(outputs: Sequence[Value]) -> list[Value]:
     return graph.rebuild(outputs, replace)
 
 
-def _is_broadcast(value: Value) -> bool:
+def _is_broadcast(value: Var) -> bool:
     return value.op is not None and value.op.name == "broadcast_in_dim"

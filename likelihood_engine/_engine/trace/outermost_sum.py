@@ -10,17 +10,17 @@ from collections.abc import Mapping, Sequence
 from jax import lax
 
 from . import forms
-from .graph import Depends, Graph, Value, schedule
+from .graph import Depends, Graph, Var, schedule
 from .splicing import splice
 
-Term = tuple[bool, Value]
+Term = tuple[bool, Var]
 """Whether it is subtracted, and its value."""
 
 _MOST_JOINED = 32
 """Their product then fits a float32, since each factor is brought between 1 and 2."""
 
 
-def regrouped(graph: Graph, output: Value, logarithms: Mapping[Value, Sequence[Value]]) -> Value:
+def regrouped(graph: Graph, output: Var, logarithms: Mapping[Var, Sequence[Var]]) -> Var:
     """Add up the terms on parameters alone, and those on data alone, which then leave the loop.
 
     ``logarithms`` has the operand of each ``log``, and the two of each ``logaddexp``, that may be

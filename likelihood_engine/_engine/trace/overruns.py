@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .function import Function
-from .graph import Op, Value, evaluate
+from .function import FrozenFunction
+from .graph import Op, Var, evaluate
 
 Sources = frozenset[int]
 """The positions of the arguments that a value is computed from."""
@@ -24,7 +24,7 @@ Sources = frozenset[int]
 class Lookup:
     """One index of one lookup. Its methods take the function's arguments."""
 
-    function: Function
+    function: FrozenFunction
     op: Op
     component: int
     """Which of the op's indices it is."""
@@ -83,7 +83,7 @@ class Lookup:
         return op.operation.run(*operands, **overrides)
 
 
-def lookups_in(function: Function) -> list[Lookup]:
+def lookups_in(function: FrozenFunction) -> list[Lookup]:
     """Those for which the model has not said what an index past the end is to give."""
     sources = {x: frozenset([place]) for place, x in enumerate(function.inputs)}
     return [Lookup(function, *found) for found in _search(function.ops, sources)]
@@ -102,7 +102,7 @@ def _is_unguarded(op: Op) -> bool:
     return op.name in ("gather", "dynamic_slice") and not op.operation.clips
 
 
-def _search(ops: Sequence[Op], given: Mapping[Value, Sources]) -> Iterator[tuple[Op, int, Sources]]:
+def _search(ops: Sequence[Op], given: Mapping[Var, Sources]) -> Iterator[tuple[Op, int, Sources]]:
     sources = dict(given)
     for op in ops:
         inputs = [sources.get(value, frozenset()) for value in op.inputs]

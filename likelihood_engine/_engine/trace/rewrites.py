@@ -15,11 +15,11 @@ from .broadcasts import without_repeats
 from .control_flow import opened
 from .entries import one_entry
 from .function import SEARCH
-from .graph import Depends, Graph, Op, Value, schedule
+from .graph import Depends, Graph, Op, Var, schedule
 from .guards import PRODUCTS
 from .outermost_sum import regrouped
 from .rolling import roll
-from .rounding import Need, needs, twins
+from .rounding import Need, duplicates, needs
 from .splicing import Form, frozen, splice
 
 _WORTH_VECTORS = 2**12
@@ -32,8 +32,8 @@ _VECTOR_FORMS: dict[str, Form] = {
 """For large arrays of parameters. On a CPU, XLA's own functions take one number at a time."""
 
 
-def rewrite(graph: Graph, output: Value, on_cpu: bool, cheapen: bool) -> tuple[Value, set[Value]]:
-    """An equivalent of ``output`` that rounds as written wherever that matters, and its ``twins``.
+def rewrite(graph: Graph, output: Var, on_cpu: bool, cheapen: bool) -> tuple[Var, set[Var]]:
+    """An equivalent of ``output`` that rounds as written where that matters, and its duplicates.
 
     With ``cheapen`` it also has less work that depends on both parameters and data.
     """
@@ -43,9 +43,9 @@ def rewrite(graph: Graph, output: Value, on_cpu: bool, cheapen: bool) -> tuple[V
     log_sums = {op for op in ops if _computes(op, jnp.logaddexp)}
     need = needs(output, log_sums)
     summed = {value for op in ops if op.name != "mul" for value in op.inputs}
-    logarithms: dict[Value, list[Value]] = {}
+    logarithms: dict[Var, list[Var]] = {}
 
-    def replace(op: Op, inputs: list[Value]) -> Value | None:
+    def replace(op: Op, inputs: list[Var]) -> Var | None:
         if cheapen and op.name == SEARCH and op.depends == Depends.BOTH:
             return splice(graph, (forms.bisect, op.params["side"] == "right"), *inputs)
         if cheapen and (found := one_entry(graph, op, inputs)):
@@ -73,8 +73,8 @@ def rewrite(graph: Graph, output: Value, on_cpu: bool, cheapen: bool) -> tuple[V
             logarithms[result] = inputs
         return result
 
-    output, *kept = graph.rebuild([output, *twins(output, need)], replace)
-    # A guard puts one more op between a twin and the one before it.
+    output, *kept = graph.rebuild([output, *duplicates(output, need)], replace)
+    # A guard puts one more op between a duplicate and the one before it.
     between = [x for value in kept if value.op for x in value.op.inputs]
     kept += [x for x in between if x.op and x.op.name in PRODUCTS and {*kept} & {*x.op.inputs}]
     if cheapen:

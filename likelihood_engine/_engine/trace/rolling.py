@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .function import Freezing, Function
-from .graph import Depends, Graph, Op, Value, schedule
+from .function import Freezing, FrozenFunction
+from .graph import Depends, Graph, Op, Var, schedule
 
 _LONG_MODEL, _LEAST_REPEATS = 1500, 8
 _PICKING = ("dynamic_slice", "reshape", "slice", "split", "squeeze", "unstack")
@@ -23,7 +23,7 @@ _NOT_ROLLED = ("cond", "dot_general", "dynamic_slice", "gather", "scan", "search
 """Staging must still recognise the uses of tables, and ``vmap`` would change control flow."""
 
 
-def roll(graph: Graph, output: Value, untouched: Collection[Value]) -> Value:
+def roll(graph: Graph, output: Var, untouched: Collection[Var]) -> Var:
     ops = schedule([output])
     if sum(1 + op.operation.inner_elements for op in ops) < _LONG_MODEL:
         return output
@@ -37,7 +37,7 @@ def roll(graph: Graph, output: Value, untouched: Collection[Value]) -> Value:
     return rolling.scalar(output)
 
 
-def _classes(ops: list[Op], output: Value, untouched: set[Op]) -> list[list[Op]]:
+def _classes(ops: list[Op], output: Var, untouched: set[Op]) -> list[list[Op]]:
     """In an order that runs. A class's operands are of earlier classes."""
     # A value without a gradient must not share an array with one that has. Its zero could turn
     # into NaN on its way back.
@@ -46,10 +46,10 @@ def _classes(ops: list[Op], output: Value, untouched: set[Op]) -> list[list[Op]]
         if any(x.differentiable and x in has_gradient for x in op.outputs):
             has_gradient.update(op.inputs)
     classes: dict[Any, list[Op]] = collections.defaultdict(list)
-    kinds: dict[Value, Any] = {}
+    kinds: dict[Var, Any] = {}
     depths: dict[Any, int] = {}
 
-    def kind(value: Value) -> Any:
+    def kind(value: Var) -> Any:
         """All single parameters are alike, and so are all constants."""
         return kinds.get(value, (value.shape, value.dtype, value.depends, value.differentiable))
 
@@ -75,18 +75,20 @@ def _classes(ops: list[Op], output: Value, untouched: set[Op]) -> list[list[Op]]
 
 class _Rolling:
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._scalars = graph, dict[Value, Value]()
-        self._rows: dict[Value, tuple[Value, int]] = {}
+        self._graph, self._scalars = graph, dict[Var, Var]()
+        self._entries: dict[Var, tuple[Var, int]] = {}
         """For a result of a rolled op, the array that holds it and its place there."""
 
-    def _call(self, function: Callable[..., Any], *inputs: Value) -> list[Value]:
-        return Function(function, inputs, Freezing(guarded=False)).applied(self._graph, *inputs)
+    def _call(self, function: Callable[..., Any], *inputs: Var) -> list[Var]:
+        return FrozenFunction(function, inputs, Freezing(guarded=False)).applied(
+            self._graph, *inputs
+        )
 
-    def scalar(self, value: Value) -> Value:
-        if value in self._rows and value not in self._scalars:
-            array = self._rows[value][0]
+    def scalar(self, value: Var) -> Var:
+        if value in self._entries and value not in self._scalars:
+            array = self._entries[value][0]
             parts = self._call(jnp.unstack, array)
-            self._scalars |= {x: parts[i] for x, (own, i) in self._rows.items() if own is array}
+            self._scalars |= {x: parts[i] for x, (own, i) in self._entries.items() if own is array}
         return self._scalars.get(value, value)
 
     def alone(self, op: Op) -> None:
@@ -102,13 +104,16 @@ class _Rolling:
         ]
         mapped = jax.vmap(members[0].operation.run, axes, axis_size=len(members))
         for index, array in enumerate(self._call(mapped, *inputs)):
-            self._rows |= {op.outputs[index]: (array, place) for place, op in enumerate(members)}
+            self._entries |= {op.outputs[index]: (array, place) for place, op in enumerate(members)}
 
-    def _stacked(self, values: Sequence[Value]) -> Value:
+    def _stacked(self, values: Sequence[Var]) -> Var:
         if all(value.constant is not None for value in values):
             return self._graph.constant(np.stack([x.constant for x in values]), values[0].dtype)
-        if values[0] in self._rows:
-            (array, _), places = self._rows[values[0]], [self._rows[value][1] for value in values]
+        if values[0] in self._entries:
+            (array, _), places = (
+                self._entries[values[0]],
+                [self._entries[value][1] for value in values],
+            )
             if places == list(range(array.shape[0])):
                 return array
             if array.depends != Depends.BOTH:

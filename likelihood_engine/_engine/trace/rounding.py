@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .graph import Depends, Op, Value, schedule
+from .graph import Depends, Op, Var, schedule
 
 
 class Need(enum.IntEnum):
@@ -47,7 +47,7 @@ _APPROXIMATED = {
 _ARITHMETIC = {"abs", "add", "div", "integer_pow", "max", "min", "mul", "neg", "select_n", "sub"}
 
 
-def needs(output: Value, log_sums: set[Op]) -> dict[Value, Need]:
+def needs(output: Var, log_sums: set[Op]) -> dict[Var, Need]:
     """The need of every value on the way to a log weight.
 
     ``log_sums`` are the ops that are known to be ``logaddexp``.
@@ -65,7 +65,7 @@ def needs(output: Value, log_sums: set[Op]) -> dict[Value, Need]:
     return found
 
 
-def _of_inputs(op: Op, need: Need, non_negative: set[Value]) -> list[Need]:
+def _of_inputs(op: Op, need: Need, non_negative: set[Var]) -> list[Need]:
     name, asked = op.name, Need.EXACT
     one_signed = all(value in non_negative for value in op.inputs)
     if name in _COMPARISONS:
@@ -102,7 +102,7 @@ def _has_constant(op: Op, size: float) -> bool:
     return any(x.dtype.kind == "f" and (np.abs(x) == size).all() for x in constants)
 
 
-def _non_negative(ops: Sequence[Op]) -> set[Value]:
+def _non_negative(ops: Sequence[Op]) -> set[Var]:
     """Values that cannot cancel in a sum, whatever the parameters and the data."""
     constants = {x for op in ops for x in op.inputs if x.constant is not None and x.is_real}
     known = {value for value in constants if (value.constant >= 0).all()}
@@ -116,7 +116,7 @@ def _non_negative(ops: Sequence[Op]) -> set[Value]:
     return known
 
 
-def twins(output: Value, need: dict[Value, Need]) -> set[Value]:
+def duplicates(output: Var, need: dict[Var, Need]) -> set[Var]:
     """Scalars that must be computed in the loop, though they could be computed before it.
 
     ``erf(a * high) - erf(a * x)`` must be zero at ``x = high``. XLA would compute the first term
@@ -124,10 +124,10 @@ def twins(output: Value, need: dict[Value, Need]) -> set[Value]:
     sides of a sum or a comparison that must be exact, the loop computes both.
     """
     # For each scalar, the approximated functions on the way to it, on its own side of the loop.
-    uses: dict[Value, frozenset[str]] = {}
-    pulled: set[Value] = set()
+    uses: dict[Var, frozenset[str]] = {}
+    pulled: set[Var] = set()
 
-    def pull(value: Value, shared: frozenset[str]) -> None:
+    def pull(value: Var, shared: frozenset[str]) -> None:
         if value.op is not None and value not in pulled and uses.get(value, frozenset()) & shared:
             pulled.add(value)
             for operand in value.op.inputs:

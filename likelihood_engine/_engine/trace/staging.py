@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from ..._data.catalogue import LOG_REF_PRIOR, OFFSET, Kind, Name
 from ..._data.params import Flat
-from .function import Freezing, Function, like
-from .graph import Depends, Graph, Op, Value, evaluate, schedule
+from .function import Freezing, FrozenFunction, like
+from .graph import Depends, Graph, Op, Var, evaluate, schedule
 from .rewrites import rewrite
 from .table_uses import entrywise_ops_behind, find_use, run_sparing_unused_entries
 from .tracing import TracedModel
@@ -56,14 +56,14 @@ class StagedModel:
         self.traced, self.kind, self._identity = traced, kind, (traced, kind, on_cpu, cheapen)
         self._params, raw = traced.function.inputs[:2], traced.function.inputs[2:]
         graph = Graph()
-        self._output, twins = rewrite(graph, traced.function.outputs[0], on_cpu, cheapen)
-        inputs, loop = _split([self._output], twins)
+        self._output, duplicates = rewrite(graph, traced.function.outputs[0], on_cpu, cheapen)
+        inputs, loop = _split([self._output], duplicates)
         reached = _with_a_gradient(self._output, inputs)
         uses = (find_use(graph, op) for op in loop)
         self.table_uses = [use for use in uses if use and use.table in reached]
         self._results = [self._output, *(use.partner for use in self.table_uses)]
 
-        inputs, self._loop = _split(self._results, twins)
+        inputs, self._loop = _split(self._results, duplicates)
         self.stored = [value for value in inputs if value.depends == Depends.DATA]
         self.differentiable = [value for value in inputs if value in reached]
         self.fixed = [x for x in inputs if x.depends != Depends.DATA and x not in reached]
@@ -139,7 +139,7 @@ class StagedModel:
         derived = [value for value in self.stored if value.op is not None]
         return evaluate(derived, dict(zip(self.columns.values(), columns)))
 
-    def _known(self, prepared: Prepared, stored: Sequence[jax.Array]) -> dict[Value, Any]:
+    def _known(self, prepared: Prepared, stored: Sequence[jax.Array]) -> dict[Var, Any]:
         arrays = [*prepared.differentiable, *prepared.fixed, *stored]
         return dict(zip(self.differentiable + self.fixed + self.stored, arrays))
 
@@ -190,18 +190,18 @@ def stage(traced: TracedModel, kind: Kind, on_cpu: bool, cheapen: bool) -> Stage
     return StagedModel(traced, kind, on_cpu, cheapen)
 
 
-def _split(results: Sequence[Value], twins: set[Value]) -> tuple[list[Value], list[Op]]:
+def _split(results: Sequence[Var], duplicates: set[Var]) -> tuple[list[Var], list[Op]]:
     """The loop's inputs and its ops."""
 
-    def is_quickly_folded(constant: Value) -> bool:
+    def is_quickly_folded(constant: Var) -> bool:
         """LLVM makes a literal of it. A long way to a constant is left to XLA, outside the loop."""
         return constant.shape == () and len(schedule([constant])) <= _LONGEST_FOLDED
 
-    def stays_inside(value: Value) -> bool:
+    def stays_inside(value: Var) -> bool:
         return (
             value.depends == Depends.BOTH
             or value.constant is not None
-            or value in twins
+            or value in duplicates
             or (value.depends == Depends.NOTHING and is_quickly_folded(value))
             # The sums of gradients are real, so a complex value cannot take one out of the loop.
             or (value.differentiable and not value.is_real)
@@ -220,7 +220,7 @@ def _split(results: Sequence[Value], twins: set[Value]) -> tuple[list[Value], li
         outside.remove(max(derived, key=lambda value: value.size))
 
 
-def _with_a_gradient(output: Value, inputs: list[Value]) -> set[Value]:
+def _with_a_gradient(output: Var, inputs: list[Var]) -> set[Var]:
     """The loop's inputs that a gradient reaches, as JAX finds them.
 
     One that is only compared, or stopped, has none at all. That is not the same as a gradient of
@@ -238,7 +238,7 @@ def _with_a_gradient(output: Value, inputs: list[Value]) -> set[Value]:
 
     arguments = [like(output, Depends.TANGENT), *(like(x, Depends.PARAMS) for x in inputs)]
     try:
-        gradients = Function(pull_back, arguments, Freezing(find_searches=False)).outputs
+        gradients = FrozenFunction(pull_back, arguments, Freezing(find_searches=False)).outputs
     except Exception:  # The model has a value and no gradient. JAX says why when asked for one.
         return set(candidates)
     return {x for x, gradient in zip(candidates, gradients) if Depends.TANGENT in gradient.depends}

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .function import Freezing, Function
-from .graph import Depends, Graph, Op, Value, schedule
+from .function import Freezing, FrozenFunction
+from .graph import Depends, Graph, Op, Var, schedule
 
 LARGEST_SMALL = 16
 """An array of up to so many numbers is best treated as that many scalars."""
@@ -33,11 +33,11 @@ class TableUse(NamedTuple):
 
     op: Op
     operand: int
-    partner: Value
+    partner: Var
     offsets: tuple[int, ...] = (0,)
 
     @property
-    def table(self) -> Value:
+    def table(self) -> Var:
         return self.op.inputs[self.operand]
 
     @property
@@ -77,7 +77,9 @@ def find_use(graph: Graph, op: Op) -> TableUse | None:
         return position
 
     indices = op.inputs[1:]
-    where = Function(gathered if op.name == "gather" else corner, indices, Freezing(guarded=False))
+    where = FrozenFunction(
+        gathered if op.name == "gather" else corner, indices, Freezing(guarded=False)
+    )
     (positions,) = where.applied(graph, *indices)
     if op.name == "gather":
         return TableUse(op, 0, positions)

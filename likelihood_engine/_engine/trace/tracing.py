@@ -1,7 +1,7 @@
 """The user's model traced for one sample, with its faults put in the user's terms."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,8 @@ from ..._data.catalogue import LOG_REF_PRIOR, Shapes
 from ..._data.params import Flat, Structure
 from ..._data.tables import BARE, MissingName, missing_column
 from ..._messages import choices
-from .function import Function, like
-from .graph import Depends, Value
+from .function import FrozenFunction, like
+from .graph import Depends, Var
 
 Model = Callable[[Any, Any], Any]
 
@@ -29,7 +29,7 @@ _VALUE_DEPENDENT = (
 class TracedModel:
     """The log weight of one sample, or the term of one event, frozen."""
 
-    function: Function
+    function: FrozenFunction
     """Of the real parameters, the integer ones, the log reference prior and each column."""
     columns: tuple[str, ...]
 
@@ -44,7 +44,7 @@ class TracedModel:
         return self.function.hash_with(self.columns)
 
     def arguments(self, table: Mapping[Any, np.ndarray], count: int) -> list[np.ndarray]:
-        """Those after the parameters, for that many rows. A table that is shorter is repeated."""
+        """Those after the parameters, for that many samples. A shorter table is repeated."""
         names = [LOG_REF_PRIOR, *self.columns]
         with np.errstate(over="ignore", invalid="ignore"):
             return [
@@ -66,10 +66,20 @@ def trace_model(
 
     data = [jax.ShapeDtypeStruct((), jnp.result_type(float)), *columns.values()]
     inputs = [*_parameters(structure), *(like(shape, Depends.DATA) for shape in data)]
-    return TracedModel(Function(log_weight, inputs), tuple(columns))
+    return TracedModel(FrozenFunction(log_weight, inputs), tuple(columns))
 
 
-def trace_scalar(who: str, function: Callable[[Any], Any], structure: Structure) -> Function:
+def log_weight_of(model: Model, structure: Structure, columns: Sequence[str]) -> Any:
+    """The user's model itself, as a function of what a ``TracedModel`` takes."""
+
+    def log_weight(reals: Any, integers: Any, log_ref_prior: jax.Array, *values: Any) -> jax.Array:
+        sample, params = dict(zip(columns, values)), structure.unflatten(Flat(reals, integers))
+        return jnp.asarray(model(params, sample.get(BARE, sample)), float) - log_ref_prior
+
+    return log_weight
+
+
+def trace_scalar(who: str, function: Callable[[Any], Any], structure: Structure) -> FrozenFunction:
     """A user's function of the parameters, frozen as one of their flat form's two vectors."""
 
     def traced(*flat: jax.Array) -> jax.Array:
@@ -79,10 +89,10 @@ def trace_scalar(who: str, function: Callable[[Any], Any], structure: Structure)
         except KeyError as error:
             raise _explain_key(who, error, function, params, {BARE: None}) from error
 
-    return Function(traced, _parameters(structure))
+    return FrozenFunction(traced, _parameters(structure))
 
 
-def trace_selection(function: Callable[[Any], Any], structure: Structure) -> Function:
+def trace_selection(function: Callable[[Any], Any], structure: Structure) -> FrozenFunction:
     """As ``trace_scalar``, but it gives ``log xi`` and its variance, which the user may omit."""
     who = "The selection function"
 
@@ -91,7 +101,7 @@ def trace_selection(function: Callable[[Any], Any], structure: Structure) -> Fun
         pair = result if isinstance(result, tuple | list) and len(result) == 2 else (result, 0.0)
         return tuple(_one_number(who, x) for x in pair)
 
-    return Function(both, _parameters(structure))
+    return FrozenFunction(both, _parameters(structure))
 
 
 def trace_event_term(
@@ -115,16 +125,18 @@ def trace_event_term(
 
     log_z = like(jax.ShapeDtypeStruct((), jnp.result_type(float)), Depends.BOTH, True)
     inputs = [*_parameters(structure), log_z, *(like(x, Depends.DATA) for x in data.values())]
-    return TracedModel(Function(term, inputs), tuple(data))
+    return TracedModel(FrozenFunction(term, inputs), tuple(data))
 
 
-def freeze(function: Callable[..., Any], *examples: Any) -> Function:
+def freeze(function: Callable[..., Any], *examples: Any) -> FrozenFunction:
     """Any function of arrays like the examples, frozen with its derivatives."""
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return Function(function, [like(example, Depends.PARAMS, True) for example in examples])
+        return FrozenFunction(
+            function, [like(example, Depends.PARAMS, True) for example in examples]
+        )
 
 
-def _parameters(structure: Structure) -> list[Value]:
+def _parameters(structure: Structure) -> list[Var]:
     return [like(vector, Depends.PARAMS, differentiable=True) for vector in structure.abstract()]
 
 

@@ -8,38 +8,40 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..layout.blocks import Block, BlockPlanner
-from ..layout.placement import PlacedRows
+from ..layout.placement import PlacedStrips
 from ..reduce.segments import sum_by_label
-from ..reduce.stream import RowSums, block_of, scan_blocks, stream
+from ..reduce.stream import StripSums, block_of, scan_blocks, stream
 from ..reduce.sums import EXACT, MOST_ABOVE_SHIFT, Added, Pass, State, Sums
-from ..trace.graph import Value
+from ..trace.graph import Var
 from ..trace.staging import Gradients, Prepared, StagedModel
 from ..trace.table_uses import TableUse
 
 
 @dataclasses.dataclass(frozen=True)
 class PortableKernel:
-    def plan(self, planner: BlockPlanner, chains: int, rows: int) -> Block:
-        return planner.plan(chains, rows)
+    def plan(self, planner: BlockPlanner, chains: int, strips: int) -> Block:
+        return planner.plan(chains, strips)
 
-    def __call__(self, plan: Pass, prepared: Prepared, rows: PlacedRows) -> State:
-        return stream(_weigh_block, plan, prepared, rows)
+    def __call__(self, plan: Pass, prepared: Prepared, strips: PlacedStrips) -> State:
+        return stream(_weigh_block, plan, prepared, strips)
 
     def add_up(
-        self, plan: Pass, prepared: Prepared, rows: PlacedRows, factors: jax.Array | None
+        self, plan: Pass, prepared: Prepared, strips: PlacedStrips, factors: jax.Array | None
     ) -> Added:
-        dtype, everyone = rows.ending.dtype, jnp.ones((1, plan.block_rows), bool)
+        dtype, everyone = strips.ending.dtype, jnp.ones((1, plan.block_strips), bool)
 
         def step(so_far: Added, begin: jax.Array, fresh: jax.Array) -> Added:
-            event, count, *block = block_of([rows.event, rows.ending, *rows.stored], begin, plan)
+            event, count, *block = block_of(
+                [strips.event, strips.ending, *strips.stored], begin, plan
+            )
             log_weight, gradients = _log_weights(plan, prepared, block)
             if factors is None:
                 live = (jnp.arange(plan.width, dtype=dtype)[None] < count[:, None]) & fresh[:, None]
                 terms, weight = jnp.where(live, log_weight, 0), live.astype(dtype)
                 parts = jnp.stack([terms, (terms == -jnp.inf).astype(dtype)])
-                so_far = so_far._replace(totals=so_far.totals + _row_sums(parts).sum(axis=1))
+                so_far = so_far._replace(totals=so_far.totals + _strip_sums(parts).sum(axis=1))
             else:
-                shift, a, b, d = factors[:, event - rows.event[0], None]
+                shift, a, b, d = factors[:, event - strips.event[0], None]
                 weight = jnp.exp(jnp.minimum(log_weight - shift, MOST_ABOVE_SHIFT))
                 live = fresh[:, None] & (weight > 0)
                 a = a + d * _offsets(block) if plan.is_weighted else a
@@ -54,13 +56,13 @@ class PortableKernel:
         blank = Added(
             jnp.zeros(2, dtype), jnp.zeros(plan.moments * plan.model.gradient_size, dtype)
         )
-        return scan_blocks(step, blank, len(rows.ending), plan)
+        return scan_blocks(step, blank, len(strips.ending), plan)
 
 
 def _log_weights(plan: Pass, prepared: Prepared, block: list[jax.Array]) -> tuple[jax.Array, Any]:
-    """``(rows, width)``, and each sample's derivatives if the pass needs them."""
-    shape, model = (plan.block_rows, plan.width), plan.model
-    count = plan.block_rows * plan.width
+    """``(strips, width)``, and each sample's derivatives if the pass needs them."""
+    shape, model = (plan.block_strips, plan.width), plan.model
+    count = plan.block_strips * plan.width
     block = [jnp.moveaxis(x, -1, 1) for x in block]
     samples = [jnp.broadcast_to(x, shape + x.shape[2:]).reshape(count, *x.shape[2:]) for x in block]
     function = model.log_weight_and_gradients if plan.moments else model.log_weight
@@ -76,7 +78,7 @@ def _offsets(block: list[jax.Array]) -> jax.Array:
 
 def _weigh_block(
     plan: Pass, prepared: Prepared, stored: list[jax.Array], start: jax.Array
-) -> RowSums:
+) -> StripSums:
     block = block_of(stored, start, plan)
     log_weight, gradients = _log_weights(plan, prepared, block)
     shift = jnp.maximum(lax.stop_gradient(log_weight).max(axis=1), jnp.finfo(log_weight.dtype).min)
@@ -85,11 +87,13 @@ def _weigh_block(
     def pull_back(factors: jax.Array, in_group: jax.Array) -> jax.Array:
         a, b, c = factors[..., None]
         weights = jnp.stack([a * weight, (b * weight + c) * weight][: plan.moments])
-        live = weights[0] > 0  # A row's weights may all prove negligible in their event.
+        live = weights[0] > 0  # A strip's weights may all prove negligible in their event.
         return _weighted_gradients(plan.model, gradients, weights, live, in_group, plan.scatter)
 
-    cross = _row_sums(weight * _offsets(block)) if plan.is_weighted else None
-    return RowSums(Sums(shift, _row_sums(weight), _row_sums(weight * weight), cross), pull_back)
+    cross = _strip_sums(weight * _offsets(block)) if plan.is_weighted else None
+    return StripSums(
+        Sums(shift, _strip_sums(weight), _strip_sums(weight * weight), cross), pull_back
+    )
 
 
 def _weighted_gradients(
@@ -100,30 +104,30 @@ def _weighted_gradients(
     in_group: jax.Array,
     scatter: bool,
 ) -> jax.Array:
-    """Sum ``weight * d(log weight)`` over the rows of each group.
+    """Sum ``weight * d(log weight)`` over the strips of each group.
 
     Args:
-        weights: ``(moments, rows, width)``.
-        live: ``(rows, width)``. The derivatives of other samples are dropped, NaN or not.
-        in_group: ``(groups, rows)``, true once in each column.
+        weights: ``(moments, strips, width)``.
+        live: ``(strips, width)``. The derivatives of other samples are dropped, NaN or not.
+        in_group: ``(groups, strips)``, true once in each column.
 
     Returns:
         ``(groups, moments, n)``, over the ``n`` numbers of ``Prepared.differentiable`` in order.
     """
-    moments, rows, width = weights.shape
+    moments, strips, width = weights.shape
     groups, dtype = len(in_group), weights.dtype
 
     def masked(gradient: jax.Array) -> jax.Array:
-        return jnp.where(live[..., None], gradient.reshape(rows, width, -1), 0).astype(dtype)
+        return jnp.where(live[..., None], gradient.reshape(strips, width, -1), 0).astype(dtype)
 
-    def by_row(gradient: jax.Array) -> jax.Array:
-        if gradient.size > rows * width:
+    def by_strip(gradient: jax.Array) -> jax.Array:
+        if gradient.size > strips * width:
             return jnp.einsum("mrw,rwn->mrn", weights, masked(gradient), precision=EXACT)
-        return _row_sums(weights * masked(gradient)[None, ..., 0])[..., None]
+        return _strip_sums(weights * masked(gradient)[None, ..., 0])[..., None]
 
     def through_lookup(use: TableUse, gradient: jax.Array, positions: jax.Array) -> jax.Array:
-        size, positions = use.table.size, positions.reshape(rows, width, -1, 1)
-        positions = (positions + jnp.array([[[use.offsets]]], jnp.int32)).reshape(rows, width, -1)
+        size, positions = use.table.size, positions.reshape(strips, width, -1, 1)
+        positions = (positions + jnp.array([[[use.offsets]]], jnp.int32)).reshape(strips, width, -1)
         offsets = size * jnp.argmax(in_group, axis=0).astype(positions.dtype)[:, None, None]
         labels = jnp.where(positions < 0, groups * size, positions + offsets).ravel()
         terms = (weights[..., None] * masked(gradient)[None]).reshape(moments, -1)
@@ -136,7 +140,7 @@ def _weighted_gradients(
 
         def product(source: jax.Array) -> jax.Array:
             pair = (lambda x: use.op(x, source)) if use.operand else (lambda x: use.op(source, x))
-            return jax.vmap(pair)(other)[0].reshape(rows, width, -1).astype(dtype)
+            return jax.vmap(pair)(other)[0].reshape(strips, width, -1).astype(dtype)
 
         shape = use.table.abstract
         grouped = jnp.where(in_group[:, None, :, None], weights[None], 0)
@@ -144,10 +148,10 @@ def _weighted_gradients(
         (sums,) = jax.vmap(jax.vmap(jax.linear_transpose(product, shape)))(terms)
         return sums.reshape(groups, moments, -1).astype(dtype)
 
-    parts: dict[Value, list[jax.Array]] = {value: [] for value in model.differentiable}
+    parts: dict[Var, list[jax.Array]] = {value: [] for value in model.differentiable}
     if model.direct:
-        per_row = jnp.concatenate([by_row(gradient) for gradient in gradients.direct], axis=-1)
-        sums = jnp.where(in_group[:, None, :, None], per_row[None], 0).sum(axis=2)
+        per_strip = jnp.concatenate([by_strip(gradient) for gradient in gradients.direct], axis=-1)
+        sums = jnp.where(in_group[:, None, :, None], per_strip[None], 0).sum(axis=2)
         pieces = lax.split(sums, [value.size for value in model.direct], axis=2)
         for value, piece in zip(model.direct, pieces):
             parts[value].append(piece)
@@ -158,6 +162,6 @@ def _weighted_gradients(
     return jnp.concatenate([jnp.zeros((groups, moments, 0), dtype), *totals], axis=-1)
 
 
-def _row_sums(values: jax.Array) -> jax.Array:
+def _strip_sums(values: jax.Array) -> jax.Array:
     """Sums along the last axis, as a product: on a CPU that is faster than a reduction."""
     return jnp.matmul(values, jnp.ones(values.shape[-1], values.dtype), precision=EXACT)

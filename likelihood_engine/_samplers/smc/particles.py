@@ -47,16 +47,18 @@ def evaluate(density: Density, x: np.ndarray) -> tuple[Particles, int]:
     Such a likelihood counts as zero.
     """
     x, parts, faults = _distributed.from_leader(x), list[Any](), 0
-    for survey in density.surveys(x.astype(density.likelihood.dtype)):
-        log_prior, value = survey.log_prior, survey.log_likelihood
+    for evaluation in density.evaluations(x.astype(density.likelihood.dtype)):
+        log_prior, value = evaluation.log_prior, evaluation.log_likelihood
         possible, is_number = np.isfinite(log_prior), value < np.inf
         faults += int(np.sum(possible & ~is_number))
-        distance = distance_from_usable(density, survey)
+        distance = distance_from_usable(density, evaluation)
         log_likelihood = np.where(possible & is_number, value, -np.inf)
         with np.errstate(all="ignore"):
-            unlimited = sum([*(x.unlimited for x in survey.outlines), *survey.factors.values()])
+            unlimited = sum(
+                [*(x.unlimited for x in evaluation.summaries), *evaluation.factors.values()]
+            )
             unlimited = np.where(possible & np.isfinite(unlimited), unlimited, -np.inf)
-            pairs = zip(density.likelihood.cores, survey.outlines)
+            pairs = zip(density.likelihood.cores, evaluation.summaries)
             ratio = np.fmax.reduce([x.variance / core.formula.cut_off for core, x in pairs])
             log_variance = np.log(np.fmax(ratio, 0))
         log_prior = np.where(possible, log_prior, -np.inf)

@@ -20,7 +20,7 @@ from likelihood_engine._data.params import Structure
 from likelihood_engine._engine import trace_model
 from likelihood_engine._engine.llvm import ir, kernel
 from likelihood_engine._engine.llvm.targets.cpu import Cpu
-from likelihood_engine._engine.reduce.sums import Job
+from likelihood_engine._engine.reduce.one_sweep import OneSweep
 from likelihood_engine._engine.trace.staging import stage
 
 X = np.array([0.3, 0.55, 0.9])
@@ -186,7 +186,7 @@ def obstacle(density):
     shapes = {"": jax.ShapeDtypeStruct((), np.float64)}
     traced = trace_model("The model", lambda a, x: density(a * x), Structure.of(1.0), shapes)
     try:
-        kernel.write_loop(stage(traced, Kind(), True, True), 8, Job(1), Cpu(), np.dtype(float))
+        kernel.write_loop(stage(traced, Kind(), True, True), 8, OneSweep(1), Cpu(), np.dtype(float))
     except ir.Unsupported as error:
         return str(error)
     return None

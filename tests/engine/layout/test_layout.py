@@ -71,11 +71,11 @@ def test_packing_holds_every_sample_once_and_is_balanced(seed):
     counts = np.concatenate([[rest[seed % 3].sum()], rest[seed % 3]])
     shards = [8, 64][seed % 2]
     packing = Packing(counts, shards, best_width([counts], shards, in_warps=False))
-    slots = np.full((packing.shards, packing.rows, packing.width), -2)
+    slots = np.full((packing.shards, packing.strips, packing.width), -2)
     for shard in range(packing.shards):
         for span in packing.spans(shard):
             assert span.samples.min() == 0 and span.samples.max() == span.stop - span.start - 1
-            slots[shard, span.rows] = np.where(span.is_padding, -1, span.start + span.samples)
+            slots[shard, span.strips] = np.where(span.is_padding, -1, span.start + span.samples)
     slots = slots.reshape(packing.shards, -1)
     assert (slots > -2).all()
     np.testing.assert_array_equal(packing.unpack(slots), np.arange(counts.sum()))
@@ -88,20 +88,20 @@ def test_packing_holds_every_sample_once_and_is_balanced(seed):
 @pytest.mark.parametrize("chains", [1, 16, 256, 5000])
 def test_accelerator_blocks_fill_the_budget_and_stay_within_it(chains):
     planner = BlockPlanner(
-        on_cpu=False, budget=2**33, row_bytes=4_000_000, chain_bytes=70_000, width=1000
+        on_cpu=False, budget=2**33, strip_bytes=4_000_000, chain_bytes=70_000, width=1000
     )
-    scratch = planner.scratch(planner.plan(chains, rows=100_000))
+    scratch = planner.scratch(planner.plan(chains, strips=100_000))
     assert 0.45 * planner.budget < scratch <= planner.budget
 
 
 @pytest.mark.parametrize("chains", [1, 16, 256, 5000])
 def test_workers_fill_a_card_and_stay_within_the_budget(chains):
-    rows, state_bytes, at_once = 1_000_000, 13_000, 1584
+    strips, state_bytes, at_once = 1_000_000, 13_000, 1584
 
     def launch(budget):
-        planner = BlockPlanner(False, budget, row_bytes=800_000, chain_bytes=70_000, width=256)
-        block = planner.plan_workers(chains, rows, state_bytes, at_once)
-        warps = block.chains * -(-rows // block.rows)
+        planner = BlockPlanner(False, budget, strip_bytes=800_000, chain_bytes=70_000, width=256)
+        block = planner.plan_workers(chains, strips, state_bytes, at_once)
+        warps = block.chains * -(-strips // block.strips)
         assert warps * state_bytes + block.chains * planner.chain_bytes <= budget
         return warps
 

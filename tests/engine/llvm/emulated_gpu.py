@@ -85,14 +85,14 @@ class Driver:
         return text.replace("@llvm.nvvm.", "@nvvm.").replace("ptx_kernel ", "")
 
     def cuLibraryLoadData(self, library, text, *_):
-        count = len(re.search(r"@row_loop\((.*?)\)", text.decode())[1].split(","))
+        count = len(re.search(r"@strip_loop\((.*?)\)", text.decode())[1].split(","))
         engine = ffi.compile_for_host(text.decode())
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)
-        self.kernels.append((engine, signature(engine.get_function_address("row_loop")), count))
+        self.kernels.append((engine, signature(engine.get_function_address("strip_loop")), count))
         library._obj.value = len(self.kernels)
 
     def cuLibraryGetKernel(self, kernel, library, name):
-        assert name == b"row_loop"
+        assert name == b"strip_loop"
         kernel._obj.value = library.value
 
     def cuDeviceGet(self, answer, ordinal):

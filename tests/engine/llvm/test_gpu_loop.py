@@ -1,4 +1,4 @@
-"""The GPU's loop, its launch and its probe, run on an emulated card."""
+"""The GPU's loop, its launch and its verification, run on an emulated card."""
 
 import itertools
 
@@ -11,7 +11,7 @@ from emulated_gpu import Driver
 from oracle import assert_close, flat_gradient, mesh, ragged, reference, terms
 
 import likelihood_engine as le
-from likelihood_engine._engine import kernels, plan, probe
+from likelihood_engine._engine import kernels, plan, verify
 from likelihood_engine._engine.llvm import ir, kernel
 from likelihood_engine._engine.llvm.targets import cuda, ffi, warp
 
@@ -93,9 +93,9 @@ def test_values_and_gradients_match_numpy(card, x64, devices, backwards):
 )
 def test_a_loop_that_is_wrong_on_the_card_is_not_used(card, monkeypatch, method, broken, what):
     monkeypatch.setattr(warp.Warp, method, broken)
-    monkeypatch.setattr(probe, "_PASSED", set())
+    monkeypatch.setattr(verify, "_PASSED", set())
     tables = ragged([70, 40], seed=1)
-    with pytest.warns(RuntimeWarning, match=f"gives other {what} than the portable kernel"):
+    with pytest.warns(RuntimeWarning, match=f"gives other {what} than plain JAX"):
         built = le.Likelihood(model, le.Events(tables, log_ref_prior=0.0), POINT, mesh=mesh(1))
     assert built.kernel == "portable"
     value, gradient = jax.value_and_grad(built)(POINT)
@@ -125,15 +125,15 @@ def test_a_driver_that_refuses_the_loop(card):
     assert (built.kernel, built(3.0)) == ("portable", 6)
 
 
-def test_every_card_is_probed(card, monkeypatch):
-    """The second card gives wrong results, which only a probe that runs on it can see."""
+def test_every_card_is_verified(card, monkeypatch):
+    """The second card gives wrong results, which only a trial that runs on it can see."""
     launch = kernel.CompiledKernel._launch
 
     def wrong_on_the_second(*arguments):
         return [x * (1.0 + jax.lax.axis_index("chains").astype(float)) for x in launch(*arguments)]
 
     monkeypatch.setattr(kernel.CompiledKernel, "_launch", wrong_on_the_second)
-    with pytest.warns(RuntimeWarning, match="gives other values than the portable kernel"):
+    with pytest.warns(RuntimeWarning, match="gives other values than plain JAX"):
         built = le.Likelihood(
             model, le.Events(ragged([70, 40]), log_ref_prior=0.0), POINT, mesh=mesh(2)
         )

@@ -17,7 +17,7 @@ import likelihood_engine as le
 from benchmarks import workloads
 from likelihood_engine._engine.llvm import kernel
 from likelihood_engine._engine.llvm.targets import cuda, ffi
-from likelihood_engine._engine.reduce.sums import Job
+from likelihood_engine._engine.reduce.one_sweep import OneSweep
 from likelihood_engine._engine.trace.staging import stage
 
 DEFAULT_STACK = 1024
@@ -38,7 +38,7 @@ def assemble(tmp_path):
             [*command, "loop.ptx"], cwd=tmp_path, capture_output=True, text=True, check=True
         ).stderr
         sections = llvm.ObjectFileRef.from_path(str(tmp_path / "elf.o")).sections()
-        (code,) = (x.data() for x in sections if x.name() == b".text.row_loop")
+        (code,) = (x.data() for x in sections if x.name() == b".text.strip_loop")
         sizes = (re.search(x, log)[1] for x in (r"(\d+) bytes stack frame", r"Used (\d+) reg"))
         return code, *map(int, sizes)
 
@@ -50,9 +50,9 @@ def for_a_gpu(built):
     return stage(task.model, task.groups.kind, False, True)
 
 
-def ptx_of(built, job, width=256, capability=90):
+def ptx_of(built, strategy, width=256, capability=90):
     machine = cuda.Cuda(capability, (0,))
-    written = kernel.write_loop(for_a_gpu(built), width, job, machine, built._core.dtype)
+    written = kernel.write_loop(for_a_gpu(built), width, strategy, machine, built._core.dtype)
     return machine.assembly(*written)
 
 
@@ -66,7 +66,7 @@ def with_every_long_function(heights, x):
 def test_the_assembler_fuses_nothing_and_no_sum_is_atomic(assemble, capability, x64, width):
     with jax.enable_x64(x64):
         built = likelihood([[0.5, 1.5]], with_every_long_function, np.ones(70), kernel="portable")
-        ptx = ptx_of(built, Job(2), width, capability)
+        ptx = ptx_of(built, OneSweep(2), width, capability)
     assert "match.any.sync" in ptx
     assert not re.search(r"^\s*(atom|red)\.|\.extern", ptx, re.MULTILINE)
     assert assemble(ptx, "--fmad=true")[0] == assemble(ptx, "--fmad=false")[0]
@@ -76,7 +76,7 @@ def test_the_assembler_fuses_nothing_and_no_sum_is_atomic(assemble, capability, 
 def test_a_product_that_cancels_is_rounded_by_itself(assemble, moments):
     """At a = 10 and x = 0.1 the rounded product is 1. Fused, the difference is negative."""
     built = likelihood([[0.1]], lambda a, x: jnp.log(1 - a * x), 10.0, kernel="portable")
-    ptx = ptx_of(built, Job(moments))
+    ptx = ptx_of(built, OneSweep(moments))
     one = re.findall(r"mov\.[bf]64\s+(%\w+), 0d3FF0{13};", ptx)
     subtracted = re.findall(rf"sub\.rn\.f64\s+%\w+, (?:{'|'.join(one)}), (%\w+);", ptx)
     assert set(subtracted) & set(re.findall(r"mul\.rn\.f64\s+(%\w+),", ptx))
@@ -118,7 +118,9 @@ def test_every_card_has_room_for_the_gwtc4_gradient_under_one_name(assemble, mon
     with jax.numpy_dtype_promotion("standard"):
         model = for_a_gpu(work.likelihood(max_variance=2, taper=True, kernel="portable"))
         loops = [
-            kernel.compile_loop.__wrapped__(model, 1024, Job(2), cuda.Cuda(90, x), np.dtype(float))
+            kernel.compile_loop.__wrapped__(
+                model, 1024, OneSweep(2), cuda.Cuda(90, x), np.dtype(float)
+            )
             for x in [(0, 1), (2,)]
         ]
     ((stack, registers),) = driver.kernels

@@ -26,7 +26,7 @@ DTYPES = pytest.mark.parametrize("dtype", [ir.F32, ir.F64], ids=str)
 
 def compiled(function, *arrays):
     arrays = [np.ascontiguousarray(x) for x in np.broadcast_arrays(*arrays)]
-    out, result = ir.Function(), np.empty_like(arrays[0])
+    out, result = ir.Builder(), np.empty_like(arrays[0])
     *inputs, output = (
         ir.Pointer(out.constant(x.ctypes.data, ir.ADDRESS), ir.Type(x.dtype))
         for x in (*arrays, result)

@@ -25,6 +25,7 @@ from scipy.special import logsumexp, softmax
 import likelihood_engine as le
 from likelihood_engine._engine.layout import mesh as layouts
 from likelihood_engine._engine.llvm.targets import cpu
+from likelihood_engine._engine.reduce.one_sweep import WholeEvents
 from likelihood_engine._engine.reduce.sums import MOST_WAITING
 
 pytestmark = pytest.mark.cpu_only
@@ -90,7 +91,7 @@ def test_a_large_table_that_is_read_between_its_entries(counts, waits):
     point = {"heights": random.normal(size=70_000), "slope": 0.002}
     tables = [np.sort(random.uniform(0, 69_999, n)) for n in counts]
     built = likelihood(tables, model, point)
-    assert built._core.host.plan.loops[0].job.whole_events == waits
+    assert isinstance(built._core._program.engine.reductions[0][1], WholeEvents) == waits
     value, gradient = 0.0, {"heights": np.zeros(70_000), "slope": 0.0}
     for x in tables:
         logs = np.interp(x, np.arange(70_000), point["heights"]) + point["slope"] * x

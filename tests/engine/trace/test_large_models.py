@@ -87,7 +87,7 @@ def test_repeated_components_are_rolled_into_arrays():
         "widths": np.linspace(0.1, 1, 7),
     }
     built = compare((model, params, {"x": ()}), kernel="compiled", mesh=mesh(1))
-    assert built._core.host.plan.loops[0].model.loop_length < 150
+    assert built._core._program.engine.reductions[0][0].model.loop_length < 150
 
 
 def test_long_work_on_constants_alone_does_not_count_as_the_loops(monkeypatch):

@@ -277,7 +277,7 @@ def test_a_power_on_a_meshgrid_is_taken_for_one_row():
     x = np.linspace(0.01, 3, 9)
     built = likelihood([x], model, 1.3)
     assert_close(jax.value_and_grad(built)(1.3), plainly(model, x, 1.3))
-    staged = built._core.host.plan.loops[0].model
+    staged = built._core._program.engine.reductions[0][0].model
     ops = schedule(staged.differentiable)
     assert [op.outputs[0].size for op in ops if op.name == "pow"] == [90]
 
@@ -314,5 +314,5 @@ def test_a_large_tables_shift_is_taken_in_the_loop_and_still_cancels():
     point = {"table": 1e15 + small, "level": 1e15, "other": 0.01}
     built = likelihood([x], model, point)
     assert_close(built(point), np.log(np.mean(np.exp(small[x.astype(int)] + x / 7e4 + 0.01))))
-    ops = schedule(built._core.host.plan.loops[0].model.differentiable)
+    ops = schedule(built._core._program.engine.reductions[0][0].model.differentiable)
     assert not [op for op in ops if op.name == "sub" and op.outputs[0].size > 1]

@@ -7,7 +7,7 @@ from .values import (
     F64,
     I32,
     I64,
-    Function,
+    Builder,
     Pointer,
     Type,
     Unsupported,
@@ -20,24 +20,3 @@ from .values import (
     select,
     vector,
 )
-
-__all__ = [
-    "ADDRESS",
-    "BOOL",
-    "F32",
-    "F64",
-    "I32",
-    "I64",
-    "Function",
-    "Pointer",
-    "Type",
-    "Unsupported",
-    "Value",
-    "alike",
-    "intrinsic",
-    "maximum",
-    "minimum",
-    "seldom",
-    "select",
-    "vector",
-]

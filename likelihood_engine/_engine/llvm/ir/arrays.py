@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from .simd import Tile
-from .values import BOOL, I32, I64, Function, Pointer, Type, Value, vector
+from .values import BOOL, I32, I64, Builder, Pointer, Type, Value, vector
 
 Index = Value | int
 
@@ -31,20 +31,20 @@ class Memory(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
-    """Numbers that all of a row's samples share. They may be held in a wider type."""
+class SharedMemory:
+    """Numbers that all of a strip's samples share. They may be held in a wider type."""
 
     start: Pointer
     dtype: np.dtype
 
     @classmethod
-    def of_words(cls, words: Pointer, dtype: np.dtype) -> "Table":
+    def of_words(cls, words: Pointer, dtype: np.dtype) -> "SharedMemory":
         """Where every number takes one word of the main precision."""
         word = words.type.dtype
         return cls(words.to(word if dtype.kind == "f" else np.dtype(f"i{word.itemsize}")), dtype)
 
     @classmethod
-    def of_constants(cls, out: Function, numbers: np.ndarray) -> "Table":
+    def of_constants(cls, out: Builder, numbers: np.ndarray) -> "SharedMemory":
         held = np.ravel(numbers).astype(held_as(numbers.dtype))
         name = f"constants_{held.dtype}_{hashlib.sha256(held.tobytes()).hexdigest()[:16]}"
         return cls(out.table(name, held), numbers.dtype)
@@ -62,8 +62,8 @@ class Table:
 
 
 @dataclasses.dataclass(frozen=True)
-class Column:
-    """A row of placed samples, where each element has ``width`` values side by side."""
+class SampleMemory:
+    """A strip of placed samples, where each element has ``width`` values side by side."""
 
     tile: Tile
     start: Pointer
@@ -87,7 +87,7 @@ class Column:
 
 
 @dataclasses.dataclass(frozen=True)
-class Kept:
+class StackMemory:
     """Room on the stack, where each element has its values for a whole tile side by side."""
 
     tile: Tile
@@ -95,7 +95,7 @@ class Kept:
     dtype: np.dtype
 
     @classmethod
-    def new(cls, tile: Tile, dtype: np.dtype, count: int = 1) -> "Kept":
+    def new(cls, tile: Tile, dtype: np.dtype, count: int = 1) -> "StackMemory":
         # A condition is kept as wide as the values that it will select.
         held = np.dtype(f"i{tile.dtype.itemsize}") if dtype == BOOL else dtype
         room = tile.out.variable(Type(held, tile.lanes), max(count, 1) * tile.span // tile.lanes)
@@ -120,7 +120,7 @@ class Kept:
         self._in_hand(element).store(self._held(value))
 
     def load_whole(self, element: Index = 0) -> Value:
-        """For all of the tile at once, outside a step. Lanes past the row's end hold anything."""
+        """For all of the tile at once, outside a step. Lanes past the strip's end hold anything."""
         return self._read(self._whole(element).load())
 
     def store_whole(self, element: Index, value: Value) -> None:
@@ -186,4 +186,4 @@ def place_of(places: np.ndarray, counter: Value) -> Value:
     flat = places.ravel()
     if (stride := strides_of(flat)) is not None:
         return counter * stride[0] + int(flat[0])
-    return Table.of_constants(counter.out, flat.astype(I32)).load(counter).astype(I64)
+    return SharedMemory.of_constants(counter.out, flat.astype(I32)).load(counter).astype(I64)

@@ -1,26 +1,26 @@
-"""What a CPU's vector and a GPU's warp must both do, so that one row loop serves the two."""
+"""What a CPU's vector and a GPU's warp must both do, so that one strip loop serves the two."""
 
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
 
-from .values import Function, Pointer, Value
+from .values import Builder, Pointer, Value
 
 
 class Tile(Protocol):
-    """Some consecutive samples of a row, which go through the work a step at a time."""
+    """Some consecutive samples of a strip, which go through the work a step at a time."""
 
-    out: Function
+    out: Builder
     dtype: np.dtype
     lanes: int
     span: int
     """The lanes of all its vectors together."""
     offset: Any
     column: Value
-    """In a step, these two are where the first lane is in the tile and in the row."""
-    in_row: Value | None
-    """Which lanes hold a sample, if some may be past the row's end."""
+    """In a step, these two are where the first lane is in the tile and in the strip."""
+    in_strip: Value | None
+    """Which lanes hold a sample, if some may be past the strip's end."""
 
     def step(self) -> AbstractContextManager[None]:
         """Loop over the tile's vectors."""
@@ -29,7 +29,7 @@ class Tile(Protocol):
 class Simd(Protocol):
     """A SIMD back end: lanes that each weigh one sample at a time, and take the same branches."""
 
-    out: Function
+    out: Builder
     dtype: np.dtype
     lanes: int
     """The lanes of one value. On a GPU that is one, since each thread sees only its own."""
@@ -39,7 +39,7 @@ class Simd(Protocol):
     """The bytes of stack that a worker's arrays may take."""
 
     def tiles(self, width: int) -> AbstractContextManager[Tile]:
-        """Loop along a row."""
+        """Loop along a strip."""
 
     def entries(self, count: int) -> AbstractContextManager[Value]:
         """Loop over a vector in memory, visiting each entry once."""

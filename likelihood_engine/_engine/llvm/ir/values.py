@@ -70,7 +70,7 @@ class Value:
 
     __array_ufunc__ = None  # NumPy's numbers then leave their arithmetic with a value to us.
 
-    def __init__(self, out: "Function", type: Type, name: str, literal: bool = False) -> None:
+    def __init__(self, out: "Builder", type: Type, name: str, literal: bool = False) -> None:
         self.out, self.type, self.name, self.literal = out, type, name, literal
         self.dtype, self.lanes = type
         self.typed = f"{type} {name}"
@@ -98,7 +98,7 @@ class Value:
     ne = _operator("fcmp une", "icmp ne", "icmp ne")
 
     def __bool__(self) -> bool:
-        raise TypeError("A value is known only when the loop runs. Use select or Function.when.")
+        raise TypeError("A value is known only when the loop runs. Use select or Builder.when.")
 
     def __neg__(self) -> "Value":
         return self.out.let(self.type, f"fneg {self.typed}") if self.dtype.kind == "f" else 0 - self
@@ -272,7 +272,7 @@ class Pointer:
         return vector([(self + wide.lane(lane)).load() for lane in range(wide.lanes)])
 
 
-class Function:
+class Builder:
     """The body of a function, to which values append their instructions."""
 
     def __init__(self) -> None:

@@ -1,1 +1,1 @@
-"""The loops along a worker's rows, and the sums that they keep."""
+"""The loops along a worker's strips, and the sums that they keep."""

@@ -1,5 +1,6 @@
 """The loops that finish no event: a plain sum, and a gradient whose factors are already known."""
 
+import abc
 import math
 
 from ...reduce.sums import MOST_ABOVE_SHIFT
@@ -10,14 +11,14 @@ from ..lowering.translate import call
 from ..math.special import weight_of
 from .accumulator import compensated
 from .gradients import Results
-from .row_loop import RowLoop
+from .strip_loop import StripLoop
 
 SCALARS = 3
 """The state begins with ``Added.totals`` and what rounding has added to the first of them."""
 
 
-class AddingLoop(RowLoop):
-    """See ``Kernel.add_up``. The factors come in the place of ``per_event``."""
+class AddingLoop(StripLoop):
+    """See ``Kernel.add_up``."""
 
     def __init__(self, model: StagedModel, width: int, moments: int, simd: Simd) -> None:
         super().__init__(model, width, moments, simd)
@@ -28,23 +29,17 @@ class AddingLoop(RowLoop):
         return state + SCALARS
 
     def advance(self, chain: Value, worker: Value, begin: Value, end: Value) -> None:
-        state, is_plain_sum = self._state(chain, worker), self.model.kind.is_plain_sum
+        state = self._state(chain, worker)
         self._clear_gradients()
         for register in self._totals:
             register.store(0)
-        with self.out.loop(end, start=begin) as row:
-            known = (
-                [self._reals(self.given.ending) + row]
-                if is_plain_sum
-                else self._per_event(chain, row, 4)
-            )
-            numbers = [place.load() for place in known]
+        with self.out.loop(end, start=begin) as strip:
+            numbers = [place.load() for place in self._known(chain, strip)]
             with self.simd.tiles(self.width) as tile:
-                results = self._run_model(tile, chain, row)
+                results = self._run_model(tile, chain, strip)
                 weights = self._blank_weights(tile)
                 with tile.step():
-                    weigh = self._add_terms if is_plain_sum else self._apply_factors
-                    weights.store(0, weigh(tile, results, row, numbers))
+                    weights.store(0, self._weigh(tile, results, strip, numbers))
                 self._add_gradients(tile, results, weights, state)
         self._flush_gradients(state)
         total, failures = (self.simd.total(register.load()) for register in self._totals)
@@ -57,11 +52,25 @@ class AddingLoop(RowLoop):
     def join(self, chain: Value, worker: Value) -> None:
         self._add_entries(self._state(chain, 0), self._state(chain, worker), self.state_size)
 
-    def _add_terms(self, tile: Tile, results: Results, row: Value, count: list[Value]) -> Value:
-        """Returns 1 for a sample and 0 for padding."""
+    @abc.abstractmethod
+    def _known(self, chain: Value, strip: Value) -> list[Pointer]:
+        """The numbers that ``_weigh`` needs for a strip."""
+
+    @abc.abstractmethod
+    def _weigh(self, tile: Tile, results: Results, strip: Value, known: list[Value]) -> Value:
+        """What each sample's gradient is multiplied by."""
+
+
+class RowSumLoop(AddingLoop):
+    """It adds up the terms too, and gives padding no weight."""
+
+    def _known(self, chain: Value, strip: Value) -> list[Pointer]:
+        return [self._reals(self.given.ending) + strip]
+
+    def _weigh(self, tile: Tile, results: Results, strip: Value, known: list[Value]) -> Value:
         lanes = vector([self.out.constant(lane, self.dtype) for lane in range(self.simd.lanes)])
-        is_real = lanes < count[0] - tile.column.astype(self.dtype)
-        is_real = is_real if tile.in_row is None else is_real & tile.in_row
+        is_real = lanes < known[0] - tile.column.astype(self.dtype)
+        is_real = is_real if tile.in_strip is None else is_real & tile.in_strip
         term = select(is_real, self._load_log_weight(tile, results), 0)
         one = self.out.constant(1, self.dtype)
         self._totals[0].add(term)
@@ -69,12 +78,17 @@ class AddingLoop(RowLoop):
             self._totals[1].add(select(term.eq(-math.inf), one, 0))
         return select(is_real, one, 0)
 
-    def _apply_factors(
-        self, tile: Tile, results: Results, row: Value, factors: list[Value]
-    ) -> Value:
-        shift, a, b, d = factors
+
+class FactorLoop(AddingLoop):
+    """The second of two sweeps. The factors come in the place of ``per_event``."""
+
+    def _known(self, chain: Value, strip: Value) -> list[Pointer]:
+        return self._per_event(chain, strip, 4)
+
+    def _weigh(self, tile: Tile, results: Results, strip: Value, known: list[Value]) -> Value:
+        shift, a, b, d = known
         above = self._load_log_weight(tile, results) - shift
         weight = weight_of(select(above > MOST_ABOVE_SHIFT, MOST_ABOVE_SHIFT, above))
         if self.model.kind.is_weighted:
-            a = a + d * self._load_offset(tile, row)
+            a = a + d * self._load_offset(tile, strip)
         return weight * (a + b * weight)

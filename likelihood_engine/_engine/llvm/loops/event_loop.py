@@ -14,13 +14,13 @@ from ..lowering.translate import call
 from ..math.special import exp, weight_of
 from .accumulator import Accumulator, Closing, close, continued
 from .gradients import times
-from .row_loop import RowLoop
+from .strip_loop import StripLoop
 
 _HEADROOM = MOST_ABOVE_SHIFT - 1
 """How far a log weight may exceed the shift before the sums so far are rescaled."""
 
 
-class EventLoop(RowLoop):
+class EventLoop(StripLoop):
     """The lanes' sums join the open event's when the event ends or the loop pauses."""
 
     groups = len(GROUPS)
@@ -45,14 +45,14 @@ class EventLoop(RowLoop):
     def advance(self, chain: Value, worker: Value, begin: Value, end: Value) -> None:
         out, state = self.out, self._state(chain, worker)
         self._clear_registers()
-        with self._taking_up(state), out.loop(end, start=begin) as row:
+        with self._taking_up(state), out.loop(end, start=begin) as strip:
             with self.simd.tiles(self.width) as tile:
-                self._weigh(tile, chain, row, state)
-            count = (self._reals(self.given.ending) + row).load()
-            with out.when((count > 0) | end.eq(row + 1)):
+                self._weigh(tile, chain, strip, state)
+            count = (self._reals(self.given.ending) + strip).load()
+            with out.when((count > 0) | end.eq(strip + 1)):
                 self._flush_registers(state)
                 with out.when(count > 0):
-                    self._close(count, state, chain, row)
+                    self._close(count, state, chain, strip)
 
     def join(self, chain: Value, worker: Value) -> None:
         """A worker's first event goes on from the open one, and its last becomes the open one."""
@@ -61,7 +61,7 @@ class EventLoop(RowLoop):
         with self._taking_up(state):
             with self.out.when(other.first_count > 0):
                 self._continue(other.first, state, theirs, FIRST)
-                self._close(other.first_count, state, chain, self.rows_of(worker)[0])
+                self._close(other.first_count, state, chain, self.strips_of(worker)[0])
                 own.log_z.add(other.log_z)
                 own.variance.add(other.variance)
                 if self.joins_gradients:
@@ -107,9 +107,9 @@ class EventLoop(RowLoop):
             register.store(0)
         self._clear_gradients()
 
-    def _weigh(self, tile: Tile, chain: Value, row: Value, state: Pointer) -> None:
+    def _weigh(self, tile: Tile, chain: Value, strip: Value, state: Pointer) -> None:
         """Add a tile's weights, and their products with the derivatives, to the open event's."""
-        results = self._run_model(tile, chain, row)
+        results = self._run_model(tile, chain, strip)
         (top := self.out.variable(self._vector)).store(-math.inf)
         with tile.step():
             new, old = self._load_log_weight(tile, results), top.load()
@@ -123,7 +123,7 @@ class EventLoop(RowLoop):
             self._weights[0].add(weight)
             self._weights[1].add(weight * weight)
             if self._is_weighted:
-                self._weights[2].add(weight * self._load_offset(tile, row))
+                self._weights[2].add(weight * self._load_offset(tile, strip))
             weights.store(0, weight)
         self._add_gradients(tile, results, weights, state)
 
@@ -161,15 +161,15 @@ class EventLoop(RowLoop):
         self._flush_gradients(state)
         self._clear_registers()
 
-    def _close(self, count: Value, state: Pointer, chain: Value, row: Value) -> None:
-        """Finish the open event, whose last row this is."""
+    def _close(self, count: Value, state: Pointer, chain: Value, strip: Value) -> None:
+        """Finish the open event, whose last strip this is."""
         out, before = self.out, jax.tree.map(Pointer.load, self._accumulator)
         after = call(close, before, count)
         jax.tree.map(Pointer.store, self._accumulator, after.accumulator)
         with out.when(self.given.events.ne(0), rare=True), self.simd.once():
             # Only one worker ends an event. Its first is not whole yet, and is written again.
             column = [*jax.tree.leaves(before.open), count]
-            for place, number in zip(self._per_event(chain, row, len(column)), column):
+            for place, number in zip(self._per_event(chain, strip, len(column)), column):
                 place.store(number)
         if self.moments:
             self._move_gradients(state, after)

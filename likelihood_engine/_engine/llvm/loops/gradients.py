@@ -14,7 +14,7 @@ from ...trace import graph
 from ...trace.staging import Gradients, StagedModel
 from ...trace.table_uses import LARGEST_SMALL, TableUse
 from ..ir import Pointer, Type, Unsupported, Value, select
-from ..ir.arrays import Array, Kept, place_of
+from ..ir.arrays import Array, StackMemory, place_of
 from ..ir.simd import Simd, Tile
 from ..lowering import rolled
 from ..lowering.program import offsets
@@ -23,7 +23,7 @@ from ..lowering.translate import LARGEST_UNROLLED
 
 _SUMS_IN_A_STEP = 8
 
-Results = Mapping[graph.Value, Array]
+Results = Mapping[graph.Var, Array]
 Targets = Callable[[int], Pointer]
 """For each moment, the gradient in the state."""
 Scatter = Callable[[Value, list[tuple[int, int, Value]]], None]
@@ -50,8 +50,8 @@ class GradientSums:
         self._found, self._moments, self._simd = found, moments, simd
         self._uses, self._starts = model.table_uses, offsets(model.differentiable)
         # Where the sum of each distinct derivative goes. Many are the same, and many are zero.
-        self._small = collections.defaultdict[tuple[graph.Value, int], list[int]](list)
-        self._large: list[graph.Value] = []
+        self._small = collections.defaultdict[tuple[graph.Var, int], list[int]](list)
+        self._large: list[graph.Var] = []
         entries = []
         for value, gradient in zip(model.direct, found.direct):
             if value.size > LARGEST_SMALL:
@@ -102,8 +102,8 @@ class GradientSums:
                     with simd.once():
                         (targets(moment) + place_of(self._entries, index)).add(total)
 
-    def add(self, tile: Tile, results: Results, weights: Kept, scatter: Scatter) -> None:
-        """``weights`` is zero past the row's end."""
+    def add(self, tile: Tile, results: Results, weights: StackMemory, scatter: Scatter) -> None:
+        """``weights`` is zero past the strip's end."""
         self._add_small(tile, results, weights)
         first = 0
         for gradient in self._large:
@@ -125,7 +125,7 @@ class GradientSums:
         masked = select(weight.ne(0), gradient.astype(self._simd.dtype), 0)
         return [power * masked for power in (weight, weight * weight)[: self._moments]]
 
-    def _add_small(self, tile: Tile, results: Results, weights: Kept) -> None:
+    def _add_small(self, tile: Tile, results: Results, weights: StackMemory) -> None:
         sums, step = list(zip(self._small, *self._registers)), _SUMS_IN_A_STEP // self._moments
         for first in range(0, len(sums), step):
             with tile.step():
@@ -141,7 +141,7 @@ class GradientSums:
         use: TableUse,
         gradient: Array,
         positions: Array,
-        weights: Kept,
+        weights: StackMemory,
         scatter: Scatter,
     ) -> None:
         if gradient.places.size > LARGEST_UNROLLED:
@@ -163,14 +163,22 @@ class GradientSums:
                 scatter(position, additions)
 
     def _add_product(
-        self, tile: Tile, use: TableUse, gradient: Array, partner: Array, weights: Kept, first: int
+        self,
+        tile: Tile,
+        use: TableUse,
+        gradient: Array,
+        partner: Array,
+        weights: StackMemory,
+        first: int,
     ) -> None:
         """Over a tile, the samples' outer products add up to one matrix product."""
         _, of_result, of_partner = _matrices(use)
 
         def weighted(array: Array, power: int, places: np.ndarray) -> Array:
-            source: Array = array if isinstance(array.memory, Kept) else rolled.copied(tile, array)
-            memory = Kept.new(tile, tile.dtype, array.places.size)
+            source: Array = (
+                array if isinstance(array.memory, StackMemory) else rolled.copied(tile, array)
+            )
+            memory = StackMemory.new(tile, tile.dtype, array.places.size)
             with tile.out.loop(array.places.size) as index:
                 weight = weights.load_whole()
                 value = source.memory.load_whole(place_of(source.places, index))  # type: ignore[attr-defined]

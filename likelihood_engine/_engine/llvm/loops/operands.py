@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..ir import ADDRESS, I64, Function, Type, Value
+from ..ir import ADDRESS, I64, Builder, Type, Value
 
 
 class Operands(NamedTuple):
@@ -10,20 +10,20 @@ class Operands(NamedTuple):
 
     chains: Value
     workers: Value
-    rows: Value
+    strips: Value
     events: Value
     states: Value
     """``(chains, workers, state)``: the first result."""
     per_event: Value
     """``(chains, numbers, events)``: the last argument, and in place the second result."""
     words: Value
-    """``(chains, words)``: the first argument. The arrays of ``PlacedRows`` follow it."""
+    """``(chains, words)``: the first argument. The arrays of ``PlacedStrips`` follow it."""
     event: Value
     ending: Value
     stored: list[Value]
 
     @classmethod
-    def of(cls, out: Function, stored: int) -> "Operands":
+    def of(cls, out: Builder, stored: int) -> "Operands":
         lengths = [Value(out, Type(I64), f"%{name}") for name in cls._fields[:4]]
         names = [*cls._fields[4:-1], *(f"stored{index}" for index in range(stored))]
         addresses = [Value(out, Type(ADDRESS), f"%{name}") for name in names]

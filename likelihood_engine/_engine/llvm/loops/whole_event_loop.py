@@ -10,7 +10,7 @@ import jax
 from ...reduce.sums import MOST_WAITING, Sums
 from ...trace.staging import StagedModel
 from ..ir import I32, I64, Pointer, Type, Value, minimum, select
-from ..ir.arrays import Kept, held_as
+from ..ir.arrays import StackMemory, held_as
 from ..ir.simd import Simd, Tile
 from ..lowering.program import offsets
 from ..lowering.translate import call
@@ -36,23 +36,23 @@ class WholeEventLoop(EventLoop):
         self._places = self.out.variable(Type(I32), MOST_WAITING)
         self._terms = self.out.variable(Type(self.dtype), MOST_WAITING)
 
-    def rows_of(self, worker: Value) -> list[Value]:
+    def strips_of(self, worker: Value) -> list[Value]:
         """Each end of the equal share moves on to the start of an event."""
-        ends, row = [], self.out.variable(Type(I64))
+        ends, strip = [], self.out.variable(Type(I64))
 
         def is_within_an_event() -> Value:
-            is_inner = (row.load() > 0) & (row.load() < self.given.rows)
-            before = select(is_inner, row.load() - 1, 0)
+            is_inner = (strip.load() > 0) & (strip.load() < self.given.strips)
+            before = select(is_inner, strip.load() - 1, 0)
             return is_inner & (self._reals(self.given.ending) + before).load().eq(0)
 
-        for end in super().rows_of(worker):
-            row.store(end)
+        for end in super().strips_of(worker):
+            strip.store(end)
             with self.out.while_(is_within_an_event):
-                row.add(self.out.constant(1, I64))
-            ends.append(row.load())
+                strip.add(self.out.constant(1, I64))
+            ends.append(strip.load())
         return ends
 
-    def _run_model(self, tile: Tile, chain: Value, row: Value) -> Results:
+    def _run_model(self, tile: Tile, chain: Value, strip: Value) -> Results:
         """The loop mostly waits for memory, so it asks early for what later tiles will read."""
         stored = {
             value: Pointer(address, Type(held_as(value.dtype)))
@@ -60,9 +60,12 @@ class WholeEventLoop(EventLoop):
             if value.size == 1 and value not in self.model.by_event
         }
         words = self._reals(self.given.words) + chain * self.program.words
-        starts, last = offsets(self.model.differentiable), self.given.rows * self.width - tile.lanes
+        starts, last = (
+            offsets(self.model.differentiable),
+            self.given.strips * self.width - tile.lanes,
+        )
         with tile.step():
-            sample = row * self.width + tile.column
+            sample = strip * self.width + tile.column
             for column in stored.values():
                 _prefetch(column + sample + 2 * _SAMPLES_AHEAD)
             for use in self.model.table_uses:
@@ -70,13 +73,15 @@ class WholeEventLoop(EventLoop):
                     positions = stored[use.partner] + minimum(sample + _SAMPLES_AHEAD, last)
                     for lane in range(tile.lanes):
                         _prefetch(words + starts[use.table] + (positions + lane).load())
-        return super()._run_model(tile, chain, row)
+        return super()._run_model(tile, chain, strip)
 
     def _clear_gradients(self) -> None:
         super()._clear_gradients()
         self._waiting.store(0)
 
-    def _add_gradients(self, tile: Tile, results: Results, weights: Kept, state: Pointer) -> None:
+    def _add_gradients(
+        self, tile: Tile, results: Results, weights: StackMemory, state: Pointer
+    ) -> None:
         def keep(positions: Value, additions: list[tuple[int, int, Value]]) -> None:
             for _, start, term in additions:
                 count = self._waiting.load()

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from ...trace.graph import Op
-from ..ir import I32, Function, Unsupported, Value, maximum, minimum, select
+from ..ir import I32, Builder, Unsupported, Value, maximum, minimum, select
 from ..ir.arrays import Memory
 
 _MODES = lax.GatherScatterMode
@@ -21,7 +21,7 @@ _MODES = lax.GatherScatterMode
 class _Slices:
     """Slices of those sizes from an array of that shape. ``read`` is ``Memory.at``."""
 
-    out: Function
+    out: Builder
     shape: Sequence[int]
     sizes: Sequence[int]
     read: Any
@@ -72,12 +72,12 @@ def _starts(starts: Sequence[np.ndarray]) -> dict[int, Value]:
     return {axis: start.item() for axis, start in enumerate(starts)}
 
 
-def dynamic_slice(out: Function, op: Op, table: Memory, *starts: np.ndarray) -> np.ndarray:
+def dynamic_slice(out: Builder, op: Op, table: Memory, *starts: np.ndarray) -> np.ndarray:
     slices = _Slices(out, op.inputs[0].shape, op.params["slice_sizes"], table.at)
     return slices.window(_starts(starts))[0]
 
 
-def gather(out: Function, op: Op, table: Memory, indices: np.ndarray) -> np.ndarray:
+def gather(out: Builder, op: Op, table: Memory, indices: np.ndarray) -> np.ndarray:
     mode = op.params["mode"]
     if mode not in (_MODES.FILL_OR_DROP, _MODES.CLIP, _MODES.PROMISE_IN_BOUNDS):
         raise Unsupported(f"a lookup in the mode {mode}")
@@ -86,7 +86,7 @@ def gather(out: Function, op: Op, table: Memory, indices: np.ndarray) -> np.ndar
     return slices.gathered(op.params["dimension_numbers"], indices, op.outputs[0].shape, filler)
 
 
-def updates_of(out: Function, op: Op, *operands: np.ndarray) -> list[tuple[Value, Value]]:
+def updates_of(out: Builder, op: Op, *operands: np.ndarray) -> list[tuple[Value, Value]]:
     """The positions and values that a scatter or a ``dynamic_update_slice`` writes.
 
     They are where the matching gather would read. One that is dropped goes just past the end.

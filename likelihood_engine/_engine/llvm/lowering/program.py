@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from ...trace.function import like
-from ...trace.graph import Depends, Value, schedule
+from ...trace.graph import Depends, Var, schedule
 from ...trace.staging import Prepared, StagedModel
 from .. import ir
-from ..ir.arrays import Array, Column, Memory, Table, held_as
+from ..ir.arrays import Array, Memory, SampleMemory, SharedMemory, held_as
 from ..ir.simd import Simd, Tile
 from .steps import write_steps
 from .translate import flatten
@@ -18,7 +18,7 @@ from .translate import flatten
 _MOST_OPERATIONS = 4000
 
 
-def offsets(values: Sequence[Value]) -> dict[Value, int]:
+def offsets(values: Sequence[Var]) -> dict[Var, int]:
     """Where each array starts, when all are laid end to end."""
     return dict(zip(values, itertools.accumulate([0, *(value.size for value in values)])))
 
@@ -64,21 +64,21 @@ class SampleProgram:
         tile: Tile,
         words: ir.Pointer,
         arrays: list[ir.Value],
-        row: ir.Value,
+        strip: ir.Value,
         width: int,
-    ) -> dict[Value, Array]:
+    ) -> dict[Var, Array]:
         """Where each of ``results`` is, once the tile has gone through the model."""
-        memories: dict[Value, Memory] = {
-            value: Table.of_words(words + start, value.dtype)
+        memories: dict[Var, Memory] = {
+            value: SharedMemory.of_words(words + start, value.dtype)
             for value, start in offsets(self._shared).items()
         }
         for value, address in zip(self._stored, arrays):
             start = ir.Pointer(address, ir.Type(held_as(value.dtype)))
             if value in self._by_event:
-                memories[value] = Table(start + row * value.size, value.dtype)
+                memories[value] = SharedMemory(start + strip * value.size, value.dtype)
             else:
-                memories[value] = Column(
-                    tile, start + row * (width * value.size), value.dtype, width
+                memories[value] = SampleMemory(
+                    tile, start + strip * (width * value.size), value.dtype, width
                 )
         inputs = {value: Array.whole(memory, value.shape) for value, memory in memories.items()}
         return dict(zip(self._results, write_steps(simd, tile, self._results, inputs)))

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from ..ir import Type, Value
-from ..ir.arrays import Array, Column, Kept, place_of, strides_of
+from ..ir.arrays import Array, SampleMemory, StackMemory, place_of, strides_of
 from ..ir.simd import Tile
 
 
 def new_array(
     tile: Tile, dtype: np.dtype, shape: tuple[int, ...], spare: int = 0
-) -> tuple[Kept, Array]:
-    memory = Kept.new(tile, dtype, int(np.prod(shape)) + spare)
+) -> tuple[StackMemory, Array]:
+    memory = StackMemory.new(tile, dtype, int(np.prod(shape)) + spare)
     return memory, Array.whole(memory, shape)
 
 
@@ -32,7 +32,7 @@ def load(array: Array, counter: Value) -> Value:
     return array.memory.load(place_of(array.places, counter))
 
 
-def copy(tile: Tile, source: Array, target: Kept, places: np.ndarray | None = None) -> None:
+def copy(tile: Tile, source: Array, target: StackMemory, places: np.ndarray | None = None) -> None:
     """To those places of the target, or to its first ones."""
     if source.places.size:
         with each_element(tile, source.places.size) as counter:
@@ -51,7 +51,7 @@ class _Strided:
     """An array whose elements a nest of loops can reach, for a whole tile at once."""
 
     def __init__(self, tile: Tile, array: Array) -> None:
-        if isinstance(array.memory, Column) or strides_of(array.places) is None:
+        if isinstance(array.memory, SampleMemory) or strides_of(array.places) is None:
             array = copied(tile, array)
         self._memory: Any = array.memory
         self._first, self._strides = int(array.places.flat[0]), strides_of(array.places) or []
@@ -62,10 +62,10 @@ class _Strided:
         )
 
 
-def reduce(tile: Tile, runs: Array, combine: Callable[[Value, Value], Value]) -> Kept:
+def reduce(tile: Tile, runs: Array, combine: Callable[[Value, Value], Value]) -> StackMemory:
     """Combine each row of a matrix."""
     out, (count, length), source = tile.out, runs.places.shape, _Strided(tile, runs)
-    result = Kept.new(tile, runs.memory.dtype, count)
+    result = StackMemory.new(tile, runs.memory.dtype, count)
     with out.loop(count) as run:
         result.store_whole(run, source.load(run))
         with out.loop(length, start=1) as place:

@@ -16,7 +16,7 @@ import numpy as np
 
 from ...trace.graph import Op
 from ...trace.guards import ROUNDED
-from ..ir import BOOL, Function, Unsupported, Value, alike, intrinsic, maximum, minimum, select
+from ..ir import BOOL, Builder, Unsupported, Value, alike, intrinsic, maximum, minimum, select
 from ..math import angles, bessel, division, gamma, inverse_erf, logarithms, special
 from . import small_arrays
 from .lookups import dynamic_slice, gather
@@ -50,7 +50,7 @@ def _with_params(function: Callable[..., Any], op: Op) -> Callable[..., Any]:
 def elementwise(function: Callable[..., Value], cost: int = 1) -> Rule:
     """A rule from a function of values, which takes the primitive's parameters by name."""
 
-    def write(_: Function, op: Op, *operands: np.ndarray) -> list[Value]:
+    def write(_: Builder, op: Op, *operands: np.ndarray) -> list[Value]:
         apply, shape = _with_params(function, op), op.outputs[0].shape
         return [apply(*each) for each in zip(*(np.broadcast_to(x, shape).flat for x in operands))]
 
@@ -68,7 +68,7 @@ def of_arrays(function: Callable[..., Any], cost: int) -> Rule:
 
 
 def reducing(combine: Callable[[Value, Value], Value]) -> Rule:
-    def write(out: Function, op: Op, x: np.ndarray) -> list[list[Value]]:
+    def write(out: Builder, op: Op, x: np.ndarray) -> list[list[Value]]:
         if x.size:
             return _with_params(reduce, op)(x)
         if combine is not operator.add:
@@ -113,7 +113,7 @@ def counts_of(iota: Op) -> np.ndarray:
     return np.indices(iota.outputs[0].shape, iota.outputs[0].dtype)[iota.params["dimension"]]
 
 
-def _iota(out: Function, op: Op) -> list[list[Value]]:
+def _iota(out: Builder, op: Op) -> list[list[Value]]:
     return [[out.constant(count, op.outputs[0].dtype) for count in counts_of(op).flat]]
 
 

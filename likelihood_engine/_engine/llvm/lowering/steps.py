@@ -15,14 +15,14 @@ from jax.extend import core
 
 from ...trace.control_flow import scan_operands
 from ...trace.function import like
-from ...trace.graph import Depends, Op, Value
+from ...trace.graph import Depends, Op, Var
 from ...trace.table_uses import LARGEST_SMALL
 from .. import ir
-from ..ir.arrays import Array, Kept, Table
+from ..ir.arrays import Array, SharedMemory, StackMemory
 from ..ir.simd import Simd, Tile
 from . import rolled
+from .allocator import StackAllocator
 from .lookups import updates_of
-from .room import Room
 from .rules import RULES, counts_of
 from .small_arrays import as_matrices
 from .translate import LARGEST_UNROLLED, cost, flatten, require_short, translate
@@ -34,12 +34,12 @@ _LARGEST_SMALL_PRODUCT = 64
 
 
 def write_steps(
-    simd: Simd, tile: Tile, outputs: Sequence[Value], inputs: Mapping[Value, Array]
+    simd: Simd, tile: Tile, outputs: Sequence[Var], inputs: Mapping[Var, Array]
 ) -> list[Array]:
     return _Steps(simd, tile, outputs, inputs).write()
 
 
-def _depth_first(outputs: Sequence[Value], known: Mapping[Value, Array]) -> list[Op]:
+def _depth_first(outputs: Sequence[Var], known: Mapping[Var, Array]) -> list[Op]:
     """An order in which each op comes shortly before its first use, so that less is stored."""
     done: dict[Op, None] = {}
     pending = [(value, False) for value in reversed(outputs)]
@@ -56,12 +56,12 @@ def _depth_first(outputs: Sequence[Value], known: Mapping[Value, Array]) -> list
 
 class _Steps:
     def __init__(
-        self, simd: Simd, tile: Tile, outputs: Sequence[Value], inputs: Mapping[Value, Array]
+        self, simd: Simd, tile: Tile, outputs: Sequence[Var], inputs: Mapping[Var, Array]
     ) -> None:
         self._simd, self._tile, self._outputs, self._known = simd, tile, outputs, dict(inputs)
         self._ops, self._users = (
             _depth_first(outputs, inputs),
-            collections.defaultdict[Value, set[Any]](set),
+            collections.defaultdict[Var, set[Any]](set),
         )
         for user, values in [(None, outputs), *((op, op.inputs) for op in self._ops)]:
             for value in values:
@@ -69,8 +69,8 @@ class _Steps:
         # The ops that wait for their step and for their loop. Neither depends on the other.
         self._small: dict[Op, int] = {}
         self._large: dict[Op, None] = {}
-        self._scalars: dict[Value, Any] = {}
-        self._room = Room(tile, self._users)
+        self._scalars: dict[Var, Any] = {}
+        self._allocator = StackAllocator(tile, self._users)
 
     def write(self) -> list[Array]:
         for op in self._ops:
@@ -103,9 +103,9 @@ class _Steps:
         self._known.update(zip(op.outputs, results))
 
     def _constant(self, numbers: np.ndarray) -> Array:
-        return Array.whole(Table.of_constants(self._tile.out, numbers), numbers.shape)
+        return Array.whole(SharedMemory.of_constants(self._tile.out, numbers), numbers.shape)
 
-    def _array(self, value: Value) -> Array:
+    def _array(self, value: Var) -> Array:
         """The value in memory, once whatever it waits for has been written."""
         if value.op in self._large:
             self._end_loop()
@@ -139,9 +139,9 @@ class _Steps:
             self._small[op] = cost(op)
 
     def _is_shared(self, op: Op) -> bool:
-        def is_shared(value: Value) -> bool:
+        def is_shared(value: Var) -> bool:
             if value in self._known:
-                return isinstance(self._known[value].memory, Table)
+                return isinstance(self._known[value].memory, SharedMemory)
             return value in self._scalars or value.constant is not None
 
         return all(map(is_shared, op.inputs))
@@ -151,10 +151,10 @@ class _Steps:
         fits = max(value.size for value in (*op.inputs, *op.outputs)) <= LARGEST_UNROLLED
         return fits and self._is_shared(op) and any(x in self._scalars for x in op.inputs)
 
-    def _needed_outside(self, ops: Mapping[Op, Any]) -> list[Value]:
+    def _needed_outside(self, ops: Mapping[Op, Any]) -> list[Var]:
         return [x for op in ops for x in op.outputs if not self._users[x] <= ops.keys()]
 
-    def _end_step(self, also: Sequence[Value] = ()) -> None:
+    def _end_step(self, also: Sequence[Var] = ()) -> None:
         ops, self._small = self._small, {}
         wanted = list(dict.fromkeys([*self._needed_outside(ops), *also]))
         if not wanted:
@@ -162,11 +162,11 @@ class _Steps:
         with self._tile.step():
             results = translate(self._tile.out, wanted, self._scalars | self._known)
             for value, elements in zip(wanted, results):
-                memory = self._room.take(value)
+                memory = self._allocator.take(value)
                 self._known[value] = Array.whole(memory, value.shape)
                 for place, element in enumerate(elements.flat):
                     memory.store(place, element)
-        self._room.release_after(ops)
+        self._allocator.release_after(ops)
 
     def _add_to_loop(self, op: Op) -> None:
         shapes = {other.outputs[0].shape for other in self._large}
@@ -186,10 +186,10 @@ class _Steps:
         shape, out, elements = (
             next(iter(ops)).outputs[0].shape,
             self._tile.out,
-            dict[Value, ir.Value](),
+            dict[Var, ir.Value](),
         )
 
-        def element(value: Value) -> ir.Value:
+        def element(value: Var) -> ir.Value:
             if value.constant is not None and not value.shape:
                 return out.constant(value.constant, value.dtype)
             if value in self._scalars and not value.shape:
@@ -263,7 +263,7 @@ class _Steps:
         rolled.multiply(self._tile, *factors, memory.store_whole)
         return [array]
 
-    def _own_copy(self, value: Value, spare: int = 0) -> tuple[Kept, Array]:
+    def _own_copy(self, value: Var, spare: int = 0) -> tuple[StackMemory, Array]:
         memory, array = rolled.new_array(self._tile, value.dtype, value.shape, spare)
         rolled.copy(self._tile, self._array(value), memory)
         return memory, array
@@ -280,13 +280,16 @@ class _Steps:
     def _run(self, closed: Any, arrays: list[Array]) -> list[Array]:
         """The body of a loop. What is in a table is shared by all samples, and stays a scalar."""
         inputs = [
-            like(variable.aval, Depends.PARAMS if isinstance(x.memory, Table) else Depends.DATA)
+            like(
+                variable.aval,
+                Depends.PARAMS if isinstance(x.memory, SharedMemory) else Depends.DATA,
+            )
             for variable, x in zip(closed.jaxpr.invars, arrays, strict=True)
         ]
         body = flatten(core.jaxpr_as_fun(closed), inputs)
         return write_steps(self._simd, self._tile, body.outputs, dict(zip(body.inputs, arrays)))
 
-    def _carry_on(self, carried: list[tuple[Kept, Array]], results: list[Array]) -> None:
+    def _carry_on(self, carried: list[tuple[StackMemory, Array]], results: list[Array]) -> None:
         # A result may be another carried value as it was, which must not be overwritten first.
         old = [memory for memory, _ in carried]
         results = [
@@ -326,7 +329,7 @@ class _Steps:
         )
         state, going, goes_on = (
             [array for _, array in carried],
-            Kept.new(tile, ir.BOOL),
+            StackMemory.new(tile, ir.BOOL),
             out.variable(ir.Type(ir.BOOL)),
         )
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from ...trace import graph
-from ...trace.function import Freezing, Function, like
+from ...trace.function import Freezing, FrozenFunction, like
 from ...trace.graph import Depends, Op, schedule
 from ...trace.guards import without_guards
 from ...trace.splicing import splice
@@ -24,28 +24,28 @@ _MOST_INSTRUCTIONS = 60_000
 _BLANKS = ("empty", "empty2")
 """What a branch gives for the intermediate values that only another branch has."""
 
-Known = Mapping[graph.Value, np.ndarray | Array]
+Known = Mapping[graph.Var, np.ndarray | Array]
 
 
 def elements(values: Any, shape: tuple[int, ...] = ()) -> np.ndarray:
     return np.array(values, object).reshape(shape)
 
 
-def flatten(function: Callable[..., Any], inputs: Sequence[graph.Value]) -> Function:
+def flatten(function: Callable[..., Any], inputs: Sequence[graph.Var]) -> FrozenFunction:
     """A function as primitives alone. Its inputs are not differentiable, so no rule is kept."""
-    flat = Function(function, inputs, Freezing(guarded=False, find_searches=False))
+    flat = FrozenFunction(function, inputs, Freezing(guarded=False, find_searches=False))
     flat.outputs = without_guards(_without_branches(flat.outputs))
     return flat
 
 
-def _without_branches(outputs: Sequence[graph.Value]) -> list[graph.Value]:
+def _without_branches(outputs: Sequence[graph.Var]) -> list[graph.Var]:
     """Every branch is computed, and one is selected.
 
     JAX has differentiated by now, so a NaN in a branch that is not taken reaches no gradient.
     """
     made = graph.Graph()
 
-    def replace(op: Op, inputs: list[graph.Value]) -> list[graph.Value] | None:
+    def replace(op: Op, inputs: list[graph.Var]) -> list[graph.Var] | None:
         if op.name in _BLANKS:
             (blank,) = op.outputs
             return flatten(lambda: jnp.zeros(blank.shape, blank.dtype), []).applied(made)
@@ -58,7 +58,7 @@ def _without_branches(outputs: Sequence[graph.Value]) -> list[graph.Value]:
             return None
         which, *operands = inputs
 
-        def branch(index: int) -> list[graph.Value]:
+        def branch(index: int) -> list[graph.Var]:
             own = [_in_case(which, index, x) for x in operands]
             return flatten(core.jaxpr_as_fun(op.params["branches"][index]), own).applied(made, *own)
 
@@ -71,7 +71,7 @@ def _without_branches(outputs: Sequence[graph.Value]) -> list[graph.Value]:
     return made.rebuild(outputs, replace) if has_any else list(outputs)
 
 
-def _in_case(which: graph.Value, index: int, value: graph.Value) -> graph.Value:
+def _in_case(which: graph.Var, index: int, value: graph.Var) -> graph.Var:
     """What a value is where that branch is taken.
 
     A derivative is a second ``cond``, to which the first hands all its intermediate values.
@@ -80,7 +80,7 @@ def _in_case(which: graph.Value, index: int, value: graph.Value) -> graph.Value:
     return op.inputs[1 + index] if op and op.name == "select_n" and op.inputs[0] is which else value
 
 
-def require_short(out: ir.Function) -> None:
+def require_short(out: ir.Builder) -> None:
     if len(out) > _MOST_INSTRUCTIONS:
         raise ir.Unsupported(
             f"over {_MOST_INSTRUCTIONS:,} instructions, which would be slow to compile"
@@ -94,11 +94,11 @@ def cost(op: Op) -> int:
     )
 
 
-def translate(out: ir.Function, outputs: Sequence[graph.Value], inputs: Known) -> list[np.ndarray]:
+def translate(out: ir.Builder, outputs: Sequence[graph.Var], inputs: Known) -> list[np.ndarray]:
     """Write the instructions that compute ``outputs``, and give each one's elements."""
     known = dict(inputs)
 
-    def unrolled(value: graph.Value) -> np.ndarray:
+    def unrolled(value: graph.Var) -> np.ndarray:
         held = known.get(value)
         if isinstance(held, np.ndarray):
             return held
@@ -138,6 +138,6 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @functools.cache
-def _of_scalars(function: Callable[..., Any], tree: Any, dtypes: tuple[Any, ...]) -> Function:
+def _of_scalars(function: Callable[..., Any], tree: Any, dtypes: tuple[Any, ...]) -> FrozenFunction:
     inputs = [like(jax.ShapeDtypeStruct((), dtype), Depends.DATA) for dtype in dtypes]
     return flatten(lambda *scalars: function(*jax.tree.unflatten(tree, scalars)), inputs)

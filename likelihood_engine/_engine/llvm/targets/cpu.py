@@ -1,10 +1,10 @@
-"""The loop on a CPU. A task is one worker's rows for some of the chains."""
+"""The loop on a CPU. A task is one worker's strips for some of the chains."""
 
 import dataclasses
 from collections.abc import Sequence
 
 from ..ir import I64, Type, Value, maximum, minimum
-from ..loops.row_loop import RowLoop
+from ..loops.strip_loop import StripLoop
 from . import ffi, threads
 from .deferred import Deferred
 from .vector import Vector
@@ -24,7 +24,7 @@ class Cpu:
     threads: int = 1
     """The most that one device may use."""
     simd = Vector
-    needs_probe = False
+    needs_verifying = False
 
     @property
     def joins_workers(self) -> bool:
@@ -34,18 +34,18 @@ class Cpu:
     def fallback_reason(self) -> str | None:
         return ffi.fallback_reason()
 
-    def least_rows(self, loop: RowLoop) -> int:
-        """How many rows of one chain make it worth starting another worker."""
+    def least_strips(self, loop: StripLoop) -> int:
+        """How many strips of one chain make it worth starting another worker."""
         cost = _WORTH_A_THREAD + _COST_OF_AN_ENTRY * loop.state_size
         return -(-cost // (loop.width * loop.model.sweep_cost))
 
-    def write(self, loop: RowLoop) -> str:
+    def write(self, loop: StripLoop) -> str:
         out, step = loop.out, max(1, _SHARED_SAMPLES // loop.width) if loop.may_pause else 2**31
         task = [Value(out, Type(I64), name) for name in ("%worker", "%first_chain", "%end_chain")]
         worker, first_chain, end_chain = task
         with out.loop(end_chain, start=first_chain) as chain:
             loop.start(chain, worker)
-        begin, end = loop.rows_of(worker)
+        begin, end = loop.strips_of(worker)
         with (
             out.loop(end, start=begin, step=step) as first,
             out.loop(end_chain, start=first_chain) as chain,
@@ -60,19 +60,19 @@ class Cpu:
             ):
                 loop.join(chain, other)
         signature = ", ".join([*(x.typed for x in task), loop.given.signature])
-        return out.text(f'void @row_loop({signature}) "stackrealign"')
+        return out.text(f'void @strip_loop({signature}) "stackrealign"')
 
-    def register(self, name: str, loop: RowLoop, text: str) -> ffi.Registered:
-        out, helpers, deferred = ffi.handler(), [], Deferred(text, "row_loop")
+    def register(self, name: str, loop: StripLoop, text: str) -> ffi.Registered:
+        out, helpers, deferred = ffi.handler(), [], Deferred(text, "strip_loop")
         function = deferred.address(out)
         operands = [place.load() for place in ffi.places_of(loop.given, out)]
-        chains, workers, rows = operands[:3]
+        chains, workers, strips = operands[:3]
         zero = out.constant(0, I64)
         if self.threads == 1:
             with out.loop(workers) as worker:
                 out.call(None, function, worker, zero, chains, *operands)
         else:
-            worthwhile = chains * rows // self.least_rows(loop)
+            worthwhile = chains * strips // self.least_strips(loop)
             count = maximum(minimum(minimum(worthwhile, chains * workers), self.threads), 1)
             slices = minimum(chains, (_TASKS_FOR_A_THREAD * count - 1) // workers + 1)
             arguments = count, workers * slices, [function, slices, *operands]

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..ir import ADDRESS, I32, Function, Pointer, Type
-from ..loops.row_loop import RowLoop
+from ..ir import ADDRESS, I32, Builder, Pointer, Type
+from ..loops.strip_loop import StripLoop
 from . import ffi
 from .warp import LANES, WARPS_IN_A_BLOCK, Warp, number_in_launch
 
@@ -54,7 +54,7 @@ class Cuda:
     """They stay out of a loop's name, so that all processes of a job compile the same program, and
     a program that was cached for one card serves another."""
     simd = Warp
-    needs_probe = True
+    needs_verifying = True
     """The driver compiles the loop once more, with a compiler that no test of ours has seen."""
     joins_workers = False
 
@@ -65,20 +65,20 @@ class Cuda:
     def fallback_reason(self) -> str | None:
         return ffi.fallback_reason() if _driver() else "no driver for CUDA 12 or later was found"
 
-    def least_rows(self, loop: RowLoop) -> int:
+    def least_strips(self, loop: StripLoop) -> int:
         return 1
 
-    def write(self, loop: RowLoop) -> str:
+    def write(self, loop: StripLoop) -> str:
         out, given = loop.out, loop.given
         warp = number_in_launch(out)
-        # Neighbouring warps take the same rows for different chains, and share them in the cache.
+        # Neighbouring warps take the same strips for different chains, and share them in the cache.
         worker, chain = warp // given.chains, warp % given.chains
         with out.when(worker < given.workers):
             loop.start(chain, worker)
-            loop.advance(chain, worker, *loop.rows_of(worker))
-        return out.text(f"ptx_kernel void @row_loop({given.signature}) convergent")
+            loop.advance(chain, worker, *loop.strips_of(worker))
+        return out.text(f"ptx_kernel void @strip_loop({given.signature}) convergent")
 
-    def assembly(self, loop: RowLoop, text: str) -> str:
+    def assembly(self, loop: StripLoop, text: str) -> str:
         import llvmlite.binding as llvm
 
         llvm.initialize_all_targets()
@@ -95,9 +95,9 @@ class Cuda:
             return ptx
         # LLVM 20 ignores the attribute that asks for this directive.
         limit = f".maxnreg {_MOST_REGISTERS[loop.dtype.itemsize]}"
-        return re.sub(r"\.entry row_loop\([^)]*\)", rf"\g<0>\n{limit}", ptx)
+        return re.sub(r"\.entry strip_loop\([^)]*\)", rf"\g<0>\n{limit}", ptx)
 
-    def register(self, name: str, loop: RowLoop, text: str) -> ffi.Registered:
+    def register(self, name: str, loop: StripLoop, text: str) -> ffi.Registered:
         if name not in _KERNELS:
             kernel, out = _load(self.assembly(loop, text)), ffi.handler(ffi.REPLAYABLE)
             _launch(out, kernel, ffi.places_of(loop.given, out))
@@ -110,7 +110,7 @@ class Cuda:
 def _load(assembly: str) -> int:
     library, kernel = ctypes.c_void_p(), ctypes.c_void_p()
     _call("cuLibraryLoadData", ctypes.byref(library), assembly.encode(), *(None, None, 0) * 2)
-    _call("cuLibraryGetKernel", ctypes.byref(kernel), library, b"row_loop")
+    _call("cuLibraryGetKernel", ctypes.byref(kernel), library, b"strip_loop")
     return kernel.value or 0
 
 
@@ -147,7 +147,7 @@ def _make_ready(kernel: int, ordinal: int) -> int:
     return processors * (threads // (WARPS_IN_A_BLOCK * LANES)) * WARPS_IN_A_BLOCK
 
 
-def _launch(out: Function, kernel: int, places: list[Pointer]) -> None:
+def _launch(out: Builder, kernel: int, places: list[Pointer]) -> None:
     """Start a warp for each chain and worker, on XLA's stream."""
     parameters = out.variable(Type(ADDRESS), len(places))
     for index, place in enumerate(places):

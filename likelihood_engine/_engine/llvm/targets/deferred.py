@@ -9,7 +9,7 @@ import ctypes
 import threading
 from typing import Any
 
-from ..ir import ADDRESS, Function, Type, Value
+from ..ir import ADDRESS, Builder, Type, Value
 from . import ffi
 
 _COMPILER = concurrent.futures.ThreadPoolExecutor(1, "likelihood-engine-llvm")
@@ -39,7 +39,7 @@ class Deferred:
                 self._engine, self._text = ffi.compile_for_host(self._text), ""
                 self._address.value = self._engine.get_function_address(self._name)
 
-    def address(self, out: Function) -> Value:
+    def address(self, out: Builder) -> Value:
         """In a handler, the function's address. The first call may have to wait for it."""
         place = out.constant(ctypes.addressof(self._address), ADDRESS)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..ir import ADDRESS, I32, I64, Function, Pointer, Type, Value
+from ..ir import ADDRESS, I32, I64, Builder, Pointer, Type, Value
 from ..loops.operands import Operands
 
 # The leading fields of each structure, after the size that they all begin with.
@@ -86,33 +86,33 @@ def _field(structure: str, start: Value, name: str) -> Pointer:
     return Pointer(start.out.let(Type(ADDRESS), place), Type(dtype))
 
 
-def _of_frame(out: Function, name: str) -> Pointer:
+def _of_frame(out: Builder, name: str) -> Pointer:
     return _field("CallFrame", Value(out, Type(ADDRESS), "%frame"), name)
 
 
-def _buffer(out: Function, side: str, index: int) -> Value:
+def _buffer(out: Builder, side: str, index: int) -> Value:
     buffers = _field(side.title(), _of_frame(out, side).address, side).load()
     return (Pointer(buffers, Type(ADDRESS)) + index).load()
 
 
-def _data(out: Function, side: str, index: int) -> Pointer:
+def _data(out: Builder, side: str, index: int) -> Pointer:
     """Where XLA keeps the address of one of the "args" or "rets"."""
     return _field("Buffer", _buffer(out, side, index), "data")
 
 
-def _length(out: Function, side: str, index: int, axis: int) -> Pointer:
+def _length(out: Builder, side: str, index: int, axis: int) -> Pointer:
     """Where XLA keeps the length of one of its axes."""
     return Pointer(_field("Buffer", _buffer(out, side, index), "dims").load(), Type(I64)) + axis
 
 
-def places_of(given: Operands, out: Function) -> list[Pointer]:
+def places_of(given: Operands, out: Builder) -> list[Pointer]:
     """Where XLA keeps the value of each of the loop's parameters."""
     axes = [("rets", 0, 0), ("rets", 0, 1), ("args", 1, 0), ("rets", 1, 2)]
     buffers = [("rets", 0), ("rets", 1), *(("args", i) for i in range(3 + len(given.stored)))]
     return [_length(out, *axis) for axis in axes] + [_data(out, *x) for x in buffers]
 
 
-def _ask_xla(out: Function, function: str, **values: Any) -> tuple[Value, Value]:
+def _ask_xla(out: Builder, function: str, **values: Any) -> tuple[Value, Value]:
     """Call one of XLA's functions. Returns its error and its arguments."""
     structure = f"{function}_Args"
     arguments = out.variable(Type(I64), len(_LAYOUTS[structure])).address
@@ -123,7 +123,7 @@ def _ask_xla(out: Function, function: str, **values: Any) -> tuple[Value, Value]
     return out.call(Type(ADDRESS), callee, arguments), arguments
 
 
-def stream(out: Function) -> Value:
+def stream(out: Builder) -> Value:
     """The CUDA stream on which XLA wants the call to run."""
     error, answer = _ask_xla(out, "Stream_Get", ctx=_of_frame(out, "ctx").load())
     with out.when(error.ne(0)):
@@ -131,7 +131,7 @@ def stream(out: Function) -> Value:
     return _field("Stream_Get_Args", answer, "stream").load()
 
 
-def schedule(out: Function, task: Value, data: Value) -> Value:
+def schedule(out: Builder, task: Value, data: Value) -> Value:
     """Ask XLA's pool of threads to call ``task(data)``. Returns whether there is such a pool."""
     context = _of_frame(out, "ctx").load()
     error, _ = _ask_xla(out, "ThreadPool_Schedule", ctx=context, task=task, data=data)
@@ -140,13 +140,13 @@ def schedule(out: Function, task: Value, data: Value) -> Value:
     return error.eq(0)
 
 
-def fail(out: Function, message: Value) -> None:
+def fail(out: Builder, message: Value) -> None:
     out.leave(_ask_xla(out, "Error_Create", message=message, errc=_INTERNAL_ERROR)[0])
 
 
-def handler(traits: int = 0) -> Function:
+def handler(traits: int = 0) -> Builder:
     """The start of the function that XLA calls, which answers its question about the version."""
-    out = Function()
+    out = Builder()
     extension = Pointer(_of_frame(out, "extension_start").load(), Type(ADDRESS))
     # An extension is its size, its kind, the next extension and its content.
     with (
@@ -209,7 +209,7 @@ class Registered(NamedTuple):
     """To be called once it is known that the loop will run."""
 
 
-def register(name: str, platform: str, entry: Function, callees: Iterable[str] = ()) -> None:
+def register(name: str, platform: str, entry: Builder, callees: Iterable[str] = ()) -> None:
     """Compile a ``handler`` and the functions that it calls, and give XLA its address."""
     types = [
         f"%{structure} = type {{{', '.join(kind for kind, _ in fields)}}}"

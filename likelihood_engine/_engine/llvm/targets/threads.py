@@ -8,7 +8,7 @@ on the heap, and the last to leave frees it.
 import ctypes
 from collections.abc import Callable, Sequence
 
-from ..ir import ADDRESS, I64, Function, Pointer, Type, Value
+from ..ir import ADDRESS, I64, Builder, Pointer, Type, Value
 from . import ffi
 
 _TASKS, _TAKEN, _DONE, _MEMBERS, _OPERANDS = range(5)
@@ -19,7 +19,7 @@ Task = Callable[[Value, Sequence[Value]], None]
 """Writes the work of the task with that number, given the operands."""
 
 
-def _libc(out: Function, name: str) -> Value:
+def _libc(out: Builder, name: str) -> Value:
     function = getattr(ctypes.CDLL(None), name)
     return out.constant(ctypes.cast(function, ctypes.c_void_p).value, ADDRESS)
 
@@ -50,7 +50,7 @@ def _leave(team: Pointer) -> None:
         out.call(None, _libc(out, "free"), team.address)
 
 
-def share(out: Function, threads: Value, tasks: Value, operands: list[Value], task: Task) -> str:
+def share(out: Builder, threads: Value, tasks: Value, operands: list[Value], task: Task) -> str:
     """Have a handler run the tasks on up to that many threads. Returns the helpers' function."""
     types, size = [x.type for x in operands], out.constant(8 * (_OPERANDS + len(operands)), I64)
     team = Pointer(out.call(Type(ADDRESS), _libc(out, "malloc"), size), Type(I64))
@@ -69,7 +69,7 @@ def share(out: Function, threads: Value, tasks: Value, operands: list[Value], ta
         out.call(None, _libc(out, "sched_yield"))
     _leave(team)
 
-    helper = Function()
+    helper = Builder()
     team = Pointer(Value(helper, Type(ADDRESS), "%team"), Type(I64))
     _take_tasks(team, types, task)
     _leave(team)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import Function, Pointer, Type, Value, minimum
+from ..ir import Builder, Pointer, Type, Value, minimum
 
 _TILE_BYTES = 256
 _STEP_COST = 70
@@ -26,7 +26,7 @@ def _register_bytes() -> int:
 
 
 class _Tile:
-    in_row: Value | None = None
+    in_strip: Value | None = None
     offset: Any
     column: Value
 
@@ -46,7 +46,7 @@ class Vector:
 
     def __init__(self, width: int, dtype: np.dtype, spare_registers: bool = False) -> None:
         """With ``spare_registers`` a value takes two narrow ones, whose work then overlaps."""
-        self.out, self.dtype = Function(), dtype
+        self.out, self.dtype = Builder(), dtype
         is_paired = spare_registers and _register_bytes() == 32
         self.lanes = math.gcd(width, (1 + is_paired) * _register_bytes() // dtype.itemsize)
         self.span = min(_TILE_BYTES // _register_bytes() * self.lanes, width)

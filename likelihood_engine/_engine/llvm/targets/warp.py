@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import BOOL, I32, I64, Function, Pointer, Type, Value, intrinsic, minimum, select, vector
+from ..ir import BOOL, I32, I64, Builder, Pointer, Type, Value, intrinsic, minimum, select, vector
 
 LANES, WARPS_IN_A_BLOCK = 32, 4
 
 
-def _together(result: np.dtype | None, name: str, out: Function, *operands: Value) -> Value:
+def _together(result: np.dtype | None, name: str, out: Builder, *operands: Value) -> Value:
     """One of the instructions that all of a warp's lanes reach before any goes on."""
     all_lanes = out.constant(-1, I32)
     return out.call(None if result is None else Type(result), name, all_lanes, *operands)
@@ -32,11 +32,11 @@ def _shuffle(mode: str, value: Value, lane: Value | int) -> Value:
     return vector(moved).view(value.dtype)
 
 
-def _register(out: Function, name: str) -> Value:
+def _register(out: Builder, name: str) -> Value:
     return out.call(Type(I32), f"llvm.nvvm.read.ptx.sreg.{name}")
 
 
-def number_in_launch(out: Function) -> Value:
+def number_in_launch(out: Builder) -> Value:
     # The shuffle shows the compiler that all lanes agree, and so will take the same branches.
     in_block = _shuffle("idx", _register(out, "tid.x") // LANES, 0)
     return _register(out, "ctaid.x").astype(I64) * WARPS_IN_A_BLOCK + in_block.astype(I64)
@@ -46,10 +46,10 @@ def number_in_launch(out: Function) -> Value:
 class _Tile:
     """One sample for each lane, so LLVM keeps all but the indexed arrays in registers."""
 
-    out: Function
+    out: Builder
     dtype: np.dtype
     column: Value
-    in_row: Value | None
+    in_strip: Value | None
     lanes: int = 1
     span: int = 1
     offset: Any = 0
@@ -64,7 +64,7 @@ class Warp:
     """Every thread has its own. Beyond this, XLA's matrix products are the better use of a card."""
 
     def __init__(self, width: int, dtype: np.dtype, spare_registers: bool = False) -> None:
-        self.out, self.dtype = Function(), dtype
+        self.out, self.dtype = Builder(), dtype
         self._lane = _register(self.out, "laneid")
 
     @contextlib.contextmanager

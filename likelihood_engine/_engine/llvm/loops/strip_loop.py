@@ -1,4 +1,4 @@
-"""What every loop along a worker's rows has: the model's work, and a state to leave in memory."""
+"""What every loop along a worker's strips has: the model's work, and a state to leave in memory."""
 
 import abc
 import math
@@ -6,20 +6,20 @@ from typing import Any
 
 from ...trace.staging import StagedModel
 from ..ir import I32, I64, Pointer, Type, Value, select
-from ..ir.arrays import Kept
+from ..ir.arrays import StackMemory
 from ..ir.simd import Simd, Tile
 from ..lowering.program import SampleProgram
 from .gradients import GradientSums, Results
 from .operands import Operands
 
 
-class RowLoop(abc.ABC):
-    """Writes the loop. The caller says which chains and rows each worker takes."""
+class StripLoop(abc.ABC):
+    """Writes the loop. The caller says which chains and strips each worker takes."""
 
     state_size: int
     """The numbers that a worker leaves for one chain."""
     may_pause = True
-    """Whether a worker's rows may be taken in several calls of ``advance``."""
+    """Whether a worker's strips may be taken in several calls of ``advance``."""
     joins_gradients = True
     """Whether ``join`` takes in the other worker's gradient too, or leaves that to the caller."""
 
@@ -35,7 +35,7 @@ class RowLoop(abc.ABC):
 
     @abc.abstractmethod
     def advance(self, chain: Value, worker: Value, begin: Value, end: Value) -> None:
-        """Take the rows from ``begin`` to ``end`` into a worker's state."""
+        """Take the strips from ``begin`` to ``end`` into a worker's state."""
 
     @abc.abstractmethod
     def join(self, chain: Value, worker: Value) -> None:
@@ -51,9 +51,9 @@ class RowLoop(abc.ABC):
         with self.simd.entries(self.state_size) as entry:
             (state + entry).store(0)
 
-    def rows_of(self, worker: Value) -> list[Value]:
-        """The first row of a worker's equal share, and that of the next."""
-        return [(worker + next) * self.given.rows // self.given.workers for next in (0, 1)]
+    def strips_of(self, worker: Value) -> list[Value]:
+        """The first strip of a worker's equal share, and that of the next."""
+        return [(worker + next) * self.given.strips // self.given.workers for next in (0, 1)]
 
     def _add_entries(self, target: Pointer, source: Pointer, count: int) -> None:
         with self.simd.entries(count) as entry:
@@ -69,33 +69,35 @@ class RowLoop(abc.ABC):
         index = chain * self.given.workers + worker
         return self._reals(self.given.states) + index * self.state_size
 
-    def _per_event(self, chain: Value, row: Value, length: int) -> list[Pointer]:
-        """The column of ``per_event`` that belongs to a row's event, which has that length."""
+    def _per_event(self, chain: Value, strip: Value, length: int) -> list[Pointer]:
+        """The column of ``per_event`` that belongs to a strip's event, which has that length."""
         labels = Pointer(self.given.event, Type(I32))
-        event = ((labels + row).load() - labels.load()).astype(I64)
+        event = ((labels + strip).load() - labels.load()).astype(I64)
         starts = [(chain * length + index) * self.given.events for index in range(length)]
         return [self._reals(self.given.per_event) + (start + event) for start in starts]
 
-    def _run_model(self, tile: Tile, chain: Value, row: Value) -> Results:
+    def _run_model(self, tile: Tile, chain: Value, strip: Value) -> Results:
         words = self._reals(self.given.words) + chain * self.program.words
-        return self.program.write(self.simd, tile, words, self.given.stored, row, self.width)
+        return self.program.write(self.simd, tile, words, self.given.stored, strip, self.width)
 
     def _load_log_weight(self, tile: Tile, results: Results) -> Value:
         value = results[self._log_weight].element().spread(tile.lanes)
-        return value if tile.in_row is None else select(tile.in_row, value, -math.inf)
+        return value if tile.in_strip is None else select(tile.in_strip, value, -math.inf)
 
-    def _load_offset(self, tile: Tile, row: Value) -> Value:
+    def _load_offset(self, tile: Tile, strip: Value) -> Value:
         """That of weighted samples, and zero where they have no weight."""
-        place = Pointer(self.given.stored[-1], self._vector) + (row * self.width + tile.column)
+        place = Pointer(self.given.stored[-1], self._vector) + (strip * self.width + tile.column)
         return select(place.load() < math.inf, place.load(), 0)
 
-    def _blank_weights(self, tile: Tile) -> Kept:
-        weights = Kept.new(tile, self.dtype)
+    def _blank_weights(self, tile: Tile) -> StackMemory:
+        weights = StackMemory.new(tile, self.dtype)
         if self.width % tile.span and not all(use.is_lookup for use in self.model.table_uses):
             weights.store_whole(0, self.out.constant(0, self.dtype))  # A product reads all of it.
         return weights
 
-    def _add_gradients(self, tile: Tile, results: Results, weights: Kept, state: Pointer) -> None:
+    def _add_gradients(
+        self, tile: Tile, results: Results, weights: StackMemory, state: Pointer
+    ) -> None:
         def scatter(positions: Value, additions: list[tuple[int, int, Value]]) -> None:
             tables = [
                 self._running_gradient(state, moment) + start for moment, start, _ in additions

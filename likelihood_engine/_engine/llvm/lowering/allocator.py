@@ -4,25 +4,27 @@ import collections
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ...trace.graph import Op, Value
-from ..ir.arrays import Kept
+from ...trace.graph import Op, Var
+from ..ir.arrays import StackMemory
 from ..ir.simd import Tile
 
 
-class Room:
+class StackAllocator:
     """A value's room is free once all its users have been written as parts of steps.
 
     Any other user, such as a loop or a reshape, may refer to it for longer, and so keeps it.
     """
 
-    def __init__(self, tile: Tile, users: Mapping[Value, set[Any]]) -> None:
+    def __init__(self, tile: Tile, users: Mapping[Var, set[Any]]) -> None:
         self._tile, self._users, self._written = tile, users, set[Op]()
-        self._held: dict[Value, Kept] = {}
-        self._free = collections.defaultdict[Any, list[Kept]](list)
+        self._held: dict[Var, StackMemory] = {}
+        self._free = collections.defaultdict[Any, list[StackMemory]](list)
 
-    def take(self, value: Value) -> Kept:
+    def take(self, value: Var) -> StackMemory:
         free = self._free[value.dtype, value.size]
-        self._held[value] = free.pop() if free else Kept.new(self._tile, value.dtype, value.size)
+        self._held[value] = (
+            free.pop() if free else StackMemory.new(self._tile, value.dtype, value.size)
+        )
         return self._held[value]
 
     def release_after(self, step: Collection[Op]) -> None:
