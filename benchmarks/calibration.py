@@ -14,7 +14,8 @@ from scipy import stats
 from tqdm import trange
 
 import likelihood_engine as le
-from likelihood_engine._cli.simulate import POPULATIONS, simulate
+from likelihood_engine._cli.functions import MODELS
+from likelihood_engine._mocks.scalar import POPULATIONS, simulate
 
 POPULATION = POPULATIONS["masses"]
 TREATMENTS = ("with selection", "selection left out")
@@ -28,7 +29,7 @@ def ranks(seed: int, injections: le.Injections, sampler: str) -> list[list[float
     found = []
     for selection in (injections, None):
         posterior = le.Posterior(
-            le.Likelihood(POPULATION.model, events, truth, selection=selection), prior
+            le.Likelihood(MODELS["masses"], events, truth, selection=selection), prior
         )
         result = le.sample(
             posterior,

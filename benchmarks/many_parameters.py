@@ -10,7 +10,7 @@ from scipy import stats
 
 import likelihood_engine as le
 from likelihood_engine import gw
-from likelihood_engine._samplers.convergence import summarise
+from likelihood_engine._inference.convergence import summarise
 
 
 def main() -> None:

@@ -13,10 +13,12 @@ from ._likelihood import Diagnostics, Likelihood
 
 if TYPE_CHECKING:
     from . import analysis, gw, io
+    from ._inference.evidence import Evidence, evidence
+    from ._inference.mcmc.flowmc import FlowMC
+    from ._inference.mcmc.nuts import NUTS
+    from ._inference.run import sample
+    from ._inference.smc.sampler import SMC
     from ._posterior import Maximum, Posterior, maximise
-    from ._samplers.evidence import Evidence, evidence
-    from ._samplers.run import sample
-    from ._samplers.settings import NUTS, SMC, FlowMC
 
 # A caller's own jit and grad round their arguments before a likelihood sees them, so float64 can
 # only be had for the whole program. JAX's default, float32, cannot hold a Julian date.
@@ -49,15 +51,15 @@ __all__ = [
 
 # Loaded on first use, so that importing the package loads no sampler or plotting library.
 _LAZY_NAMES = {
-    "FlowMC": "._samplers.settings",
-    "NUTS": "._samplers.settings",
-    "SMC": "._samplers.settings",
-    "Evidence": "._samplers.evidence",
+    "FlowMC": "._inference.mcmc.flowmc",
+    "NUTS": "._inference.mcmc.nuts",
+    "SMC": "._inference.smc.sampler",
+    "Evidence": "._inference.evidence",
     "Maximum": "._posterior",
     "Posterior": "._posterior",
-    "evidence": "._samplers.evidence",
+    "evidence": "._inference.evidence",
     "maximise": "._posterior",
-    "sample": "._samplers.run",
+    "sample": "._inference.run",
 }
 
 

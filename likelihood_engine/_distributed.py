@@ -10,6 +10,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ._messages import fact_name
+
 
 def is_leader() -> bool:
     """Whether this is the one process that prints and writes."""
@@ -71,8 +73,9 @@ def require_agreement(facts: Mapping[str, Any]) -> None:
         for name in {**leader, **theirs}:
             if leader.get(name) != theirs.get(name):
                 raise ValueError(
-                    f"The processes disagree on {name}: process 0 has {leader.get(name)!r} and "
-                    f"process {index} has {theirs.get(name)!r}. Give all the same inputs."
+                    f"The processes disagree on {fact_name(name)}: process 0 has "
+                    f"{leader.get(name)!r} and process {index} has {theirs.get(name)!r}. Give all "
+                    "the same inputs."
                 )
 
 

@@ -24,7 +24,7 @@ jax.config.update("jax_enable_x64", True)
 @pytest.fixture(scope="session", autouse=True)
 def optimised_emulator():
     """Training it is the one program whose time goes into running."""
-    from likelihood_engine._samplers.smc import emulator
+    from likelihood_engine._inference.smc import emulator
 
     options = {"xla_backend_optimization_level": 2}
     for name in ("_train", "_guess"):

@@ -87,3 +87,21 @@ def curved_ridge():
 
     prior = {"a": Uniform(-5.0, 5.0), "b": Uniform(-2.0, 25.0)}
     return of_function(ridge, prior, {"a": np.zeros(2), "b": np.zeros(2)})
+
+
+def bounded_mean():
+    """The mean under a uniform prior that cuts its posterior near the middle."""
+    return normal_mean(prior=Uniform(1.2, 3.0))
+
+
+def joint():
+    """Events with data of their own and injections, beside rows and a plain factor."""
+    events = le.Events(
+        [{"x": X[:5]}, {"x": X[5:]}], log_ref_prior=0.0, event_data={"k": [1.0, 2.0]}
+    )
+    found = le.Injections({"x": X, "k": np.ones(12)}, log_ref_prior=0.0, total=2000)
+    sky = le.Likelihood(
+        lambda p, s: s["k"] * location(p, s["x"]), events, {"mu": 0.0}, selection=found
+    )
+    parts = {"it's sky": sky, "lab": le.Likelihood(location, le.Rows(X), {"mu": 0.0})}
+    return le.Posterior(parts | {"gauge": lambda p: -(p["mu"] ** 2)}, {"mu": Uniform(-3.0, 3.0)})

@@ -33,7 +33,7 @@ def run(tmp_path, monkeypatch):
     return page
 
 
-@pytest.mark.filterwarnings("error::likelihood_engine._samplers.run.ConvergenceWarning")
+@pytest.mark.filterwarnings("error::likelihood_engine._inference.convergence.ConvergenceWarning")
 def test_the_tutorial_finds_the_exact_posterior(run):
     names = run("tutorial.md")
     # With normal errors, the posterior needs neither samples nor injections.

@@ -1,7 +1,8 @@
 """What needs the model after a run: the evidence of chains, the curves and the report's checks.
 
 They are stored in the result. ``report`` and ``compare`` then never have to run the Python file
-that a result names, which in somebody else's folder would be somebody else's code.
+that a result names, which in somebody else's folder would be somebody else's code. Each function
+also gives sentences for the user.
 """
 
 import json
@@ -10,33 +11,23 @@ import warnings
 import jax
 import xarray as xr
 
-from .._likelihood import Likelihood
-from .._posterior import Posterior
-from .._result_file import parts_of
-from .._samplers.convergence import ConvergenceWarning
-from .._samplers.evidence import evidence
+from .._inference.convergence import ConvergenceWarning
+from .._inference.evidence import evidence
+from .._posterior import Posterior, by_name
+from .._store.result import data_sets_of
+from ..analysis._curves import curves_from, marginals_of, with_curves
 from ..analysis._draws import NotApplicable
-from ..analysis._stored_checks import checks_of, gave, with_checks
-from .binaries import with_its_curves
-from .config import Section
+from ..analysis._stored_checks import checks_of, with_checks
+from ..gw._rates import quoted_rates
+from .config import Config
 
-
-def _by_name(posterior: Posterior) -> dict[str, Likelihood]:
-    given = posterior.likelihood
-    return given if isinstance(given, dict) else {"": given}
-
-
-def require_its_own(result: xr.DataTree, posterior: Posterior, config: Section) -> None:
-    named = _by_name(posterior)
-    if not all(x.name in named and gave(named[x.name], x, result) for x in parts_of(result)):
-        raise ValueError(
-            f"{config.path} gives another likelihood than the one that was sampled. Give the "
-            "run's own config, and --data if its files have moved."
-        )
+_CURVE_DRAWS = 200
 
 
 def with_evidence(result: xr.DataTree, posterior: Posterior) -> tuple[xr.DataTree, list[str]]:
-    """By bridge sampling. Where there can be none, the sentence says why."""
+    """By bridge sampling, unless the result has one."""
+    if "log_evidence" in result.attrs:
+        return result, []
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
             found = evidence(posterior, result, key=jax.random.key(0))
@@ -55,16 +46,21 @@ def with_evidence(result: xr.DataTree, posterior: Posterior) -> tuple[xr.DataTre
 
 
 def with_curves_and_checks(
-    result: xr.DataTree, posterior: Posterior, config: Section
+    result: xr.DataTree, posterior: Posterior, config: Config
 ) -> tuple[xr.DataTree, list[str]]:
-    """With sentences on any merger rates."""
     lines = []
-    for part in parts_of(result):
-        likelihood, notes = _by_name(posterior)[part.name], []
+    for data_set in data_sets_of(result):
+        likelihood, notes = by_name(posterior.likelihood)[data_set.name], []
+        events = (config.datasets[data_set.name] if config.datasets else config).events
         try:
-            result, own = with_its_curves(result, part, likelihood, config)
-            lines += own
+            marginals = marginals_of(likelihood, result, _CURVE_DRAWS, None)
+            curves, labels = curves_from(marginals), {}
+            if rates := quoted_rates(marginals, likelihood, getattr(events, "cosmology", None)):
+                curves, labels = rates.curves | curves, rates.labels
+                lines.append(data_set.about(repr(rates)))
+            named = {data_set.curve(name): curve for name, curve in curves.items()}
+            result = with_curves(result, named, {data_set.curve(n): x for n, x in labels.items()})
         except NotApplicable as error:
             notes.append(str(error))
-        result = with_checks(result, part, checks_of(likelihood, result, notes))
+        result = with_checks(result, data_set, checks_of(likelihood, result, notes))
     return result, lines

@@ -1,6 +1,7 @@
 """What each command does. Each returns its exit status."""
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import os
@@ -15,170 +16,75 @@ import xarray as xr
 from .. import _distributed, analysis, gw
 from .._arguments import whole_number
 from .._cluster import launch_of
+from .._inference import convergence
+from .._inference.run import sample
+from .._inference.samplers import sampler_for
 from .._messages import listing
-from .._result_file import open_result, parts_of
-from .._samplers import convergence
-from .._samplers.folder import RESULT, Folder
-from .._samplers.run import SAMPLERS, ConvergenceWarning, sample
-from . import additions, binaries
-from . import simulate as simulation
-from .compare import compare_folders
-from .config import Section, parse_config, read_config
+from .._mocks.scalar import POPULATIONS
+from .._posterior import density_of
+from .._store.identity import foreign_part
+from .._store.result import NAME as RESULT
+from .._store.result import data_sets_of, open_result
+from .._store.run import amend
+from ..analysis._comparison import comparison
+from ..gw._mock_configs import standard_config
+from . import additions
+from .config import Config, parse_config, read_config
 from .doctor import examine
-from .priors import numbers_in
-from .problem import build_posterior, model_of, start_jax
+from .problem import build_posterior, start_jax
+from .simulate import write_binaries, write_sources
 
 _MOST_BRIDGED = 100
 """With more parameters no mixture fits the draws, so their evidence is found only on request."""
 _REPORT, _REPORT_NEEDS = "report.html", ("corner", "jinja2", "matplotlib")
 
 
-def _say(text: object) -> None:
-    if _distributed.is_leader():
-        print(text, flush=True)
-
-
-def _cluster(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("coordinator", "processes", "process_id")}
-
-
 def doctor(arguments: argparse.Namespace) -> int:
     start_jax(parse_config("", pathlib.Path()), _cluster(arguments))
     lines, is_well = examine()
-    _say("\n".join(lines))
+    _print(*lines)
     return 0 if is_well else 1
 
 
-def _open_config(arguments: argparse.Namespace) -> tuple[Section, pathlib.Path]:
-    config = read_config(arguments.config)
-    start_jax(config, _cluster(arguments))
-    return config, (arguments.data or arguments.config.parent).resolve()
-
-
-def _truth(config: Section) -> dict[str, float]:
-    population = config.section("simulation").get("population")
-    truth = dict(simulation.POPULATIONS[population].truth) if population else {}
-    for name, values in numbers_in(config.section("truth"), as_floats=True).items():
-        truth |= {f"{name}{list(index) or ''}": float(x) for index, x in np.ndenumerate(values)}
-    return truth
-
-
-def _sampling(config: Section, arguments: argparse.Namespace) -> dict[str, Any]:
-    section = config.section("sampler")
-    name = arguments.sampler or section["name"]
-    own = dict(section.section(name).values)
-    options = section.given("chains", "draws", "checkpoint_seconds")
-    options |= {key: own.pop(key) for key in ("chains", "draws") if key in own}
-    options |= {} if arguments.draws is None else {"draws": arguments.draws}
-    try:
-        settings = SAMPLERS[name](**own)
-    except ValueError as error:
-        raise section.error(name, f"has a bad value: {error}") from error
-    return options | {"sampler": settings, "key": jax.random.key(section["seed"])}
+def check(arguments: argparse.Namespace) -> int:
+    config, data = _open_config(arguments.config, arguments)
+    key, edges = jax.random.key(config.sampler.needed("seed")), config.model.hard_edges
+    outcome = analysis.check(build_posterior(config, data), key=key, hard_edges=edges)
+    _print(outcome)
+    return 0 if outcome.can_start else 1
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config, data = _open_config(arguments)
-    options, truth = _sampling(config, arguments), _truth(config)
-    posterior = build_posterior(config, data)
-    _say(posterior if isinstance(posterior.likelihood, dict) else posterior.likelihood)
+    (config, data), folder = _open_config(arguments.config, arguments), arguments.output
+    options, posterior = _sampling(config, arguments), build_posterior(config, data)
+    _print(posterior if isinstance(posterior.likelihood, dict) else posterior.likelihood)
     paths = {"config": str(arguments.config.resolve()), "data": str(data)}
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        result = sample(
-            posterior,
-            hard_edges=config.section("model").get("hard_edges", ()),
-            output=arguments.output,
-            overwrite=arguments.overwrite,
-            attrs={"config": config.text, "paths": json.dumps(paths)},
-            **options,
-        )
+    options["attrs"] = {"config": config.place.text, "paths": json.dumps(paths)}
+    with warnings.catch_warnings(action="ignore", category=convergence.ConvergenceWarning):
+        result = sample(posterior, output=folder, overwrite=arguments.overwrite, **options)
     if arguments.overwrite and _distributed.is_leader():
-        (arguments.output / _REPORT).unlink(missing_ok=True)  # It shows the replaced run.
-    folder = Folder(arguments.output, overwrite=False)
+        (folder / _REPORT).unlink(missing_ok=True)  # It shows the replaced run.
     if "log_evidence" not in result.attrs and posterior.dim <= _MOST_BRIDGED:
-        if folder.lacks("log_evidence"):
-            result = _saying(*additions.with_evidence(result, posterior))
-        result = folder.amend(result)
-    rows, stats = convergence.summarise(result), result["sample_stats"]
-    _say(convergence.table(rows, truth))
-    seconds, fewest = result.attrs["sampling_time"], min(row.effective for row in rows)
-    divergent = (
-        f", {float(stats['diverging'].mean()):.1%} divergent" if "diverging" in stats else ""
+        result = _stored(folder, *additions.with_evidence(result, posterior))
+    _print(
+        *convergence.summary_lines(result, _truth(config)), f"The draws are in {folder / RESULT}"
     )
-    variance = float(stats["likelihood_variance"].max())
-    _say(
-        f"{seconds:.0f} s of sampling, {result.attrs['likelihood_calls']:,} likelihood calls, "
-        f"at least {fewest:.0f} effective draws ({fewest / seconds:.3g} "
-        f"a second){divergent}, likelihood variance up to {variance:.2g}"
-    )
-    for line in convergence.unit_lines(result) + convergence.thinning_lines(result):
-        _say(line)
-    if "log_evidence" in result.attrs:
-        _say(convergence.evidence_line(result.attrs))
-    for concern in convergence.concerns(result, rows):
-        _say(f"WARNING: {concern}")
-    _say(f"The draws are in {arguments.output / RESULT}")
     if not arguments.no_report:
-        result = folder.amend(_saying(*additions.with_curves_and_checks(result, posterior, config)))
-        _write_report(result, arguments.output, truth)
+        result = _stored(folder, *additions.with_curves_and_checks(result, posterior, config))
+        _write_report(result, folder, config)
     return 0
-
-
-def _saying(result: xr.DataTree, lines: list[str]) -> xr.DataTree:
-    for line in lines:
-        _say(line)
-    return result
-
-
-def _require_one_process(command: str) -> None:
-    if launch := launch_of(os.environ):
-        raise ValueError(
-            f"{launch.size} copies of {command} would write the same files. Start just one."
-        )
-
-
-def export(arguments: argparse.Namespace) -> int:
-    _require_one_process("export")
-    gw.write_popsummary(open_result(arguments.folder / RESULT), arguments.folder / "popsummary.h5")
-    print(f"The popsummary file is {arguments.folder / 'popsummary.h5'}")
-    return 0
-
-
-def _write_report(result: xr.DataTree, folder: pathlib.Path, truth: Any) -> bool:
-    if missing := [name for name in _REPORT_NEEDS if importlib.util.find_spec(name) is None]:
-        _say(f"There is no report without {listing(missing)}. Install the 'report' extra.")
-        return False
-    analysis.write_report(result, folder / _REPORT, truth=truth)
-    _say(f"The report is {folder / _REPORT}")
-    return True
-
-
-def _add_from(
-    path: pathlib.Path, data: pathlib.Path | None, folder: pathlib.Path, with_checks: bool
-) -> None:
-    """Store what a result lacks, from a config that the user has named."""
-    result, config = open_result(folder / RESULT), read_config(path)
-    start_jax(config, {})
-    posterior = build_posterior(config, (data or path.parent).resolve())
-    additions.require_its_own(result, posterior, config)
-    if "log_evidence" not in result.attrs:
-        result = _saying(*additions.with_evidence(result, posterior))
-    if with_checks:
-        result = _saying(*additions.with_curves_and_checks(result, posterior, config))
-    Folder(folder, overwrite=False).amend(result)
 
 
 def report(arguments: argparse.Namespace) -> int:
     folder = arguments.folder
     if arguments.config:
-        _add_from(arguments.config, arguments.data, folder, with_checks=True)
+        _add_from(arguments.config, folder, arguments, with_checks=True)
     result = open_result(folder / RESULT)
-    if not all(part.variable("checks") in result for part in parts_of(result)):
-        _say("The result lacks what needs the samples. --config CONFIG.toml adds it.")
+    if not all(x.variable("checks") in result for x in data_sets_of(result)):
+        _print("The result lacks what needs the samples. --config CONFIG.toml adds it.")
     # The stored config is only read. The files that it names are never opened.
     text = result.attrs.get("config", "") if "paths" in result.attrs else ""
-    truth = _truth(parse_config(text, folder / RESULT))
-    return 0 if _write_report(result, folder, truth) else 2
+    return 0 if _write_report(result, folder, parse_config(text, folder / RESULT)) else 2
 
 
 def compare(arguments: argparse.Namespace) -> int:
@@ -188,53 +94,110 @@ def compare(arguments: argparse.Namespace) -> int:
     if len(configs) not in (0, len(folders)):
         raise ValueError(f"There are {len(folders)} folders. Give --config one file for each.")
     for folder, path in zip(folders, configs):
-        _add_from(path, arguments.data, folder, with_checks=False)
-    _say(compare_folders(folders))
+        _add_from(path, folder, arguments, with_checks=False)
+    _print(comparison({str(folder): open_result(folder / RESULT) for folder in folders}))
     return 0
 
 
-def check(arguments: argparse.Namespace) -> int:
-    config, data = _open_config(arguments)
-    key, edges = (
-        jax.random.key(config.section("sampler")["seed"]),
-        config.section("model").get("hard_edges", ()),
-    )
-    outcome = analysis.check(build_posterior(config, data), key=key, hard_edges=edges)
-    _say(outcome)
-    return 0 if outcome.can_start else 1
+def export(arguments: argparse.Namespace) -> int:
+    _require_one_process("export")
+    gw.write_popsummary(open_result(arguments.folder / RESULT), arguments.folder / "popsummary.h5")
+    print(f"The popsummary file is {arguments.folder / 'popsummary.h5'}")
+    return 0
 
 
 def simulate(arguments: argparse.Namespace) -> int:
     _require_one_process("simulate")
-    sizes = [
-        whole_number(getattr(arguments, n), f"--{n}", 1)
-        for n in ("events", "samples", "injections")
-    ]
-    if arguments.config or arguments.population in binaries.TRUTHS:
-        folder, seed = arguments.output, whole_number(arguments.seed, "--seed", 0)
+    least, name = {"events": 1, "samples": 1, "injections": 1, "seed": 0}, arguments.population
+    sizes = {x: whole_number(getattr(arguments, x), f"--{x}", least[x]) for x in least}
+    folder, path = arguments.output, arguments.output / "config.toml"
+    if arguments.config or name not in POPULATIONS:
         config = (
             read_config(arguments.config)
             if arguments.config
-            else binaries.standard_config(arguments.population, folder)
+            else parse_config(standard_config(name), path)
         )
         start_jax(config, {})
-        binaries.simulate_binaries(
-            config, model_of(config), folder, sizes, seed, arguments.overwrite
-        )
-        print(f"Analyse it with the config {folder / 'config.toml'}")
-        return 0
-    for name in ("events.h5", "injections.h5", "config.toml"):
-        if (arguments.output / name).exists() and not arguments.overwrite:
-            raise FileExistsError(
-                f"{arguments.output / name} exists. Choose another folder, or give --overwrite."
-            )
-    population = simulation.POPULATIONS[arguments.population]
-    mock = simulation.simulate(
-        population, sizes[0], sizes[1], sizes[2], whole_number(arguments.seed, "--seed", 0)
-    )
-    simulation.write_mock(mock, arguments.population, arguments.output)
-    print(
-        f"The truth is {population.truth}. Analyse it with the config "
-        f"{arguments.output / 'config.toml'}"
-    )
+        write_binaries(config, folder, sizes, arguments.overwrite)
+    else:
+        write_sources(name, folder, sizes, arguments.overwrite)
+        print(f"The truth is {POPULATIONS[name].truth}.")
+    print(f"Analyse it with the config {path}")
     return 0
+
+
+def _print(*lines: object) -> None:
+    for line in lines if _distributed.is_leader() else ():
+        print(line, flush=True)
+
+
+def _cluster(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {x: getattr(arguments, x, None) for x in ("coordinator", "processes", "process_id")}
+
+
+def _require_one_process(command: str) -> None:
+    if launch := launch_of(os.environ):
+        raise ValueError(
+            f"{launch.size} copies of {command} would write the same files. Start just one."
+        )
+
+
+def _open_config(path: pathlib.Path, arguments: argparse.Namespace) -> tuple[Config, pathlib.Path]:
+    """The config, and the folder where its data paths start."""
+    config = read_config(path)
+    start_jax(config, _cluster(arguments))
+    return config, (arguments.data or path.parent).resolve()
+
+
+def _truth(config: Config) -> dict[str, float]:
+    truth = dict(POPULATIONS[config.simulation.population].truth) if config.simulation else {}
+    for name, values in config.truth.items():
+        truth |= {f"{name}{list(index) or ''}": float(x) for index, x in np.ndenumerate(values)}
+    return truth
+
+
+def _sampling(config: Config, arguments: argparse.Namespace) -> dict[str, Any]:
+    """Arguments of ``sample``. A flag comes first, and then the sampler's own table."""
+    table = config.sampler
+    defaults = sampler_for(name := arguments.sampler or table.needed("name"))[1]
+    own = getattr(table, name)
+    options = table.given("chains", "draws", "checkpoint_seconds") | own.given("chains", "draws")
+    options |= {} if arguments.draws is None else {"draws": arguments.draws}
+    try:
+        options["sampler"] = dataclasses.replace(defaults, **own.given(*vars(defaults)))
+    except ValueError as error:
+        raise table.place.error(name, f"has a bad value: {error}") from error
+    return options | {
+        "key": jax.random.key(table.needed("seed")),
+        "hard_edges": config.model.hard_edges,
+    }
+
+
+def _stored(folder: pathlib.Path, result: xr.DataTree, lines: list[str]) -> xr.DataTree:
+    _print(*lines)
+    return amend(folder, result)
+
+
+def _add_from(
+    path: pathlib.Path, folder: pathlib.Path, arguments: argparse.Namespace, with_checks: bool
+) -> None:
+    """Store what a result lacks, from a config that the user has named."""
+    result, (config, data) = open_result(folder / RESULT), _open_config(path, arguments)
+    posterior = build_posterior(config, data)
+    if part := foreign_part(density_of(posterior), result):
+        raise ValueError(
+            f"{path} gives another {part} than the one that was sampled. Give the run's own "
+            "config, and --data if its files have moved."
+        )
+    result = _stored(folder, *additions.with_evidence(result, posterior))
+    if with_checks:
+        _stored(folder, *additions.with_curves_and_checks(result, posterior, config))
+
+
+def _write_report(result: xr.DataTree, folder: pathlib.Path, config: Config) -> bool:
+    if missing := [name for name in _REPORT_NEEDS if importlib.util.find_spec(name) is None]:
+        _print(f"There is no report without {listing(missing)}. Install the 'report' extra.")
+        return False
+    analysis.write_report(result, folder / _REPORT, truth=_truth(config))
+    _print(f"The report is {folder / _REPORT}")
+    return True

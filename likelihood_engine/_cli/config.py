@@ -1,153 +1,238 @@
-"""The config file: its keys and types, and errors that give their place."""
+"""The config file. A setting that it leaves out is None here, and has the library's own default."""
 
 import dataclasses
-import functools
 import pathlib
-import re
 import tomllib
-from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
+import pydantic
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from .. import gw
 from .._engine import KERNELS
 from .._files import decode
-from .._samplers.run import SAMPLERS
-from ..gw._coordinates import FRAMES
-from .schema import ANY_NAME, first_fault
-from .simulate import POPULATIONS
+from .._inference.samplers import SAMPLERS
+from .._messages import choices
+from .._mocks.scalar import POPULATIONS
+from .tables import Place, Table
 
-NUMBER = (int, float)
-_READING = {
-    "reader": ["table", "lvk"],
-    "rename": dict,
-    "names": list,
-    "ref_prior": str,
-    "log_ref_prior": (str, *NUMBER),
-    "spins": (bool, str),
-    "a_max": NUMBER,
-    "frame": FRAMES,
-    "cosmology": (str, list),
-    "weights": str,
-    "log_weights": (str, *NUMBER),
-}
-_RUN_LENGTH = {"chains": int, "draws": int}
-_TABLE = {"file": str, "label": str, "rename": dict, "names": list}
-_LIKELIHOOD = {
-    **dict.fromkeys(["function", "selection", "selection_model", "event_term"], str),
-    **{"poisson": bool, "max_variance": NUMBER, "taper": bool},
-}
-DATA_TABLES: dict[str, Any] = {
-    "events": {
-        **_READING,
-        **{
-            "files": (str, list, dict),
-            "burn_in": NUMBER,
-            "label": (str, list),
-            "event_column": str,
-            "subsample": int,
-            "seed": int,
-            "exact": bool,
-            "table": str,
-            "ifar_threshold": NUMBER,
-            "p_astro_threshold": NUMBER,
-        },
-        **{"distance_prior": (str, dict), "mass_frame": ["detector", "source"]},
-    },
-    "event_data": {**_TABLE, "event_column": str},
-    "rows": _TABLE,
-    "injections": {
-        **_READING,
-        **{"file": str, "label": str, "total": (str, *NUMBER), "time": (str, *NUMBER)},
-        **{"ifar_threshold": NUMBER, "snr_threshold": NUMBER},
-    },
-    "simulation": {
-        "population": list(POPULATIONS),
-        **dict.fromkeys(["events", "samples", "injections", "seed"], int),
-    },
-}
-"""The tables that give one likelihood its data."""
-_KEYS: dict[str, Any] = {
-    **DATA_TABLES,
-    "datasets": {ANY_NAME: {**DATA_TABLES, "model": _LIKELIHOOD}},
-    "model": {**_LIKELIHOOD, "prior": str, "hard_edges": list, "factors": (list, dict)},
-    "hyperparameters": dict,
-    "priors": dict,
-    "fixed": dict,
-    "truth": dict,
-    "reference": dict,
-    "sampler": {
-        **{"name": list(SAMPLERS), "seed": int, "checkpoint_seconds": NUMBER, **_RUN_LENGTH},
-        **{
-            name: _RUN_LENGTH
-            | {f.name: NUMBER if f.type is float else int for f in dataclasses.fields(kind)}
-            for name, kind in SAMPLERS.items()
-        },
-    },
-    "compute": {
-        "precision": ["float64", "float32"],
-        "devices": int,
-        "chain_devices": int,
-        "memory_budget": NUMBER,
-        "kernel": list(KERNELS),
-    },
-    "format_version": [1],
-}
 _LARGEST = 10**7
 
 
-@dataclasses.dataclass(frozen=True)
-class Section:
-    """One table of the config. A key that is absent is an error, unless read with ``get``."""
-
-    values: Mapping[str, Any]
-    keys: tuple[str, ...]
-    path: pathlib.Path
-    text: str
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.values
-
-    def __getitem__(self, key: str) -> Any:
-        if key not in self.values:
-            raise self.error(key, "is missing. Add it.")
-        return self.values[key]
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.values.get(key, default)
-
-    def given(self, *keys: str) -> dict[str, Any]:
-        return {key: self.values[key] for key in keys if key in self.values}
-
-    def section(self, key: str) -> "Section":
-        return dataclasses.replace(self, values=self.values.get(key, {}), keys=(*self.keys, key))
-
-    def refuse(self, keys: list[str], reason: str) -> None:
-        for key in self.given(*keys):
-            raise self.error(key, f"has no use {reason}. Remove it.")
-
-    def error(self, key: str, problem: str) -> ValueError:
-        position = 0
-        for name in (*self.keys, key):
-            pattern = re.compile(
-                rf"^[^#\n]*?(?<![\w-]){re.escape(name)}[\"']?\s*[=.\]]", re.MULTILINE
-            )
-            match = pattern.search(self.text, self.text.rfind("\n", 0, position) + 1)
-            position = match.end() if match else position
-        line = f", line {self.text.count(chr(10), 0, position) + 1}" if position else ""
-        return ValueError(f"{self.path}{line}: {'.'.join((*self.keys, key))} {problem}")
+def as_numbers(given: Any) -> np.ndarray:
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        array = np.asarray(None)
+    if array.dtype.kind not in "if" or np.isnan(array).any():
+        raise ValueError(f"is {given!r}. Give a number, or a list of numbers.")
+    return array
 
 
-def read_config(path: pathlib.Path) -> Section:
+def _as_prior(given: Any) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise ValueError('must be a table such as { distribution = "Uniform", low = 0, high = 1 }.')
+    return given
+
+
+def _as_cosmology(given: str | list[float]) -> str | gw.Cosmology:
+    if isinstance(given, list) and len(given) != 3:
+        raise ValueError(f"is {given!r}. Give a name, or [H0, Om0, w0].")
+    return gw.Cosmology(*given) if isinstance(given, list) else given
+
+
+def _by_reader(table: type[Table], lvk: type[Table]) -> Any:
+    def read(given: Any) -> Table:
+        reader = given.get("reader", "table") if isinstance(given, dict) else "table"
+        if reader not in ("table", "lvk"):
+            raise ValueError(f"is {reader!r}. {choices(reader, ['table', 'lvk'])}", "reader")
+        return (lvk if reader == "lvk" else table).model_validate(given)
+
+    return pydantic.PlainValidator(read)
+
+
+Numbers = Annotated[Any, pydantic.AfterValidator(as_numbers)]
+Floats = Annotated[Any, pydantic.AfterValidator(lambda x: as_numbers(x).astype(float))]
+PriorEntry = Annotated[Any, pydantic.AfterValidator(_as_prior)]
+Cosmology = Annotated[str | list[float], pydantic.AfterValidator(_as_cosmology)]
+
+
+class Renamed(Table):
+    rename: dict[str, str] = {}
+    names: list[str] | None = None
+
+
+class File(Renamed):
+    file: str
+    label: str | None = None
+
+
+class EventDataFile(File):
+    event_column: str | None = None
+
+
+class Weighted(Table):
+    excludes: ClassVar = {"weights": ["log_weights"]}
+    weights: str | None = None
+    log_weights: str | float | None = None
+
+
+class WithReference(Renamed, Weighted):
+    reader: Literal["table"] = "table"
+    ref_prior: str | None = None
+    log_ref_prior: str | float | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_one_reference(self) -> Self:
+        if (self.ref_prior is None) == (self.log_ref_prior is None):
+            problem = "or ref_prior must be given, but not both. Flat is log_ref_prior = 0."
+            raise ValueError(problem, "log_ref_prior")
+        return self
+
+
+class Lvk(Table):
+    reader: Literal["lvk"]
+    spins: bool | str | None = None
+    a_max: PositiveFloat | None = None
+    frame: Literal["source", "detector"] | None = None
+    cosmology: Cosmology | None = None
+    ifar_threshold: PositiveFloat | None = None
+
+    @property
+    def coordinates(self) -> dict[str, Any]:
+        return self.given("spins", "a_max", "frame", "cosmology")
+
+
+class EventFiles(Weighted):
+    files: str | list[str] | dict[str, str | list[str]]
+    label: str | list[str] | None = None
+    subsample: PositiveInt | None = None
+    seed: NonNegativeInt | None = None
+
+
+class TableEvents(EventFiles, WithReference):
+    event_column: str | None = None
+    exact: bool = False
+    burn_in: NonNegativeFloat | None = None
+
+
+class LvkEvents(EventFiles, Lvk):
+    distance_prior: str | dict[str, str] | None = None
+    mass_frame: Literal["detector", "source"] | None = None
+    table: str | None = None
+    p_astro_threshold: NonNegativeFloat | None = None
+
+
+class TableInjections(File, WithReference):
+    total: str | PositiveFloat
+    time: str | PositiveFloat
+
+
+class LvkInjections(Lvk):
+    file: str
+    ifar_threshold: PositiveFloat
+    snr_threshold: PositiveFloat
+    total: PositiveFloat | None = None
+    time: PositiveFloat | None = None
+
+
+class Simulation(Table):
+    population: Literal[tuple(POPULATIONS)]  # type: ignore[valid-type]
+    events: PositiveInt
+    samples: PositiveInt
+    injections: PositiveInt
+    seed: NonNegativeInt
+
+
+class Functions(Table):
+    """What one likelihood is made of."""
+
+    function: str | None = None
+    selection: str | None = None
+    selection_model: str | None = None
+    event_term: str | None = None
+    poisson: bool | None = None
+    max_variance: PositiveFloat | None = None
+    taper: bool | None = None
+
+
+class Model(Functions):
+    prior: str | None = None
+    hard_edges: list[str] = []
+    factors: list[str] | dict[str, str] = {}
+
+
+class DataSet(Table):
+    excludes: ClassVar = {
+        "simulation": ["events", "event_data", "rows", "injections"],
+        "rows": ["events", "event_data"],
+        "datasets": ["events", "event_data", "rows", "injections", "simulation"],
+    }
+    events: Annotated[TableEvents | LvkEvents | None, _by_reader(TableEvents, LvkEvents)] = None
+    event_data: EventDataFile | None = None
+    rows: File | None = None
+    injections: Annotated[
+        TableInjections | LvkInjections | None, _by_reader(TableInjections, LvkInjections)
+    ] = None
+    simulation: Simulation | None = None
+    model: Functions = Functions()
+
+
+class RunLength(Table):
+    chains: PositiveInt | None = None
+    draws: PositiveInt | None = None
+
+
+def _table_of(settings: type) -> Any:
+    """A sampler's settings, which check their own values, and its own length of run."""
+    fields: Any = {x.name: (x.type, x.default) for x in dataclasses.fields(settings)}
+    table = pydantic.create_model(settings.__name__, __base__=RunLength, **fields)
+    return table, table()
+
+
+_SAMPLER_NAMES: Any = Literal[tuple(SAMPLERS)]
+Sampling: Any = pydantic.create_model(
+    "Sampling",
+    __base__=RunLength,
+    name=(_SAMPLER_NAMES | None, None),
+    seed=(NonNegativeInt | None, None),
+    checkpoint_seconds=(NonNegativeFloat | None, None),
+    **{name: _table_of(kind.settings_type) for name, kind in SAMPLERS.items()},
+)
+
+
+class Compute(Table):
+    precision: Literal["float64", "float32"] = "float64"
+    devices: PositiveInt | None = None
+    chain_devices: PositiveInt | None = None
+    memory_budget: PositiveFloat | None = None
+    kernel: Literal[KERNELS] | None = None  # type: ignore[valid-type]
+
+
+class Config(DataSet):
+    """A config of only one data set holds that one's tables itself."""
+
+    format_version: Literal[1] = 1
+    datasets: dict[str, DataSet] | None = None
+    model: Model = Model()
+    hyperparameters: dict[str, PriorEntry] = {}
+    priors: dict[str, PriorEntry] = {}
+    fixed: dict[str, Numbers] = {}
+    truth: dict[str, Floats] = {}
+    reference: dict[str, Floats] = {}
+    sampler: Sampling = Sampling()
+    compute: Compute = Compute()
+
+
+def read_config(path: pathlib.Path) -> Config:
     if not path.is_file() or path.stat().st_size > _LARGEST:
         raise FileNotFoundError(f"{path} is not a config file of under 10 MB. Check the path.")
     return parse_config(decode(path.read_bytes()), path)
 
 
-def parse_config(text: str, path: pathlib.Path) -> Section:
+def parse_config(text: str, path: pathlib.Path) -> Config:
     try:
-        config = Section(tomllib.loads(text), (), path, text)
+        return Config.of(tomllib.loads(text), Place(path, text))
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}. Mend that line.") from error
-    if fault := first_fault(config.values, _KEYS):
-        (*tables, key), problem = fault
-        raise functools.reduce(Section.section, tables, config).error(key, problem)
-    return config

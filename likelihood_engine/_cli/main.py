@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--output", type=pathlib.Path, metavar="DIR", required=True)
         command.add_argument("--overwrite", action="store_true", help="replace what DIR holds")
     run.add_argument(
-        "--sampler", choices=["nuts", "flowmc", "smc"], help="in place of the config's"
+        "--sampler", metavar="NAME", help="in place of the config's, such as smc or nuts"
     )
     run.add_argument("--draws", type=int, help="in place of the config's; more extend a run")
     run.add_argument("--no-report", action="store_true", help="do not write report.html")

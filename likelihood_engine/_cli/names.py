@@ -1,5 +1,6 @@
-"""Which columns and parameters a model uses, found by watching it ask for them."""
+"""Which columns and parameters a function uses, found by watching it ask for them."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,29 +8,32 @@ import jax
 import jax.numpy as jnp
 
 from .._messages import choices
-from .config import Section
+from .config import Config
 
 Has = Callable[[str], bool]
 ColumnsInUse = Callable[[Has], list[str] | None]
 """Given what a table has, the columns to read from it, or None for all of them."""
 
 
-class _Watched(dict[str, Any]):
-    """Notes the names that are asked for, and makes up a value for any that it lacks."""
+class _Watched:
+    """Notes the names that are asked for, and makes up a value for any that it lacks.
+
+    It has no other method of a dict, so a function that goes through all the names fails on it.
+    """
+
+    __iter__ = None
 
     def __init__(self, values: dict[str, Any], has: Has) -> None:
-        super().__init__(values)
-        self._has = has
+        self._values, self._has = values, has
         self.asked: dict[str, None] = {}
         self.tested: dict[str, bool] = {}
-        """The names that the model can do without, and whether each was there."""
-        self.saw_all = False
+        """The names that the function can do without, and whether each was there."""
 
     def __getitem__(self, name: str) -> Any:
         self.asked[name] = None
-        return super().get(name, jnp.ones(()))
+        return self._values.get(name, jnp.ones(()))
 
-    def __contains__(self, name: Any) -> bool:
+    def __contains__(self, name: str) -> bool:
         if self.tested.setdefault(name, self._has(name)):
             self.asked[name] = None
         return self.tested[name]
@@ -38,27 +42,12 @@ class _Watched(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401
 
 
-def _seeing_all(method: str) -> Callable[..., Any]:
-    def watched(self: _Watched, *arguments: Any) -> Any:
-        self.saw_all = True
-        return getattr(dict(dict.items(self)), method)(*arguments)
-
-    return watched
-
-
-# With any other method of a dict the model may use names that it never says.
-for _method in {*dir(dict)} - {*dir(object), *vars(_Watched), "__class_getitem__", "fromkeys"}:
-    if _method not in ("__setitem__", "update"):
-        setattr(_Watched, _method, _seeing_all(_method))
-
-
-def _watch(function: Callable[..., Any], example: dict[str, Any], has: Has) -> tuple[_Watched, ...]:
-    params, sample = _Watched(example, example.__contains__), _Watched({}, has)
-    try:
+def _runs(function: Callable[..., Any], params: Any, sample: _Watched) -> bool:
+    """Building the likelihood on the real columns explains any true fault."""
+    with contextlib.suppress(Exception):
         jax.eval_shape(lambda: function(params, sample))
-    except Exception:  # Building the likelihood on the real columns explains any true fault.
-        sample.saw_all = True
-    return params, sample
+        return True
+    return False
 
 
 def columns_in_use(function: Callable[..., Any], example: dict[str, Any]) -> ColumnsInUse:
@@ -69,36 +58,32 @@ def columns_in_use(function: Callable[..., Any], example: dict[str, Any]) -> Col
         for tested, found in runs:
             if all(has(name) == was_there for name, was_there in tested.items()):
                 return found
-        _, sample = _watch(function, example, has)
-        runs.append((sample.tested, None if sample.saw_all else list(sample.asked)))
+        is_known = _runs(function, example, sample := _Watched({}, has))
+        runs.append((sample.tested, list(sample.asked) if is_known else None))
         return runs[-1][1]
 
     return columns
 
 
 def refuse_misspellings(
-    config: Section, functions: list[Callable[..., Any]], example: dict[str, Any]
+    config: Config, functions: list[Callable[..., Any]], example: dict[str, Any]
 ) -> None:
     """A parameter that no function uses is refused, since that is usually a misspelling."""
-    runs = [_watch(function, example, lambda _: True) for function in functions]
+    params, sample = _Watched(example, example.__contains__), _Watched({}, lambda _: True)
     # Which parameters are used may depend on a column that only some tables have.
-    if any(sample.saw_all or params.saw_all or sample.tested for params, sample in runs):
+    if not all(_runs(function, params, sample) for function in functions) or sample.tested:
         return
-    asked = list(dict.fromkeys(name for params, _ in runs for name in params.asked))
-    mentioned = {*jax.tree.leaves(config.get("priors"))}
-    may_use_any = any("function" in entry for entry in config.get("priors", {}).values())
-    for section in (config.section("fixed"), config.section("priors")):
-        for name in section.values:
-            if asked and name not in asked and name not in mentioned and not may_use_any:
-                raise section.error(
+    asked, at = params.asked, config.place.inside
+    if asked and not any("function" in entry for entry in config.priors.values()):
+        used = {*asked, *jax.tree.leaves(config.priors)}
+        for table, names in [("fixed", config.fixed), ("priors", config.priors)]:
+            for name in (name for name in names if name not in used):
+                raise at(table).error(
                     name, f"is not a parameter of the model. {choices(name, asked)}"
                 )
     for name in asked:
-        if name in config.section("hyperparameters"):
-            raise config.section("hyperparameters").error(
-                name, "is used by the model, which cannot see one. Move it to [priors]."
-            )
+        if name in config.hyperparameters:
+            problem = "is used by the model, which cannot see one. Move it to [priors]."
+            raise at("hyperparameters").error(name, problem)
         if name not in example:
-            raise config.section("priors").error(
-                name, "is missing. Give it a prior or a fixed value."
-            )
+            raise at("priors").error(name, "is missing. Give it a prior or a fixed value.")

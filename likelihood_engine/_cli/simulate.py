@@ -1,159 +1,60 @@
-"""Mock catalogues with a known truth, whose noise and selection are exactly those analysed.
+"""A mock catalogue in a folder, with the config that analyses it."""
 
-A source's one property ``x`` is measured as ``d = x + noise``, and is detected with a
-probability that depends on ``d`` alone. Under a flat reference prior its posterior is then the
-noise's normal around ``d``, cut to the range of ``x``.
-"""
-
-import dataclasses
 import pathlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import shutil
+from typing import Any
 
-import numpy as np
-from jax.scipy.stats import beta
-from scipy import special, stats
+import jax
 
-from .. import gw
-from .._data import Events, Injections
 from .._files import replacing
-
-FORMAT_VERSION = 1
-_WRITTEN_TOGETHER = 2**20
-
-
-@dataclasses.dataclass(frozen=True)
-class Population:
-    column: str
-    low: float
-    high: float
-    noise: float
-    truth: dict[str, float]
-    prior_ranges: dict[str, tuple[float, float]]
-    model: Callable[[Any, Any], Any]
-    law: Callable[..., Any]
-    """The same population in SciPy, from the parameters by name."""
-    detection: Callable[[np.ndarray], np.ndarray]
+from .._mocks import scalar
+from .._mocks.detection import require_absent
+from ..gw import _mock
+from ..gw._coordinates import Coordinates
+from .config import Config, LvkEvents, LvkInjections
+from .functions import named_function
 
 
-def _cut_normal(mean: Any, width: float, low: float, high: float) -> Any:
-    return stats.truncnorm((low - mean) / width, (high - mean) / width, mean, width)
+def write_sources(name: str, folder: pathlib.Path, sizes: dict[str, int], overwrite: bool) -> None:
+    require_absent([] if overwrite else [folder / x for x in scalar.FILES])
+    scalar.write_mock(scalar.simulate(scalar.POPULATIONS[name], **sizes), name, folder)
 
 
-POPULATIONS = {
-    "masses": Population(
-        column="mass",
-        low=0.0,
-        high=100.0,
-        noise=4.0,
-        truth={"mu": 30.0, "sigma": 8.0},
-        prior_ranges={"mu": (15.0, 50.0), "sigma": (4.0, 15.0)},
-        model=lambda p, s: gw.truncated_normal(s["mass"], p["mu"], p["sigma"], 0.0, 100.0),
-        law=lambda mu, sigma: _cut_normal(mu, sigma, 0.0, 100.0),
-        detection=lambda d: special.expit((d - 40) / 8),
-    ),
-    "eccentricities": Population(
-        column="eccentricity",
-        low=0.0,
-        high=1.0,
-        noise=0.05,
-        truth={"a": 1.5, "b": 4.0},
-        prior_ranges={"a": (0.7, 5.0), "b": (1.0, 12.0)},
-        model=lambda p, s: beta.logpdf(s["eccentricity"], p["a"], p["b"]),
-        law=lambda a, b: stats.beta(a, b),
-        detection=lambda d: special.expit((0.6 - d) / 0.15),
-    ),
-}
+def write_binaries(
+    config: Config, folder: pathlib.Path, sizes: dict[str, int], overwrite: bool
+) -> None:
+    """The files that the config reads, from its model at its truth, and the config."""
+    events, found, source = config.events, config.injections, config.place.path
+    if not (
+        isinstance(events, LvkEvents)
+        and isinstance(events.files, str)
+        and isinstance(found, LvkInjections)
+    ):
+        problem = 'must read a folder of files, with reader = "lvk" for the injections too.'
+        raise config.place.error("events", problem)
+    model = named_function(config.model.place, "function", config.model.needed("function"))
+    texts = jax.tree.leaves([dict(config.model), config.priors, config.hyperparameters])
+    modules = {x.rpartition(":")[0] for x in texts if isinstance(x, str) and ".py:" in x}
+    names = events.files, events.needed("table"), found.file, "config.toml", *modules
+    for path in (paths := [folder / name for name in names]):
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise ValueError(
+                f"{source} names {path}, outside {folder}. Give it plain relative paths."
+            )
+    require_absent([] if overwrite else paths)
 
+    def log_model(columns: Any) -> Any:
+        try:
+            return jax.jit(jax.vmap(model, (None, 0)))(config.fixed | config.truth, columns)
+        except KeyError as error:
+            at = config.place.inside("truth")
+            raise at.error(error.args[0], "is missing. Give its true value.") from error
 
-class Mock(NamedTuple):
-    population: Population
-    measured: np.ndarray
-    samples: int
-    found: np.ndarray
-    generated: int
-    seed: int
-
-    def posterior_samples(self, first: int, stop: int) -> np.ndarray:
-        """``(events, samples)`` for a range of events, so that any size can be written."""
-        p, d = self.population, self.measured[first:stop, None]
-        quantiles = np.random.default_rng([self.seed, 1, first]).uniform(
-            size=(len(d), self.samples)
-        )
-        below, above = special.ndtr((p.low - d) / p.noise), special.ndtr((p.high - d) / p.noise)
-        return d + p.noise * special.ndtri(below + quantiles * (above - below))
-
-    def batches(self) -> list[tuple[int, int]]:
-        step = max(1, _WRITTEN_TOGETHER // self.samples)
-        return [(i, min(i + step, len(self.measured))) for i in range(0, len(self.measured), step)]
-
-    def as_events(self) -> Events:
-        rows = np.concatenate([self.posterior_samples(*batch) for batch in self.batches()])
-        return Events([{self.population.column: row} for row in rows], log_ref_prior=0.0)
-
-    @property
-    def log_draw_density(self) -> float:
-        return -float(np.log(self.population.high - self.population.low))
-
-    def as_injections(self) -> Injections:
-        table = {self.population.column: self.found}
-        return Injections(table, log_ref_prior=self.log_draw_density, total=self.generated)
-
-
-def simulate(population: Population, events: int, samples: int, injections: int, seed: int) -> Mock:
-    """That many detected events, with that many samples each, and that many found injections."""
-    random = np.random.default_rng([seed, 0])
-
-    def detect(law: Any, wanted: int) -> tuple[np.ndarray, np.ndarray, int]:
-        """True and measured values of the first detections, and how many sources that took."""
-        parts: list[np.ndarray] = []
-        while sum(part.shape[1] for part in parts) < wanted:
-            true = law.rvs(size=wanted + 1000, random_state=random)
-            measured = true + random.normal(0, population.noise, len(true))
-            number = len(parts) * len(true) + np.arange(1, len(true) + 1)
-            seen = random.uniform(size=len(true)) < population.detection(measured)
-            parts.append(np.stack([true, measured, number])[:, seen])
-        true, measured, number = np.concatenate(parts, axis=1)[:, :wanted]
-        return true, measured, int(number[-1])
-
-    _, measured, _ = detect(population.law(**population.truth), events)
-    found, _, generated = detect(
-        stats.uniform(population.low, population.high - population.low), injections
-    )
-    return Mock(population, measured, samples, found, generated, seed)
-
-
-def write_mock(mock: Mock, name: str, folder: pathlib.Path) -> None:
-    """Write the events as one long table, the injections, and a config that analyses them."""
-    import h5py
-
-    population, shape = mock.population, (len(mock.measured) * mock.samples,)
-    folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / "events.h5") as draft, h5py.File(draft, "w") as file:
-        file.attrs.update(population.truth | {"format_version": FORMAT_VERSION})
-        values, event = (
-            file.create_dataset(population.column, shape, "f8"),
-            file.create_dataset("event", shape, "i4"),
-        )
-        for first, stop in mock.batches():
-            rows = slice(first * mock.samples, stop * mock.samples)
-            values[rows] = mock.posterior_samples(first, stop).ravel()
-            event[rows] = np.repeat(np.arange(first, stop), mock.samples)
-    with replacing(folder / "injections.h5") as draft, h5py.File(draft, "w") as file:
-        file.attrs.update({"format_version": FORMAT_VERSION, "total_generated": mock.generated})
-        file[population.column] = mock.found
-    lines = [
-        f"format_version = {FORMAT_VERSION}",
-        '\n[events]\nfiles = "events.h5"\nevent_column = "event"\nlog_ref_prior = 0.0',
-        '\n[injections]\nfile = "injections.h5"\ntotal = "total_generated"\ntime = 1.0',
-        f'log_ref_prior = {mock.log_draw_density!r}\n\n[model]\nfunction = "{name}"\n\n[priors]',
-        *(
-            f'{key} = {{ distribution = "Uniform", low = {low}, high = {high} }}'
-            for key, (low, high) in population.prior_ranges.items()
-        ),
-        "\n[truth]",
-        *(f"{key} = {value}" for key, value in population.truth.items()),
-        '\n[sampler]\nname = "nuts"\nseed = 0\n',
-    ]
+    coordinates = Coordinates(**events.coordinates)
+    _mock.write_catalogue(log_model, bool(config.model.poisson), coordinates, paths[:3], **sizes)
+    for name in modules:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if (source.parent / name).resolve() != (folder / name).resolve():
+            shutil.copyfile(source.parent / name, folder / name)
     with replacing(folder / "config.toml") as draft:
-        draft.write_text("\n".join(lines))
+        draft.write_text(config.place.text, encoding="utf-8")

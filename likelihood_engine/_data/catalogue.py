@@ -1,25 +1,23 @@
 """Events or rows, and injections, as one list of tables."""
 
-import zlib
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from .. import _distributed
 from .._messages import listing
-from .events import Events, Injections, Rows, data_of, injections_in_short, source_of
+from .events import Events, Injections, Rows, data_of, source_of
 from .names import Numbered
 from .params import default_dtype
-from .sources import LARGEST_READ, LazySource, Source
+from .sources import Source
 from .tables import BARE, Columns, describe, require_alike
 from .weights import normalised, totals_of
 
 Name = str | int | None
 Shapes = dict[str, jax.ShapeDtypeStruct]
 
-LOG_REF_PRIOR, OFFSET, LOG_WEIGHTS = None, 0, 1
+LOG_REF_PRIOR, OFFSET = None, 0
 """Keys among the columns that no user's column can have. See ``weights`` for the offset."""
 
 
@@ -27,13 +25,6 @@ def describe_column(name: Name) -> str:
     if isinstance(name, str):
         return describe(name)
     return "log_ref_prior" if name is LOG_REF_PRIOR else "log_weights"
-
-
-def is_about_the_data(fact: str) -> bool:
-    """Whether a run's fact of that name is one of ``Catalogue.facts``."""
-    return fact.startswith(
-        ("the number of events", "the events'", "the injections", "the checksum")
-    )
 
 
 def shapes_of(example: Columns) -> Shapes:
@@ -158,58 +149,3 @@ class Catalogue:
                 "each injection a value, or weigh them with a selection_model."
             )
         require_alike(last.example(), last.source.owners[0], used, "the events")
-
-    def facts(self, columns: Sequence[Iterable[Name]], read_all: bool) -> dict[str, object]:
-        """Sizes and checksums that identify the data, whatever the mesh.
-
-        ``columns`` are those in use in each set of groups. With ``read_all`` the processes share
-        out the reading. Without it each checks what it holds: of lazy tables, the first sample.
-        """
-        counts, names = self.groups[0].source.counts, () if self.has_rows else self.names
-        facts: dict[str, object] = {
-            "the number of events": len(self.events),
-            "the events' names": zlib.crc32("\0".join(names).encode()),
-            "the events' sample counts": zlib.crc32(counts.astype("<i8").tobytes()),
-            "the events' being weighted": self.groups[0].source.is_weighted,
-            "the events' being exact": self.is_exact,
-            "the injections": injections_in_short(self.injections) if self.injections else "None",
-        }
-        if self.injections is not None:
-            facts["the injections' total and time"] = [self.injections.total, self.injections.time]
-        for groups, used, label in zip(self.groups, columns, ("events", "injections")):
-            own = [LOG_WEIGHTS if x == OFFSET else x for x in used if x not in groups.data]
-            with _distributed.failing_together():
-                sums = _checksums(groups.source, own, read_all)
-            if read_all:
-                sums = np.sum(_distributed.gather(sums), axis=0).tolist()
-            for name, checksum in zip(own, sums):
-                facts[f"the checksum of {describe_column(name)} of the {label}"] = checksum
-            for name, values in groups.data.items():
-                facts[f"the checksum of {describe(name)} of event_data"] = _checksum(values, 0)
-        return facts
-
-
-def _checksum(values: np.ndarray, start: int) -> int:
-    return zlib.crc32(np.ascontiguousarray(values, "<f8").data, start)
-
-
-def _checksums(source: Source, names: list[Name], share_out: bool) -> list[int]:
-    ranges = [
-        (index, start, min(start + LARGEST_READ, count))
-        for index, count in enumerate(source.counts.tolist())
-        for start in range(0, count, LARGEST_READ)
-    ]
-    numbered = list(
-        enumerate(ranges if share_out or not isinstance(source, LazySource) else [(0, 0, 1)])
-    )
-    if share_out:
-        numbered = numbered[jax.process_index() :: jax.process_count()]
-    sums = [0] * len(names)
-    for number, rows in numbered:
-        columns, log_ref_prior, log_weights = source.read(*rows)
-        piece: dict[Name, Any] = {LOG_REF_PRIOR: log_ref_prior, LOG_WEIGHTS: log_weights}
-        for place, name in enumerate(names):
-            sums[place] += _checksum(
-                columns[name] if isinstance(name, str) else piece[name], number
-            )
-    return sums

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from .._arguments import positive
+from .._store.pickles import restore
 from .event_data import event_columns
 from .joining import held
 from .names import Owners, event_names
@@ -46,10 +47,8 @@ class Events:
     """
 
     names: tuple[str, ...]
-    # A pickle of an earlier release has none of these.
-    exact: bool = False
-    _data: Columns | None = None
-    _weights_were_considered = False
+    exact: bool
+    __setstate__ = restore
 
     def __init__(
         self,
@@ -220,7 +219,7 @@ class Injections:
     found_by: Mapping[str, int] = types.MappingProxyType({})
     """How many each search found, if a reader has chosen them."""
     _OWNERS = ("The injection set",)
-    _weights_were_considered = False
+    __setstate__ = restore
 
     def __init__(
         self,
@@ -265,12 +264,8 @@ class Injections:
         return int(self._source.counts[0])
 
     def __repr__(self) -> str:
-        return "\n  ".join([injections_in_short(self), *describe_searches(self)])
-
-
-def injections_in_short(found: Injections) -> str:
-    """Checkpoints hold this text, so it must not change."""
-    return f"Injections({len(found):,} found of {found.total:,.0f}, time={found.time:g})"
+        lead = f"Injections({len(self):,} found of {self.total:,.0f}, time={self.time:g})"
+        return "\n  ".join([lead, *describe_searches(self)])
 
 
 def describe_searches(found: Injections) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._store.pickles import restore
 from . import tables
 from .tables import Columns, LogWeights, RefPrior
 
@@ -145,7 +146,7 @@ class JoinedSource(Source):
 
 
 class LazySource(Source):
-    _weights: LogWeights = None
+    __setstate__ = restore
 
     def __init__(
         self,

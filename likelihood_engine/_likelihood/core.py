@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from .. import _distributed
 from .._data.catalogue import Catalogue
 from .._data.events import Events
+from .._data.facts import facts_of
 from .._data.params import Flat, Structure
 from .._engine import Model, Plan, Task, disagreement, log_weight_of
 from . import program as programs
@@ -22,6 +23,10 @@ from .host import Host, Label, host_of
 from .program import Inputs, Program
 from .rates import RateVolume, rate_volume
 from .screening import require_enough_digits
+
+Detail = Literal["few", "events", "all"]
+"""Whose terms are wanted one by one: only of few events, of any events, or of rows too."""
+_FEW_EVENTS = 2**12
 
 
 @jax.tree_util.register_dataclass
@@ -64,12 +69,16 @@ class Core:
         """For compiled code that serves every catalogue. ``named`` completes them."""
         return self._program.call(programs.summary, params, self._inputs)[1]
 
-    def summary(self, params: Any, by_event: bool) -> tuple[Summary, Diagnostics | None]:
+    def summary(self, params: Any, with_terms: bool) -> tuple[Summary, Diagnostics | None]:
         """With ``unnamed_diagnostics`` too, if they are wanted."""
-        is_short = self._program.has_rows and not by_event
-        function = programs.summary_of_rows if is_short else programs.summary
-        summary, diagnostics = self._program.call(function, params, self._inputs)
-        return summary, diagnostics if by_event else None
+        if self.has_rows and not with_terms:
+            return self._program.call(programs.summary_of_rows, params, self._inputs), None
+        summary, diagnostics = self._program.call(programs.summary, params, self._inputs)
+        return summary, diagnostics if with_terms else None
+
+    def is_covered_by(self, detail: Detail) -> bool:
+        is_few = self.formula.events <= _FEW_EVENTS
+        return detail == "all" or (not self.has_rows and (detail == "events" or is_few))
 
     @property
     def has_rows(self) -> bool:
@@ -103,7 +112,7 @@ class Core:
         """For a batch of parameters by name, if the model knows it."""
         structure, task = self.structure, self.host.plan.tasks[-1]
         batch = jax.vmap(lambda one: structure.flatten(structure.from_names(one)))(dict(values))
-        return rate_volume(task.model, self.host.rate_volume, task.groups, batch)
+        return rate_volume(task.model, task.groups, batch)
 
     def log_weights(self, params: Any) -> np.ndarray:
         """Every sample's log weight on the host: the events in order, then the injections."""
@@ -131,17 +140,16 @@ class Core:
 
     def facts(self) -> dict[str, Any]:
         """What identifies the data and the settings, whatever the mesh."""
-        data = self.catalogue.facts(self.host.plan.columns, read_all=True)
+        data = facts_of(self.catalogue, self.host.plan.columns, read_all=True)
         return _settings(self.structure, self.formula) | data
 
     def fingerprints(self) -> dict[str, str | None]:
-        """A hash of each of the user's functions, by what a message calls it."""
+        """A hash of each of the user's functions."""
         model, *of_injections = (task.model for task in self.host.plan.tasks)
         functions = {
-            "the model": model,
-            "the selection": next(iter(of_injections), self.formula.selection_function),
-            "the event_term": self.formula.event_term,
-            "the model's rate_volume": self.host.rate_volume,
+            "model": model,
+            "selection": next(iter(of_injections), self.formula.selection_function),
+            "event_term": self.formula.event_term,
         }
         return {name: getattr(x, "fingerprint", None) for name, x in functions.items()}
 
@@ -167,9 +175,7 @@ class Core:
         with jax.set_mesh(None):
             plan = Plan(host.plan.tasks, other.host.plan.layout, host.plan.kernel)
             frozen = host.models, self.structure, host.example
-            moved = build_core(*frozen, host.catalogue, self.formula, plan, host.budget)
-        moved.host.rate_volume = host.rate_volume
-        return moved
+            return build_core(*frozen, host.catalogue, self.formula, plan, host.budget)
 
 
 def fingerprint(plan: Plan, formula: Formula) -> str:
@@ -190,11 +196,11 @@ def build_core(
 ) -> Core:
     """Place the samples, once all processes are known to have the same."""
     if jax.process_count() > 1:
-        asked = {"the model": plan.tasks[0].model.function.fingerprint, "kernel": plan.kernel}
-        asked["the selection or the event_term"] = fingerprint(plan, formula)
+        asked = {"model": plan.tasks[0].model.function.fingerprint, "kernel": plan.kernel}
+        asked["functions"] = fingerprint(plan, formula)
         _distributed.require_agreement(_settings(structure, formula) | asked)
-        rest = {"the mesh": str(dict(plan.mesh.shape))}
-        _distributed.require_agreement(catalogue.facts(plan.columns, read_all=False) | rest)
+        rest = {"mesh": str(dict(plan.mesh.shape))}
+        _distributed.require_agreement(facts_of(catalogue, plan.columns, read_all=False) | rest)
     engine, placed, placement = plan.build(budget, example)
     host = Host(catalogue, models, example, plan, budget, placement)
     dtype, found = np.dtype(jnp.result_type(float)), catalogue.injections
@@ -206,8 +212,8 @@ def build_core(
 
 def _settings(structure: Structure, formula: Formula) -> dict[str, Any]:
     return {
-        "the parameters": [f"{leaf.name}{list(leaf.shape) or ''}" for leaf in structure.leaves],
-        "the precision": str(structure.abstract().reals.dtype),
-        "whether there is a selection": formula.has_selection,
+        "parameters": [f"{leaf.name}{list(leaf.shape) or ''}" for leaf in structure.leaves],
+        "precision": str(structure.abstract().reals.dtype),
+        "has_selection": formula.has_selection,
         **formula.settings,
     }

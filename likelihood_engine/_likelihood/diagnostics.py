@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from .._messages import listing
+from .._store.pickles import restore
 
 _MOST_ROWS = 200
 
@@ -34,9 +35,7 @@ class Diagnostics(eqx.Module):
     event_influence: jax.Array | None = None
     """The derivative of that by ``log_z``. Of signal or noise, it is the chance of a signal."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of an earlier release has no ``event_term``."""
-        vars(self).update({"event_term": None, "event_influence": None} | state)
+    __setstate__ = restore
 
     def __repr__(self) -> str:
         value = self.log_likelihood

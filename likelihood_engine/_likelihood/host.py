@@ -16,7 +16,7 @@ import numpy as np
 
 from .._data.catalogue import Catalogue
 from .._data.params import Flat
-from .._engine import FrozenFunction, Model, Placement, Plan
+from .._engine import Model, Placement, Plan
 
 _SERIALS = itertools.count()
 _HOSTS: weakref.WeakValueDictionary[int, "Host"] = weakref.WeakValueDictionary()
@@ -55,8 +55,6 @@ class Host:
     plan: Plan
     budget: float | None
     placement: Placement
-    rate_volume: FrozenFunction | None = None
-    """What a marginalised rate is divided by, if the model says."""
     recipe: Any = None
     """How to build the likelihood again, for a pickle."""
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -31,11 +32,10 @@ from .._engine import (
     Task,
     trace_event_term,
     trace_model,
-    trace_scalar,
     trace_selection,
 )
 from .._node import cores_for_each_process
-from .._snapshots import Snapshot, require_unchanged, unseal
+from .._store.pickles import Snapshot, require_unchanged, unseal
 from .core import Core, build_core, fingerprint
 from .diagnostics import Diagnostics
 from .formulas import Formula
@@ -96,6 +96,12 @@ class Likelihood(eqx.Module):
             raise TypeError(
                 "events must be Events(tables, log_ref_prior=...) or Rows(table), not bare tables."
             )
+        if hasattr(selection_model or model, "rate_volume"):
+            warnings.warn(
+                "A model's rate_volume is no longer used. The result's rate says its unit: divide "
+                "it by your volume, unless gw's redshift laws have already done so.",
+                stacklevel=2,
+            )
         catalogue = Catalogue(events, selection if isinstance(selection, Injections) else None)
         with jax.set_mesh(None):
             # Counting the processes would start JAX, before the plan has made each core a device.
@@ -108,15 +114,11 @@ class Likelihood(eqx.Module):
                 budget = None if memory_budget is None else positive(memory_budget, "memory_budget")
                 tasks = _tasks(model, selection_model, catalogue, structure, formula)
                 plan, models = Plan(tasks, mesh, kernel), [model, selection_model or model]
-                has_rate = selection is not None and not poisson
-                volume = getattr(models[1], "rate_volume", None) if has_rate else None
-                volume = volume and trace_scalar("The model's rate_volume", volume, structure)
                 _screen(catalogue, tasks, formula, example := structure.flatten_on_host(params))
             self._core = build_core(models, structure, example, catalogue, formula, plan, budget)
         function = None if catalogue.injections else selection
         functions = Snapshot((model, params, function, event_term, selection_model))
         options = formula.settings | {"memory_budget": budget, "kernel": kernel}
-        self._core.host.rate_volume = volume
         self._core.host.recipe = _Recipe(functions, options, mesh is not None)
 
     def __call__(self, params: Any) -> jax.Array:
@@ -247,15 +249,16 @@ def _screen(catalogue: Catalogue, tasks: list[Task], formula: Formula, example: 
 
 
 def _unpickle(sealed: dict[str, Any]) -> Likelihood:
-    with jax.enable_x64(bool(sealed["rest"]["x64"])):
-        (model, params, function, *more), rest = unseal(sealed, "likelihood")
+    functions, rest = unseal(sealed, "likelihood")
+    with jax.enable_x64(bool(rest["x64"])):
+        model, params, function, term, selection_model = cloudpickle.loads(functions)
         events, injections = cloudpickle.loads(rest["samples"])
         mesh, shape = None, rest["mesh"]
         if shape and math.prod(shape.values()) <= jax.device_count():
             devices = np.array(jax.devices()[: math.prod(shape.values())])
             mesh = Mesh(devices.reshape(*shape.values()), tuple(shape))
         selection = injections or function
-        options = rest["options"] | dict(zip(("event_term", "selection_model"), more))
+        options = rest["options"] | {"event_term": term, "selection_model": selection_model}
         built = Likelihood(model, events, params, selection=selection, mesh=mesh, **options)
     core = core_of(built)
     require_unchanged(sealed, fingerprint(core.host.plan, core.formula), "likelihood")

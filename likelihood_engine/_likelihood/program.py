@@ -72,9 +72,9 @@ def summary(program: Program, params: Flat, inputs: Inputs) -> tuple[Summary, Di
     return array_function(functools.partial(_breakdown, program))(params, inputs)
 
 
-def summary_of_rows(program: Program, params: Flat, inputs: Inputs) -> tuple[Summary, None]:
+def summary_of_rows(program: Program, params: Flat, inputs: Inputs) -> Summary:
     """Without each row's term, which would cost far more than their sum."""
-    return array_function(functools.partial(_of_rows, program))(params, inputs), None
+    return array_function(functools.partial(_of_rows, program))(params, inputs)
 
 
 def _reduce(

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from .._data.catalogue import Groups
 from .._data.params import Flat
-from .._engine import FrozenFunction, TracedModel
+from .._engine import TracedModel
 
 _MARK = "the log volume of a rate in "
 _TRIED = 64
@@ -28,23 +28,17 @@ def as_rate_volume(log_volume: jax.Array, unit: str) -> jax.Array:
 
 class RateVolume(NamedTuple):
     volumes: Any
-    unit: str | None
-    """None if a model's own ``rate_volume`` gave the volumes."""
+    unit: str
 
 
-def rate_volume(
-    traced: TracedModel, own: FrozenFunction | None, groups: Groups, batch: Flat
-) -> RateVolume | None:
-    """For a batch of parameter sets. ``own`` is the model's attribute, if it has one."""
+def rate_volume(traced: TracedModel, groups: Groups, batch: Flat) -> RateVolume | None:
+    """For a batch of parameter sets, if the model has one."""
     marks = traced.function.marked(_MARK)
-    if len(marks) == 1 and _only_normalises(traced, marks[0][1], groups, batch):
-        unit, mark = marks[0]
-        logs = jax.jit(jax.vmap(lambda one: traced.function.value_of(mark, *one)))(batch)
-        if own is None:
-            return RateVolume(np.exp(np.asarray(logs, np.float64)), unit)
-        volumes = np.asarray(jax.jit(jax.vmap(own))(*batch))
-        return RateVolume(volumes, unit if np.allclose(np.log(volumes), logs, 1e-4) else None)
-    return None if own is None else RateVolume(np.asarray(jax.jit(jax.vmap(own))(*batch)), None)
+    if len(marks) != 1 or not _only_normalises(traced, marks[0][1], groups, batch):
+        return None
+    unit, mark = marks[0]
+    logs = jax.jit(jax.vmap(lambda one: traced.function.value_of(mark, *one)))(batch)
+    return RateVolume(np.exp(np.asarray(logs, np.float64)), unit)
 
 
 def _only_normalises(traced: TracedModel, mark: Any, groups: Groups, batch: Flat) -> bool:

@@ -15,3 +15,4 @@ from .maximum import Maximum, maximise
 from .points import from_result, require_proper
 from .posterior import Posterior, density_of
 from .prior import Prior
+from .product import ALONE, by_name

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _distributed
-from .._likelihood import Summary
+from .._likelihood import Detail, Summary
 from .lockstep import leaders
 from .points import to_params
 from .prior import Prior
@@ -20,7 +20,7 @@ from .product import Product
 
 BATCH, LARGE_BATCH = 32, 256
 """Points are evaluated this many at a time, so that one compiled program serves every count."""
-_MOST_EVENT_TERMS, _FEW_EVENTS = 2**22, 2**12
+_MOST_EVENT_TERMS = 2**22
 
 # JAX 0.10 has two code generators for the CPU. The older one compiles our programs in two thirds
 # of the time, and they run as fast.
@@ -55,27 +55,17 @@ class Density(eqx.Module):
         """Of the prior and the factors."""
         return self.prior.fingerprint + "".join(x.fingerprint for _, x in self.likelihood.factors)
 
-    def with_probits(self) -> "Density":
-        """The same posterior in the coordinates of ``Prior.with_probits``."""
-        return dataclasses.replace(self, prior=self.prior.with_probits())
-
     def led(self) -> "Density":
         """For a sampler that runs ``in_lockstep``."""
         return dataclasses.replace(self, is_led=jax.process_count() > 1)
 
-    def as_declared(self) -> "Density":
-        """The same posterior in the coordinates of ``Prior.as_declared``."""
-        return dataclasses.replace(self, prior=self.prior.as_declared or self.prior)
-
     def fingerprints(self) -> dict[str, str | None]:
-        """A hash of each of the user's functions, by what a message calls it."""
+        """A hash of each of the user's functions."""
         product = self.likelihood
-        found: dict[str, Any] = {
-            f"the factor {name!r}": x.fingerprint for name, x in product.factors
-        }
+        found: dict[str, Any] = {f"factor/{name}": x.fingerprint for name, x in product.factors}
         for name, core in zip(product.names, product.cores):
-            found |= {product.label(name)(what): x for what, x in core.fingerprints().items()}
-        return found | {"the prior": self.prior.density_fingerprint}
+            found |= product.keyed(name, core.fingerprints())
+        return found | {"prior": self.prior.density_fingerprint}
 
     def require_enough_digits(self, point: np.ndarray) -> None:
         """In float32, refuse samples whose rounding matters at that point of the posterior."""
@@ -102,39 +92,27 @@ class Density(eqx.Module):
         """The leading process's host arrays, on all of the samples' devices."""
         return _distributed.replicate(_distributed.from_leader(arrays), self.likelihood.mesh)
 
-    def evaluations(
-        self, points: np.ndarray, by_event: Sequence[bool] = ()
-    ) -> Iterator[Evaluation]:
-        """Everything about each of the points, on the host, a batch at a time.
-
-        ``by_event`` says which likelihoods' diagnostics are needed. Those of few events always
-        come, so that one compiled program serves every evaluation.
-        """
+    def evaluations(self, points: np.ndarray, detail: Detail = "few") -> Iterator[Evaluation]:
+        """Everything about each of the points, on the host, a batch at a time."""
         cores = self.likelihood.cores
-        wanted = tuple(
-            is_needed or (core.formula.events <= _FEW_EVENTS and not core.has_rows)
-            for core, is_needed in zip(cores, by_event or [False] * len(cores))
-        )
+        # The terms of few events always come, so that one compiled program serves every use.
+        details = tuple(core.is_covered_by(detail) for core in cores)
         for start in range(0, len(points), self.batch):
             batch = points[start : start + self.batch]
             padded = self.everywhere(np.resize(batch, (self.batch, self.prior.size)))
-            evaluation = _distributed.from_leader(jax.device_get(_evaluate(self, padded, wanted)))
+            evaluation = _distributed.from_leader(jax.device_get(_evaluate(self, padded, details)))
             evaluation = jax.tree.map(operator.itemgetter(slice(len(batch))), evaluation)
             named = [d and core.named(d) for core, d in zip(cores, evaluation.diagnostics)]
             yield evaluation._replace(diagnostics=named)
 
-    def evaluate(self, points: np.ndarray, by_event: Sequence[bool] = ()) -> Evaluation:
-        return jax.tree.map(
-            lambda *parts: np.concatenate(parts), *self.evaluations(points, by_event)
-        )
+    def evaluate(self, points: np.ndarray, detail: Detail = "few") -> Evaluation:
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.evaluations(points, detail))
 
     def at(self, point: np.ndarray) -> Evaluation:
         """One point, with every likelihood's diagnostics."""
         alone = dataclasses.replace(self, batch=1)
         point = point[None].astype(self.likelihood.dtype)
-        return jax.tree.map(
-            lambda x: x[0], alone.evaluate(point, [True] * len(self.likelihood.cores))
-        )
+        return jax.tree.map(lambda x: x[0], alone.evaluate(point, "all"))
 
     def gradients(self, points: np.ndarray) -> np.ndarray:
         return _distributed.from_leader(np.asarray(_gradients(self, self.everywhere(points))))
@@ -148,12 +126,10 @@ class Density(eqx.Module):
 
 
 @functools.partial(quick_jit, static_argnums=2)
-def _evaluate(density: Density, points: jax.Array, by_event: tuple[bool, ...]) -> Evaluation:
+def _evaluate(density: Density, points: jax.Array, details: tuple[bool, ...]) -> Evaluation:
     def one(x: jax.Array) -> Evaluation:
         (params, log_prior), product = density.prior.constrain(x), density.likelihood
-        found = [
-            x.summary(product.own(x, params), each) for x, each in zip(product.cores, by_event)
-        ]
+        found = [x.summary(product.own(x, params), each) for x, each in zip(product.cores, details)]
         summaries, diagnostics = map(list, zip(*found))
         factors, values = product.log_factors(params), density.prior.structure.by_name(params)
         total = sum([*(x.log_likelihood for x in summaries), *factors.values()])

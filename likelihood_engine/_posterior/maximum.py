@@ -20,7 +20,7 @@ from .posterior import Posterior, density_of
 
 _MOST_WITHOUT_GRADIENTS = 30
 _STATIONARY = 0.05
-"""Newton's step is shorter than this at a true maximum, in standard deviations and in logits."""
+"""Newton's step is shorter than this at a true maximum, in standard deviations and in probits."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +119,7 @@ def _curvature(density: Density, x: np.ndarray, gradient: np.ndarray) -> tuple[n
     hessian, jacobian = (np.asarray(a, float) for a in _second_order(density, point))
     diagonal = np.diagonal(hessian)
     with np.errstate(all="ignore"):
-        # Towards a bound the density levels off as exp(-x), where Newton's step is always 1.
+        # Towards a bound the density levels off as a normal's tail, where Newton's step is 1 / x.
         reach = np.where(density.prior.is_unbounded, np.inf, _STATIONARY * diagonal)
         free = np.abs(gradient) < np.minimum(_STATIONARY * np.sqrt(diagonal), reach)
     free &= np.isfinite(diagonal) & (np.abs(jacobian).max(axis=0) > 0)

@@ -1,5 +1,6 @@
 """A likelihood and a prior, in the forms that samplers take."""
 
+import pickle
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -10,13 +11,13 @@ from .._arguments import whole_number
 from .._data.params import Structure
 from .._likelihood import Likelihood, core_of
 from .._messages import listing
-from .._snapshots import Snapshot, require_unchanged, unseal
+from .._store.pickles import Snapshot, require_unchanged, unseal
 from . import points
 from .density import Density
 from .entries import hyperparameter_leaves
 from .initial import find_starts, key_numbers
 from .prior import Prior
-from .product import Product, by_name
+from .product import ALONE, Product, by_name
 
 _DATA_KEY = "likelihood"
 
@@ -41,7 +42,9 @@ class Posterior:
         named, hyperparameters = by_name(likelihood), hyperparameters or {}
         self._likelihoods = {n: x for n, x in named.items() if isinstance(x, Likelihood)}
         with _precision_of(self._likelihoods):
-            product = Product.of(named, list(hyperparameters))
+            product = Product.of(
+                named, list(hyperparameters), not isinstance(likelihood, Likelihood)
+            )
             leaves = hyperparameter_leaves(hyperparameters, product.structure)
             if isinstance(prior, Mapping) and (twice := [x for x in leaves if x in prior]):
                 raise ValueError(f"{listing(twice)} is in prior and hyperparameters. Keep one.")
@@ -54,7 +57,11 @@ class Posterior:
     @property
     def likelihood(self) -> Any:
         """The likelihood. In a joint analysis it is a dict of them by name, without the factors."""
-        return self._likelihoods.get("", dict(self._likelihoods))
+        return (
+            dict(self._likelihoods)
+            if self._density.likelihood.is_joint
+            else self._likelihoods[ALONE]
+        )
 
     @property
     def dim(self) -> int:
@@ -126,7 +133,7 @@ class Posterior:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._functions.sealed(self._density.fingerprint, self._likelihoods),)
+        return _unpickle, (self._functions.sealed(self._density.fingerprint, self.likelihood),)
 
     def __repr__(self) -> str:
         lead = f"Posterior of {', '.join(self._density.prior.places)} on"
@@ -148,9 +155,10 @@ def _precision_of(likelihoods: Mapping[str, Likelihood]) -> Any:
 
 
 def _unpickle(sealed: dict[str, Any]) -> Posterior:
-    with _precision_of(sealed["rest"]):
-        (prior, factors, hyperparameters), likelihoods = unseal(sealed, "posterior")
-    given = likelihoods.get("", likelihoods | factors)
+    functions, likelihoods = unseal(sealed, "posterior")
+    with _precision_of(by_name(likelihoods)):
+        prior, factors, hyperparameters = pickle.loads(functions)
+    given = likelihoods | factors if isinstance(likelihoods, dict) else likelihoods
     built = Posterior(given, prior, hyperparameters=hyperparameters)
     require_unchanged(sealed, density_of(built).fingerprint, "posterior")
     return built

@@ -1,9 +1,7 @@
 """A prior over a parameter structure, as a density on one unconstrained vector."""
 
-import copy
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,12 +13,13 @@ from numpyro import distributions as dist
 
 from .._data.params import Leaf, Structure
 from .._engine import FrozenFunction, freeze
+from .._messages import choices
 from .entries import Entries
 from .quantiles import from_uniform
-from .supports import coordinates_of, is_inside, is_narrower_than_declared
+from .supports import CIRCLE, coordinates_of, is_inside, is_narrower_than_declared
 
 Named = dict[str, jax.Array]
-_REAL, _CIRCLE = type(dist.constraints.real), type(dist.constraints.circular)
+_REAL = type(dist.constraints.real)
 _FARTHEST = 30.0
 """Where a value on the edge of its support is put, in place of infinity."""
 
@@ -28,17 +27,17 @@ _FARTHEST = 30.0
 class Prior:
     """Frozen when it is built, and equal to another that has the same density and draws.
 
-    The vector has NumPyro's coordinates, in which a parameter with two bounds is a logit.
-    ``with_probits`` gives those that our own samplers use.
+    A parameter with two bounds is a probit. A uniform prior is then a standard normal, and so is
+    nearly the posterior of a parameter that the data say little about. As the logit that NumPyro's
+    transforms take, it would have long, straight tails.
     """
 
-    def __init__(self, structure: Structure, prior: Any, as_declared: bool = False) -> None:
-        self.structure, entries = structure, Entries(structure, prior)
-        self._coordinates = functools.partial(coordinates_of, as_declared=as_declared)
-        self._is_narrowed, self._is_wide = False, as_declared
+    def __init__(self, structure: Structure, prior: Any) -> None:
+        self.structure = structure
+        self.entries = entries = Entries(structure, prior)
         self.places: dict[str, slice] = {}
         """Where each sampled parameter is in the vector."""
-        self.size, self.has_probits = 0, False
+        self.size = 0
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._bounded: list[bool] = []
         self.is_unbounded: list[bool] = []
@@ -64,14 +63,11 @@ class Prior:
             ),
             "The map from the unit cube": _attempt(lambda u: self._from_cube(entries, u), vector),
         }
-        is_the_same = as_declared or not self._is_narrowed
-        self.as_declared = None if is_the_same else Prior(structure, prior, as_declared=True)
-        """The same prior in the coordinates of checkpoints before format 3, if those differ."""
 
     @property
     def _identity(self) -> tuple[Any, ...]:
         functions = self._constrain, *self._optional.values()
-        return self.structure, *functions, tuple(self.places), self.angles, self.has_probits
+        return self.structure, *functions, tuple(self.places), self.angles
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Prior) and self._identity == other._identity
@@ -88,15 +84,13 @@ class Prior:
     def density_fingerprint(self) -> str:
         return self._constrain.fingerprint
 
-    def with_probits(self) -> "Prior":
-        """The same prior, with a probit in place of each logit.
-
-        A uniform prior is then a standard normal, and so is nearly the posterior of a parameter
-        that the data say little about. As a logit it would have long, straight tails.
-        """
-        other = copy.copy(self)
-        other.has_probits = any(self._bounded)
-        return other
+    def coordinates_of_edges(self, hard_edges: Sequence[str]) -> tuple[int, ...]:
+        names = [hard_edges] if isinstance(hard_edges, str) else hard_edges
+        for name in (name for name in names if name not in self.places):
+            raise ValueError(
+                f"hard_edges has {name!r}, which is not sampled. {choices(name, self.places)}"
+            )
+        return tuple(sorted({i for name in names for i in range(self.size)[self.places[name]]}))
 
     def constrain(self, x: jax.Array) -> tuple[Any, jax.Array]:
         """The parameters, and the log prior density of ``x``, Jacobian included."""
@@ -140,7 +134,7 @@ class Prior:
 
     def _to_logits(self, x: jax.Array) -> tuple[jax.Array, Any]:
         """The logits, and the log Jacobian of the change."""
-        if not self.has_probits:
+        if not any(self._bounded):
             return x, 0.0
         bounded = np.array(self._bounded)
         probits = jnp.where(bounded, x, 0)
@@ -150,7 +144,7 @@ class Prior:
 
     def _from_logits(self, x: jax.Array) -> jax.Array:
         x = jnp.nan_to_num(x, nan=jnp.nan, posinf=_FARTHEST, neginf=-_FARTHEST)
-        if not self.has_probits:
+        if not any(self._bounded):
             return x
         # The nearer bound's share keeps its digits, where the farther one's would round to 1.
         probits = -jnp.sign(x) * ndtri(jax.nn.sigmoid(-jnp.minimum(jnp.abs(x), 2 * _FARTHEST)))
@@ -159,17 +153,15 @@ class Prior:
     # The rest runs only at the build, while it is traced.
 
     def _measure(self, leaf: Leaf, law: dist.Distribution) -> jax.Array:
-        transform, support = self._coordinates(law)
-        self._is_narrowed |= is_narrower_than_declared(law)
+        transform, support = coordinates_of(law)
         self._shapes[leaf.name] = shape = transform.inverse_shape(leaf.shape)
         start, self.size = self.size, self.size + math.prod(shape)
         self.places[leaf.name] = slice(start, self.size)
         is_unbounded = isinstance(support, _REAL) and not is_narrower_than_declared(law)
-        self._bounded += [isinstance(support, dist.constraints.interval | _CIRCLE)] * math.prod(
-            shape
-        )
+        is_bounded = isinstance(support, dist.constraints.interval | CIRCLE)
+        self._bounded += [is_bounded] * math.prod(shape)
         self.is_unbounded += [is_unbounded] * math.prod(shape)
-        if isinstance(support, _CIRCLE):
+        if isinstance(support, CIRCLE):
             self.angles += tuple(range(start, self.size))
         return transform(jnp.zeros(shape))
 
@@ -180,14 +172,10 @@ class Prior:
         terms = []
 
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
-            transform, free = self._coordinates(law).transform, self._part(x, leaf)
+            transform, free = coordinates_of(law).transform, self._part(x, leaf)
             value = transform(free)
             jacobian = transform.log_abs_det_jacobian(free, value)
-            term = jnp.sum(law.log_prob(value)) + jnp.sum(jacobian)
-            # Declared coordinates reach outside the support, where log_prob may well be finite.
-            terms.append(
-                jnp.where(is_inside(law, value), term, -jnp.inf) if self._is_wide else term
-            )
+            terms.append(jnp.sum(law.log_prob(value)) + jnp.sum(jacobian))
             return value
 
         return entries.visit(choose), sum(terms, jnp.zeros(()))
@@ -197,7 +185,7 @@ class Prior:
 
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
             value = values[leaf.name]
-            parts.append(self._coordinates(law).transform.inv(value).ravel())
+            parts.append(coordinates_of(law).transform.inv(value).ravel())
             terms.append(jnp.where(is_inside(law, value), jnp.sum(law.log_prob(value)), -jnp.inf))
             return value
 
@@ -208,7 +196,7 @@ class Prior:
         key, parts = jax.random.wrap_key_data(words, impl="threefry2x32"), list[jax.Array]()
 
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
-            transform, own = self._coordinates(law).transform, jax.random.fold_in(key, len(parts))
+            transform, own = coordinates_of(law).transform, jax.random.fold_in(key, len(parts))
             try:
                 parts.append(transform.inv(law.sample(own)))
             except NotImplementedError:

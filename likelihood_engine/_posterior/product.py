@@ -1,6 +1,6 @@
 """The likelihoods and plain factors that a posterior multiplies, and the parameters of them all."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -14,14 +14,16 @@ from .._engine import FrozenFunction, trace_scalar
 from .._likelihood import Core, Likelihood, core_of
 from .._messages import listing
 
+ALONE = "events"
+"""The name of a likelihood that was given by itself."""
 _PARAMS = "params"
 """Where parameters that are no dict go, once hyperparameters stand beside them."""
 
 
 def by_name(given: Any) -> dict[str, Any]:
-    """The user's likelihoods and factors. A likelihood that stands alone has the empty name."""
+    """The user's likelihoods and factors."""
     if isinstance(given, Likelihood):
-        return {"": given}
+        return {ALONE: given}
     if isinstance(given, Mapping):
         named = dict(given)
     elif isinstance(given, Sequence) and not isinstance(given, str):
@@ -54,9 +56,13 @@ class Product(eqx.Module):
     structure: Structure = eqx.field(static=True)
     """Of the parameters that the models and the factors see."""
     hyperparameters: tuple[str, ...] = eqx.field(static=True)
+    is_joint: bool = eqx.field(static=True)
+    """Whether the user gave a list or a dict, so that results and messages show the names."""
 
     @classmethod
-    def of(cls, named: Mapping[str, Any], hyperparameters: Sequence[str]) -> "Product":
+    def of(
+        cls, named: Mapping[str, Any], hyperparameters: Sequence[str], is_joint: bool
+    ) -> "Product":
         cores = {name: core_of(x) for name, x in named.items() if isinstance(x, Likelihood)}
         if len({core.dtype for core in cores.values()}) > 1:
             raise ValueError(
@@ -71,7 +77,9 @@ class Product(eqx.Module):
             for name, function in named.items()
             if name not in cores
         )
-        return cls(tuple(placed), tuple(cores), factors, structure, tuple(hyperparameters))
+        return cls(
+            tuple(placed), tuple(cores), factors, structure, tuple(hyperparameters), is_joint
+        )
 
     @property
     def dtype(self) -> np.dtype:
@@ -80,10 +88,6 @@ class Product(eqx.Module):
     @property
     def mesh(self) -> Mesh:
         return self.cores[0].mesh
-
-    @property
-    def is_joint(self) -> bool:
-        return self.names != ("",)
 
     @property
     def has_a_limit(self) -> bool:
@@ -123,25 +127,25 @@ class Product(eqx.Module):
     def gains_from_a_batch(self, chains: int) -> bool:
         return all(core.gains_from_a_batch(chains) for core in self.cores)
 
-    def label(self, name: str) -> Callable[[str], str]:
-        """Says in a message which likelihood something belongs to, if there are several."""
-        return lambda what: f"{what} in {name!r}" if self.is_joint else what
+    def keyed(self, name: str, facts: Mapping[str, Any]) -> dict[str, Any]:
+        """One likelihood's facts, under keys that tell them from the others'."""
+        return {f"likelihoods/{name}/" * self.is_joint + key: x for key, x in facts.items()}
 
     def facts(self) -> dict[str, Any]:
         """What identifies the data and the settings, whatever the mesh."""
-        facts: dict[str, Any] = {"the events' data sets": sorted(filter(None, self.names))}
-        facts["the factors"] = sorted(name for name, _ in self.factors)
+        facts: dict[str, Any] = {"data/sets": sorted(self.names) if self.is_joint else []}
+        facts["factors"] = sorted(name for name, _ in self.factors)
         for name, core in zip(self.names, self.cores):
-            facts |= {self.label(name)(fact): x for fact, x in core.facts().items()}
+            facts |= self.keyed(name, core.facts())
         return facts
 
     def settings(self) -> dict[str, Any]:
-        """For a result's attributes. ``_result_file.parts_of`` reads them."""
+        """For a result's attributes. ``_store.result`` reads them."""
         each = {
             name: core.formula.settings | ({"rows": True} if core.has_rows else {})
             for name, core in zip(self.names, self.cores)
         }
-        return {"likelihoods": each} if self.is_joint else each[""]
+        return {"likelihoods": each} if self.is_joint else each[ALONE]
 
 
 def _common_structure(cores: Mapping[str, Core]) -> Structure:

@@ -15,7 +15,7 @@ from numpyro import distributions as dist
 from numpyro.distributions import constraints, transforms
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
-_CIRCLE = type(constraints.circular)
+CIRCLE = type(constraints.circular)
 
 
 class Coordinates(NamedTuple):
@@ -75,7 +75,7 @@ def _between(low: Any, high: Any) -> Any:
 def _support(law: dist.Distribution) -> Any:
     """An interval with an end at infinity has no logit, so it is stated as what it is."""
     support = _entrywise(law.support)
-    if not isinstance(support, constraints.interval) or isinstance(support, _CIRCLE):
+    if not isinstance(support, constraints.interval) or isinstance(support, CIRCLE):
         return law.support
     return constraints.independent(_between(*_bounds(support)), law.event_dim)
 
@@ -100,9 +100,9 @@ def with_whole_mixtures(law: dist.Distribution) -> dist.Distribution:
     return jax.tree.map(widened, law, is_leaf=is_a_mixture) if has_any else law
 
 
-def coordinates_of(law: dist.Distribution, as_declared: bool = False) -> Coordinates:
+def coordinates_of(law: dist.Distribution) -> Coordinates:
     """Those of the base distribution serve for a transformed one, whatever the transforms are."""
-    if as_declared or not is_narrower_than_declared(law):
+    if not is_narrower_than_declared(law):
         support = _support(law)
         return Coordinates(dist.biject_to(support), _entrywise(support))
     base, steps = _taken_apart(law)

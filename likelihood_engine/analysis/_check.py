@@ -12,9 +12,8 @@ import numpy as np
 from .. import _distributed
 from .._likelihood import Core, Diagnostics, Summary, added_terms, pointwise
 from .._messages import byte_size, listing
-from .._posterior import Density, Evaluation, Posterior, density_of, find_starts
-from .._result_file import Part
-from .._samplers.metropolis import edge_coordinates
+from .._posterior import Density, Evaluation, Posterior, by_name, density_of, find_starts
+from .._store.result import DataSet
 
 _PRIOR_BATCHES, _POINTS = 4, 4
 _STEP = 0.2
@@ -41,7 +40,7 @@ class Check:
         lines = []
         for level, message, remedy in self.findings:
             parts = [*message.splitlines(), *([f"Remedy: {remedy}"] if remedy else [])]
-            wrapped = [line for part in parts for line in textwrap.wrap(part, 90)]
+            wrapped = [line for data_set in parts for line in textwrap.wrap(data_set, 90)]
             lines += [
                 f"{level.upper() if i == 0 else '':<9}{line}" for i, line in enumerate(wrapped)
             ]
@@ -51,16 +50,16 @@ class Check:
 def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = ()) -> Check:
     """Try the model on draws from the prior. ``hard_edges`` are those already known."""
     density = density_of(posterior)
-    known = edge_coordinates(density.prior, hard_edges)
+    known = density.prior.coordinates_of_edges(hard_edges)
     draws = np.concatenate([density.prior_draws(k) for k in jax.random.split(key, _PRIOR_BATCHES)])
     product, findings = density.likelihood, list[Finding]()
-    evaluation = density.evaluate(draws, [not core.has_rows for core in product.cores])
-    likelihoods = posterior.likelihood if product.is_joint else {"": posterior.likelihood}
+    evaluation = density.evaluate(draws, "events")
+    likelihoods = by_name(posterior.likelihood)
     for index, (name, core) in enumerate(zip(product.names, product.cores)):
         summary, d = evaluation.summaries[index], evaluation.diagnostics[index]
         own = [Finding("ok", repr(likelihoods[name])), _faults(density, index, draws, evaluation)]
         own += [_support(summary, d), *_variance(core, summary, d)]
-        findings += [_named(name, finding) for finding in own]
+        findings += [_named(density, name, finding) for finding in own]
     findings += _factors(evaluation)
     try:
         starts = find_starts(density, key, _POINTS)[0]
@@ -74,8 +73,10 @@ def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = (
     return Check((*findings, _edges(density, starts, steps, known), _speed(density, starts)))
 
 
-def _named(name: str, finding: Finding) -> Finding:
-    return finding._replace(message=Part(name, {}).says(finding.message))
+def _named(density: Density, name: str, finding: Finding) -> Finding:
+    return finding._replace(
+        message=DataSet(name, {}, density.likelihood.is_joint).about(finding.message)
+    )
 
 
 def _agreements(density: Density, points: np.ndarray) -> Iterator[Finding]:
@@ -84,7 +85,9 @@ def _agreements(density: Density, points: np.ndarray) -> Iterator[Finding]:
         [jax.device_get(density.prior.constrain(x)[0]) for x in points],
     )
     for name, core in zip(product.names, product.cores):
-        yield _named(name, _agreement(core, [product.own(core, params) for params in sets]))
+        yield _named(
+            density, name, _agreement(core, [product.own(core, params) for params in sets])
+        )
 
 
 def _agreement(core: Core, sets: list[Any]) -> Finding:

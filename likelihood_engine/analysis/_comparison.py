@@ -1,16 +1,18 @@
 """Runs of different models on the same data, side by side."""
 
+import json
 import math
+import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from .._messages import listing
-from .._result_file import Part, parts_of
-from .._samplers import convergence
-from .._samplers.evidence import Evidence
+from .._inference import convergence
+from .._inference.evidence import Evidence
+from .._messages import fact_name, listing
+from .._store.result import DataSet, data_sets_of
 from ._loo import leave_one_out
 
 _NOTABLE_SHARE = 0.1
@@ -23,26 +25,41 @@ class Run(NamedTuple):
     evidence: Evidence | None
 
 
-def require_the_same_data(facts: Mapping[str, Mapping[str, Any]]) -> None:
+def _evidence(attrs: Mapping[Any, Any]) -> Evidence | None:
+    if "log_evidence" not in attrs:
+        return None
+    names = ("log_evidence", "log_evidence_error", "prior_share_kept", "prior_share_error")
+    value, error, kept, kept_error = (float(attrs[name]) for name in names)
+    return Evidence(value, error, kept, kept_error, likelihood_calls=0)
+
+
+def _require_the_same_data(results: Mapping[str, xr.DataTree]) -> None:
     """Each run has checksums only of the columns that its model reads, so those in common count."""
     first: dict[str, tuple[str, Any]] = {}
-    for run, own in facts.items():
-        # A run of an earlier release does not say that it has only one.
-        stated: dict[str, Any] = {"the events' data sets": []}
-        for fact, value in (stated | dict(own)).items():
+    for run, result in results.items():
+        if "data" not in result.attrs:
+            raise ValueError(
+                f"The result in {run} does not say which data it came from, nor does a checkpoint "
+                "beside it. Restore that, or run the model again with an output folder."
+            )
+        for fact, value in json.loads(result.attrs["data"]).items():
             other, expected = first.setdefault(fact, (run, value))
             if value != expected:
                 raise ValueError(
-                    f"{other} and {run} were run on different data: {fact} is {expected!r} in one "
-                    f"and {value!r} in the other. Run both models on the same files."
+                    f"{other} and {run} were run on different data: {fact_name(fact)} is "
+                    f"{expected!r} in one and {value!r} in the other. Run both on the same files."
                 )
 
 
-def comparison(runs: list[Run]) -> str:
-    """A table, best first, and what to know before trusting it."""
+def comparison(results: Mapping[str, xr.DataTree]) -> str:
+    """A table of the runs in those folders, best first, and what to know before trusting it."""
+    _require_the_same_data(results)
+    runs = [Run(name, result, _evidence(result.attrs)) for name, result in results.items()]
     scores = {run.name: _scores(run.result) for run in runs}
     known = {run.name: run.evidence for run in runs if run.evidence}
-    forms = {tuple(part.settings["poisson"] for part in _in_order(run.result)) for run in runs}
+    forms = {
+        tuple(data_set.settings["poisson"] for data_set in _in_order(run.result)) for run in runs
+    }
     favoured = max(known, key=lambda name: known[name].log_evidence, default=None)
     totals = {name: float(x[0].sum()) for name, x in scores.items() if x is not None}
     best = scores[max(totals, key=totals.__getitem__)] if totals else None
@@ -77,14 +94,16 @@ def comparison(runs: list[Run]) -> str:
     return "\n".join([*lines, *(f"WARNING: {note}" for note in notes)])
 
 
-def _in_order(result: xr.DataTree) -> list[Part]:
-    return sorted(parts_of(result), key=lambda part: part.name)
+def _in_order(result: xr.DataTree) -> list[DataSet]:
+    return sorted(data_sets_of(result), key=lambda data_set: data_set.name)
 
 
 def _scores(result: xr.DataTree) -> np.ndarray | None:
     """Of the events of all its likelihoods."""
-    scores = [x for part in _in_order(result) if (x := leave_one_out(result, part)) is not None]
-    return np.concatenate(scores, axis=1) if len(scores) == len(parts_of(result)) else None
+    scores = [
+        x for data_set in _in_order(result) if (x := leave_one_out(result, data_set)) is not None
+    ]
+    return np.concatenate(scores, axis=1) if len(scores) == len(data_sets_of(result)) else None
 
 
 def _kept(evidence: Evidence) -> str:
@@ -114,7 +133,12 @@ def _share_notes(known: Mapping[str, Evidence]) -> list[str]:
 
 def _run_notes(runs: list[Run], scores: Mapping[str, np.ndarray | None]) -> list[str]:
     notes = []
-    for name, result, _ in runs:
+    for name, result, evidence in runs:
+        if evidence is None:
+            command = f"likelihood-engine report {shlex.quote(name)} --config CONFIG.toml"
+            remedy = f"This adds it, from the run's own config: {command}"
+            remedy = remedy if "config" in result.attrs else 'Use le.evidence, or sampler="smc".'
+            notes.append(f"{name} holds no evidence. {remedy}")
         notes += [
             f"{name}: {x}" for x in convergence.concerns(result, convergence.summarise(result))
         ]

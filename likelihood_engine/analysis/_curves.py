@@ -10,7 +10,7 @@ from .._data.tables import describe
 from .._likelihood import Likelihood, core_of
 from .._messages import choices, listing
 from ._draws import NotApplicable, draw_numbers, parameter_draws, require_events, used_columns
-from ._quadrature import Quadrature
+from ._marginals import Marginals
 
 Ranges = Mapping[str, tuple[float, float]]
 _SIDE = 64
@@ -68,9 +68,9 @@ class Surface(NamedTuple):
         return _band(self.density, probability)
 
 
-def quadrature_of(
+def marginals_of(
     likelihood: Likelihood, result: xr.DataTree, draws: int, ranges: Ranges | None, asked: Any = ()
-) -> Quadrature:
+) -> Marginals:
     require_events(likelihood, "A population curve")
     core, ranges = core_of(likelihood), ranges or {}
     if own := [name for name in core.columns if name in core.catalogue.groups[0].data]:
@@ -98,12 +98,12 @@ def quadrature_of(
             )
     if not columns:
         raise NotApplicable("Curves need a model that uses a column.")
-    return Quadrature(core, parameter_draws(likelihood, result, draws), columns, ranges)
+    return Marginals(core, parameter_draws(likelihood, result, draws), columns, ranges)
 
 
-def curves_from(quadrature: Quadrature) -> dict[str, Curve]:
-    grids = {name: quadrature.grid(name) for name in quadrature.edges}
-    return {name: Curve(x, quadrature.density({name: x})) for name, x in grids.items()}
+def curves_from(marginals: Marginals) -> dict[str, Curve]:
+    grids = {name: marginals.grid(name) for name in marginals.edges}
+    return {name: Curve(x, marginals.density({name: x})) for name, x in grids.items()}
 
 
 def population_curves(
@@ -114,7 +114,7 @@ def population_curves(
     A column is drawn and integrated over its entry in ``ranges``, or else over the model's own
     support. On a side where the density never dies out, it ends with the samples.
     """
-    return curves_from(quadrature_of(likelihood, result, draws, ranges))
+    return curves_from(marginals_of(likelihood, result, draws, ranges))
 
 
 def joint_density(
@@ -129,17 +129,17 @@ def joint_density(
     """The density in the two columns of those names. See ``population_curves``."""
     if x == y:
         raise ValueError(f"Both columns are {x!r}. Name two, or use population_curves.")
-    quadrature = quadrature_of(likelihood, result, draws, ranges, (x, y))
-    grids = [quadrature.grid(name, _SIDE) for name in (x, y)]
+    marginals = marginals_of(likelihood, result, draws, ranges, (x, y))
+    grids = [marginals.grid(name, _SIDE) for name in (x, y)]
     points = dict(zip((x, y), (grid.ravel() for grid in np.meshgrid(*grids, indexing="ij"))))
-    return Surface(grids[0], grids[1], quadrature.density(points).reshape(-1, _SIDE, _SIDE))
+    return Surface(grids[0], grids[1], marginals.density(points).reshape(-1, _SIDE, _SIDE))
 
 
-def slice_at(quadrature: Quadrature, column: str, given: Mapping[str, float]) -> Curve:
+def slice_at(marginals: Marginals, column: str, given: Mapping[str, float]) -> Curve:
     """The joint density of a column and the given ones, along the first."""
-    x = quadrature.grid(column)
+    x = marginals.grid(column)
     fixed = {name: np.full(len(x), float(value)) for name, value in given.items()}
-    return Curve(x, quadrature.density(fixed | {column: x}))
+    return Curve(x, marginals.density(fixed | {column: x}))
 
 
 def conditional_density(
@@ -155,7 +155,7 @@ def conditional_density(
     if column in given:
         raise ValueError(f"{column!r} is both the column and given. Give other columns' values.")
     curve = slice_at(
-        quadrature_of(likelihood, result, draws, ranges, (column, *given)), column, given
+        marginals_of(likelihood, result, draws, ranges, (column, *given)), column, given
     )
     with np.errstate(invalid="ignore"):
         return curve._replace(density=curve.density / curve.integral()[:, None])

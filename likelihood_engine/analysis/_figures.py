@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from .._inference.convergence import scalar_draws
 from .._messages import choices
-from .._samplers.convergence import scalar_draws
 from ._curves import Curve, Surface
 from ._predictive import Prediction
 

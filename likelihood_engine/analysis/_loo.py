@@ -6,20 +6,20 @@ import numpy as np
 import xarray as xr
 from arviz_stats.base import array_stats
 
-from .._result_file import Part
+from .._store.result import DataSet
 
 _LEAST_DRAWS = 100
 
 
 def leave_one_out(
-    result: xr.DataTree, part: Part, names: list[str] | None = None
+    result: xr.DataTree, data_set: DataSet, names: list[str] | None = None
 ) -> np.ndarray | None:
     """The events' scores and their Pareto k, as two rows, if the result has enough for them."""
-    if "log_likelihood" not in result or part.pointwise not in result["log_likelihood"].data_vars:
+    if "log_likelihood" not in result or data_set.name not in result["log_likelihood"].data_vars:
         return None
-    terms = result["log_likelihood"][part.pointwise]
-    terms = terms if names is None else terms.sel({part.dimension: names})
-    terms = terms.transpose(part.dimension, "chain", "draw")
+    terms = result["log_likelihood"][data_set.name]
+    terms = terms if names is None else terms.sel({data_set.dimension: names})
+    terms = terms.transpose(data_set.dimension, "chain", "draw")
     if terms.sizes["chain"] * terms.sizes["draw"] < _LEAST_DRAWS:
         return None
     scores = []

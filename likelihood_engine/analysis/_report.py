@@ -13,9 +13,10 @@ import xarray as xr
 
 from .. import _distributed
 from .._files import replacing
+from .._inference import convergence
 from .._likelihood import Likelihood
-from .._result_file import Part, parts_of
-from .._samplers import convergence
+from .._posterior import ALONE
+from .._store.result import DataSet, data_sets_of
 from . import _figures
 from ._curves import population_curves, stored_curves, stored_labels
 from ._draws import NotApplicable
@@ -40,8 +41,10 @@ def write_report(
     sampled, which is ``posterior.likelihood``, unless the command line has stored them. ``truth``
     holds known values to mark.
     """
-    named = likelihood if isinstance(likelihood, Mapping) else {"": likelihood}
-    sections = [_section(named.get(part.name), part, result) for part in parts_of(result)]
+    named = likelihood if isinstance(likelihood, Mapping) else {ALONE: likelihood}
+    sections = [
+        _section(named.get(data_set.name), data_set, result) for data_set in data_sets_of(result)
+    ]
     # The other processes wait here, or they would leave while the leader is still drawing.
     with _distributed.failing_together():
         if _distributed.is_leader():
@@ -49,14 +52,16 @@ def write_report(
                 draft.write_text(_render(result, sections, truth or {}), encoding="utf-8")
 
 
-def _section(likelihood: Likelihood | None, part: Part, result: xr.DataTree) -> dict[str, Any]:
+def _section(
+    likelihood: Likelihood | None, data_set: DataSet, result: xr.DataTree
+) -> dict[str, Any]:
     """One likelihood's figures. What the result lacks is computed, in which all processes join."""
-    prefix, checks, notes = part.curve(""), stored_checks(result, part), []
+    prefix, checks, notes = data_set.curve(""), stored_checks(result, data_set), []
     curves = {
         n.removeprefix(prefix): x for n, x in stored_curves(result).items() if n.startswith(prefix)
     }
     labels = {name.removeprefix(prefix): pair for name, pair in stored_labels(result).items()}
-    if checks is None and likelihood is not None and gave(likelihood, part, result):
+    if checks is None and likelihood is not None and gave(likelihood, data_set, result):
         try:
             curves = curves or population_curves(likelihood, result)
         except NotApplicable as error:
@@ -66,7 +71,7 @@ def _section(likelihood: Likelihood | None, part: Part, result: xr.DataTree) -> 
     advice, predictions, notes = checks or Checks(None, {}, [absent])
     first = dict(list(curves.items())[:MOST_PANELS])
     return {
-        "part": part,
+        "data_set": data_set,
         "notes": notes,
         "advice": advice,
         "curves": _image(_figures.plot_curves(first, labels=labels)) if curves else None,
@@ -82,7 +87,7 @@ def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[
     traced = {row.name for row in by_r_hat[:_MOST_TRACES]}
     joint = [row.name for row in rows if row.sd > 0][:_MOST_IN_CORNER]
     has_corner = joint and result["posterior"].sizes["draw"] > _MOST_IN_CORNER
-    sections = [page | _events(result, page["part"], page["advice"]) for page in sections]
+    sections = [page | _events(result, page["data_set"], page["advice"]) for page in sections]
     loader = jinja2.FileSystemLoader(pathlib.Path(__file__).parent)
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")
     return template.render(
@@ -116,21 +121,21 @@ def _image(axes: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _events(result: xr.DataTree, part: Part, advice: xr.Dataset | None) -> dict[str, Any]:
+def _events(result: xr.DataTree, data_set: DataSet, advice: xr.Dataset | None) -> dict[str, Any]:
     """The table's rows, how many there could be, and the events that sway the result."""
     stored: Any = result.get("log_likelihood")
     columns: dict[str, Any] = {"name": []}
     if advice is not None:
         columns = {"name": advice["source"].values} | {str(n): x.values for n, x in advice.items()}
-    elif stored is not None and part.pointwise in stored.data_vars:
-        columns["name"] = stored[part.dimension].values
-        if part.settings.get("rows"):  # Those that the model fits worst come first.
-            fit = stored[part.pointwise].mean(("chain", "draw")).values
+    elif stored is not None and data_set.name in stored.data_vars:
+        columns["name"] = stored[data_set.dimension].values
+        if data_set.settings.get("rows"):  # Those that the model fits worst come first.
+            fit = stored[data_set.name].mean(("chain", "draw")).values
             columns["name"] = columns["name"][np.argsort(fit, kind="stable")]
     shown = (np.asarray(values[:_MOST_EVENTS]).tolist() for values in columns.values())
     rows = [dict(zip(columns, values)) for values in zip(*shown)]
     names = [row["name"] for row in rows if row["name"] != INJECTIONS]
-    found = leave_one_out(result, part, names)
+    found = leave_one_out(result, data_set, names)
     scores = {} if found is None else dict(zip(names, found.T.tolist()))
     return {
         "events": [row | {"score": scores.get(row["name"])} for row in rows],

@@ -9,7 +9,7 @@ import xarray as xr
 
 from .. import _distributed
 from .._likelihood import Likelihood, core_of
-from .._result_file import Part
+from .._store.result import DataSet
 from ._draws import NotApplicable, draw_numbers, parameter_draws
 from ._predictive import Prediction, predictive_check
 from ._weights import variance_advice
@@ -26,9 +26,9 @@ class Checks(NamedTuple):
     """Why something is left out."""
 
 
-def gave(likelihood: Likelihood, part: Part, result: xr.DataTree) -> bool:
+def gave(likelihood: Likelihood, data_set: DataSet, result: xr.DataTree) -> bool:
     """Whether the likelihood still has the values that were stored for some draws."""
-    stored = np.ravel(result["sample_stats"][part.variable("total_log_likelihood")])
+    stored = np.ravel(result["sample_stats"][data_set.variable("total_log_likelihood")])
     now = [likelihood(x) for x in parameter_draws(likelihood, result, _DRAWS_COMPARED)]
     tolerance = 1e-8 if stored.dtype == np.float64 else 1e-3
     chosen = stored[draw_numbers(result, _DRAWS_COMPARED)]
@@ -55,21 +55,21 @@ def _quantiles(catalogues: np.ndarray) -> np.ndarray:
     return np.quantile(catalogues.astype(float), shares, axis=1).T
 
 
-def with_checks(result: xr.DataTree, part: Part, checks: Checks) -> xr.DataTree:
+def with_checks(result: xr.DataTree, data_set: DataSet, checks: Checks) -> xr.DataTree:
     group = xr.Dataset() if checks.advice is None else checks.advice.copy()
     group.attrs = {"notes": json.dumps(checks.notes), "columns": json.dumps([*checks.predictions])}
     if checks.predictions:
         axes = "column", "catalogue", "sample", "quantile"
         group["predictive"] = axes, np.array(list(checks.predictions.values()))
     copy = result.copy()
-    copy[part.variable("checks")] = xr.DataTree(group)
+    copy[data_set.variable("checks")] = xr.DataTree(group)
     return copy
 
 
-def stored_checks(result: xr.DataTree, part: Part) -> Checks | None:
-    if part.variable("checks") not in result:
+def stored_checks(result: xr.DataTree, data_set: DataSet) -> Checks | None:
+    if data_set.variable("checks") not in result:
         return None
-    group = result[part.variable("checks")].to_dataset()
+    group = result[data_set.variable("checks")].to_dataset()
     columns = enumerate(json.loads(group.attrs["columns"]))
     predictions = {name: Prediction(*group["predictive"].values[i]) for i, name in columns}
     advice = group.drop_vars("predictive", errors="ignore") if "variance" in group else None

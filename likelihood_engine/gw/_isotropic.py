@@ -6,23 +6,15 @@ each density here is one integral over ``x2``. It is split where the integrand h
 kink, and the tanh-sinh rule crowds its points towards those places.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ._cosmology import namespace
+from ._quadrature import tanh_sinh_rule
 
 _TOGETHER = 2**12
-
-
-@functools.cache
-def _tanh_sinh(half: int) -> tuple[np.ndarray, np.ndarray]:
-    t = np.linspace(-2.6, 2.6, 2 * half + 1)
-    inner = np.pi / 2 * np.sinh(t)
-    weights = np.cosh(t) / np.cosh(inner) ** 2
-    return (1 + np.tanh(inner)) / 2, weights / weights.sum()
 
 
 def _over_the_second(
@@ -33,7 +25,7 @@ def _over_the_second(
     edges = xp.concatenate(
         [xp.clip(x, low, high) for x in (low, high, 0 * q, total / q, *splits)], -2
     )
-    edges, (points, weights) = xp.sort(edges, axis=-2), _tanh_sinh(half)
+    edges, (points, weights) = xp.sort(edges, axis=-2), tanh_sinh_rule(half)
     lengths = xp.diff(edges, axis=-2)
     second = edges[..., :-1, :] + lengths * points
     squares = (xp.clip(x**2, 1e-30, 1) for x in (total - q * second, second))

@@ -17,11 +17,11 @@ import numpy as np
 
 from .._data.tables import Columns
 from .._files import replacing
+from .._mocks.detection import FORMAT_VERSION, first_detections, new_hdf5
 from ._coordinates import COMPONENTS, Coordinates, effective_spins_of
 from ._cosmology import NAMED, OF_THE_LVK
 from ._injections import POLAR, YEAR
 
-FORMAT_VERSION = 1
 _COSMOLOGY = NAMED[OF_THE_LVK]
 _THRESHOLD, _REACH, _SNR_NOISE = 8.0, 2500 / 25 ** (5 / 6), 0.25
 _NOISE = {"log_chirp_mass": 0.08, "mass_ratio": 0.2, "chi_eff": 0.2}
@@ -77,17 +77,14 @@ def _inject(count: int, random: np.random.Generator) -> tuple[Columns, np.ndarra
 
 def detect(wanted: int, random: np.random.Generator) -> Detections:
     """The first so many injections that are found."""
-    parts: list[Any] = []
-    batch = min(10 * wanted + 1000, 2**20)
-    while sum(len(part[2]) for part in parts) < wanted:
-        table, log_density, snr = _inject(batch, random)
-        snr *= np.exp(random.normal(0, _SNR_NOISE, batch))
-        numbers = len(parts) * batch + np.arange(1, batch + 1)
-        parts.append(
-            jax.tree.map(lambda x, snr=snr: x[snr > _THRESHOLD], (table, log_density, snr, numbers))
-        )
-    table, log_density, snr, numbers = jax.tree.map(lambda *x: np.concatenate(x)[:wanted], *parts)
-    return Detections(table, log_density, snr, int(numbers[-1]))
+
+    def draw() -> tuple[Any, np.ndarray]:
+        table, log_density, snr = _inject(min(10 * wanted + 1000, 2**20), random)
+        snr *= np.exp(random.normal(0, _SNR_NOISE, len(snr)))
+        return (table, log_density, snr), snr > _THRESHOLD
+
+    (table, log_density, snr), generated = first_detections(draw, wanted)
+    return Detections(table, log_density, snr, generated)
 
 
 def draw_events(
@@ -148,17 +145,33 @@ def posterior_samples(
 
 
 def _write_hdf5(path: pathlib.Path, name: str, columns: Columns, **attributes: Any) -> None:
-    import h5py
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft, h5py.File(draft, "w") as file:
+    with new_hdf5(path, **attributes) as file:
         file[name] = np.rec.fromarrays(list(columns.values()), dtype=[(n, float) for n in columns])
-        file.attrs.update(attributes | {"format_version": FORMAT_VERSION})
 
 
 def _false_alarm_rate(snr: Any) -> Any:
     """One a year at the threshold."""
     return np.exp(np.maximum(4 * (_THRESHOLD - snr), -25))
+
+
+def write_catalogue(
+    log_model: Callable[[Columns], Any],
+    is_a_rate: bool,
+    coordinates: Coordinates,
+    paths: list[pathlib.Path],
+    *,
+    events: int,
+    samples: int,
+    injections: int,
+    seed: int,
+) -> None:
+    """``paths`` are the events' folder, their table, and the file of injections."""
+    for_events, for_injections = np.random.default_rng(seed).spawn(2)
+    drawn, selection = draw_events(log_model, coordinates, events, for_events)
+    # A rate density sets the time in which so many events are expected. Otherwise it is a year.
+    years = events / selection if is_a_rate else 1.0
+    write_events(drawn, samples, coordinates.a_max, paths[0], paths[1], for_events)
+    write_injections(detect(injections, for_injections), years, paths[2], for_injections)
 
 
 def write_events(

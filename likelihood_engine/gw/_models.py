@@ -1,6 +1,6 @@
 """The standard population models of the GWTC-3 and GWTC-4 catalogues."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ._cosmology import Cosmology
 from ._densities import Number, beta, broken_power_law, mixture, power_law, truncated_normal
 from ._mass import mass_ratio, paired, tapered, tapered_pair
-from ._redshift import power_law_volume, redshift_power_law
+from ._redshift import redshift_power_law
 from ._spin import tilts
 
 Named = Mapping[str, Any]
@@ -75,15 +75,6 @@ def power_law_dip_break(params: Named, sample: Named) -> jax.Array:
     return paired(sample["mass_1_source"], sample["mass_ratio"], log_density, p["beta"], 1.0, 100.0)
 
 
-def _rate_per_volume(z_max: float) -> Callable[[Any], Any]:
-    def attach(model: Any) -> Any:
-        model.rate_volume = lambda params: power_law_volume(params["lamb"], z_max)
-        return model
-
-    return attach
-
-
-@_rate_per_volume(_GWTC3_Z_MAX)
 def gwtc3(params: Named, sample: Named, cosmology: Cosmology | str = "Planck15") -> jax.Array:
     """Power Law + Peak, with Beta spin magnitudes whose variance is ``sigma_chi``."""
     p, s = params, sample
@@ -96,7 +87,6 @@ def gwtc3(params: Named, sample: Named, cosmology: Cosmology | str = "Planck15")
     )
 
 
-@_rate_per_volume(_GWTC4_Z_MAX)
 def gwtc4(params: Named, sample: Named, cosmology: Cosmology | str = "Planck15") -> jax.Array:
     """Broken Power Law + 2 Peaks, with normal spin magnitudes whose width is ``sigma_chi``."""
     p, s = params, sample

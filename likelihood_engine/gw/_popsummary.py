@@ -17,7 +17,7 @@ def write_popsummary(result: Any, path: str | os.PathLike[str]) -> None:
         from popsummary.popresult import PopulationResult
     except ImportError as error:
         raise ImportError("This needs popsummary. Install it, or the 'gw' extra.") from error
-    from .._samplers.convergence import scalar_draws
+    from .._inference.convergence import scalar_draws
     from ..analysis._curves import stored_variables
 
     draws, stats = scalar_draws(result), result["sample_stats"]

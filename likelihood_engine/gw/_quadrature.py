@@ -1,5 +1,6 @@
-"""Integrals for normalisations. They depend on parameters alone, so they run once per call."""
+"""Rules of quadrature, for normalisations and reference priors."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,15 @@ def unit_rule(nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """Gauss-Legendre nodes and weights on ``[0, 1]``."""
     points, weights = np.polynomial.legendre.leggauss(nodes)
     return (points + 1) / 2, weights / 2
+
+
+@functools.cache
+def tanh_sinh_rule(half: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights on ``[0, 1]`` that crowd towards its ends, for a spike or a kink there."""
+    t = np.linspace(-2.6, 2.6, 2 * half + 1)
+    inner = np.pi / 2 * np.sinh(t)
+    weights = np.cosh(t) / np.cosh(inner) ** 2
+    return (1 + np.tanh(inner)) / 2, weights / weights.sum()
 
 
 def log_integral(

@@ -16,7 +16,7 @@ _AXES = {
     "dR/dm1": ("mass_1_source", f"{RATE_UNIT} Msun^-1"),
     "dR/dq": ("mass_ratio", RATE_UNIT),
 }
-_NEAREST = 1e-4
+_NEAREST, _QUOTED_REDSHIFT = 1e-4, 0.2
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -54,35 +54,44 @@ def merger_rates(
 
     The injections' time must be in years, and ``cosmology`` the one that the model uses.
     """
-    from ..analysis._curves import quadrature_of
+    from ..analysis._curves import marginals_of
 
-    quadrature = quadrature_of(likelihood, result, draws, None, ["redshift"])
-    return rates_from(quadrature, likelihood, redshift, cosmology)
+    marginals = marginals_of(likelihood, result, draws, None, ["redshift"])
+    return _rates_from(marginals, likelihood, redshift, cosmology)
 
 
-def rates_from(
-    quadrature: Any, likelihood: Likelihood, redshift: float, cosmology: Cosmology | str
+def quoted_rates(marginals: Any, likelihood: Likelihood, cosmology: Any) -> Rates | None:
+    """At the redshift that the catalogues quote, if it is of binaries and has a rate."""
+    formula = core_of(likelihood).formula
+    has_rate = formula.has_injections and (formula.poisson or formula.event_term is None)
+    if has_rate and {"redshift", "mass_1_source"} <= marginals.edges.keys():
+        return _rates_from(marginals, likelihood, _QUOTED_REDSHIFT, cosmology or "Planck15")
+    return None
+
+
+def _rates_from(
+    marginals: Any, likelihood: Likelihood, redshift: float, cosmology: Cosmology | str
 ) -> Rates:
     from ..analysis._curves import Curve, slice_at
 
     if not 0 <= redshift < np.inf:
         raise ValueError(f"redshift is {redshift}. Give zero or more.")
-    mergers = _mergers_a_year(likelihood, quadrature.sets)[:, None]
+    mergers = _mergers_a_year(likelihood, marginals.sets)[:, None]
 
     def per_volume(z: Any) -> Any:
         return mergers * (1 + z) * np.exp(-cosmology_of(cosmology).log_comoving_volume(z))
 
     # Both the density and the volume vanish at redshift 0, and their ratio does not.
-    z, grid = np.array([max(redshift, _NEAREST)]), quadrature.grid("redshift")
+    z, grid = np.array([max(redshift, _NEAREST)]), marginals.grid("redshift")
     grid = np.append(_NEAREST, grid[grid > _NEAREST])
-    rates = quadrature.density({"redshift": np.append(z, grid)}) * per_volume(np.append(z, grid))
+    rates = marginals.density({"redshift": np.append(z, grid)}) * per_volume(np.append(z, grid))
     curves, labels = (
         {"R(z)": Curve(grid, rates[:, 1:])},
         {"R(z)": ("redshift", f"R(z) ({RATE_UNIT})")},
     )
     for name, (column, unit) in _AXES.items():
-        if column in quadrature.edges:
-            x, density = slice_at(quadrature, column, {"redshift": z[0]})
+        if column in marginals.edges:
+            x, density = slice_at(marginals, column, {"redshift": z[0]})
             curves[name] = Curve(x, density * per_volume(z))
             labels[name] = column, f"{name} at z = {redshift:g} ({unit})"
     return Rates(redshift, rates[:, 0], curves, labels)

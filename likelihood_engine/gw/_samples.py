@@ -88,8 +88,14 @@ def read_events(
         chosen = roles | {name: name for name in kept}
         return Reading({role: columns[own] for role, own in chosen.items()}, convert)
 
-    found = files, plan, operator.itemgetter("log_ref_prior"), label, None, subsample, seed
-    events = events_from(*found, log_weights=log_weights, data=data_from(event_data))
+    options: Any = {
+        "label": label,
+        "subsample": subsample,
+        "seed": seed,
+        "log_weights": log_weights,
+    }
+    prior = operator.itemgetter("log_ref_prior")
+    events = events_from(files, plan, prior, data=data_from(event_data), **options)
     return with_conventions(events, coordinates.conventions)
 
 

@@ -11,6 +11,6 @@ __all__ = ["read_events", "read_result", "read_table"]
 
 def read_result(path: str | os.PathLike[str]) -> Any:
     """A ``posterior.nc`` of this or an earlier release, as an ``xarray.DataTree``."""
-    from .._result_file import open_result
+    from .._store.result import open_result
 
     return open_result(path)

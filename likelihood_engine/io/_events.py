@@ -79,11 +79,22 @@ def read_events(
             refuse_weights(table, chosen if wanted else ())
         return Reading(chosen | (table.select(log_weights) if isinstance(log_weights, str) else {}))
 
-    found = files, plan, log_ref_prior, label, event_column, subsample, seed
-    options: Any = {"exact": exact, "column_names": names, "burn_in": burn_in}
-    # Only the likelihood can tell whether its model uses a column that has been asked for.
-    options["weights_are_settled"] = log_weights is not None
-    return events_from(*found, log_weights=log_weights, data=data_from(event_data), **options)
+    return events_from(
+        files,
+        plan,
+        log_ref_prior,
+        label=label,
+        subsample=subsample,
+        seed=seed,
+        event_column=event_column,
+        log_weights=log_weights,
+        data=data_from(event_data),
+        exact=exact,
+        column_names=names,
+        burn_in=burn_in,
+        # Only the likelihood can tell whether its model uses a column that has been asked for.
+        weights_are_settled=log_weights is not None,
+    )
 
 
 def refuse_weights(
@@ -137,11 +148,11 @@ def events_from(
     files: Files,
     plan: Callable[[str, Table], Reading],
     log_ref_prior: RefPrior,
+    *,
     label: Label | Mapping[str, Label],
-    event_column: str | None,
     subsample: int | None,
     seed: int | None,
-    *,
+    event_column: str | None = None,
     log_weights: LogWeights = None,
     data: EventData | None = None,
     exact: bool = False,

@@ -66,7 +66,7 @@ def test_run_killed_resumed_and_reported(config, tmp_path, capsys):
         draws = result["posterior"][name].values
         assert abs(np.median(draws) - true) < 3 * draws.std() < 8
     assert result.attrs["config"] == config.read_text()
-    assert result.attrs["format_version"] == 1
+    assert result.attrs["format_version"] == 2
     assert "jax" in json.loads(result.attrs["versions"])
     assert "R-hat       true" in capsys.readouterr().out
     assert main(["report", str(whole), "--config", str(config)]) == 0

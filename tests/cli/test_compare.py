@@ -73,6 +73,7 @@ def test_different_shares_of_the_priors_and_different_data(run, capsys, tmp_path
     older = shutil.copytree(run("good"), tmp_path / "older")
     result = le.io.read_result(older / "posterior.nc")
     del result.attrs["data"]
+    result.attrs["format_version"] = 1
     result.to_netcdf(older / "posterior.nc", engine="h5netcdf")
     for folders, message in [
         ([narrow, older], "were run on different data: the checksum of"),

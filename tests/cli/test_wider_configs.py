@@ -99,7 +99,7 @@ def test_a_files_weights_are_used_or_named(build, tmp_path, recwarn):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (("[hyperparameters]", "[rows]\n[hyperparameters]"), "rows has no use beside .datasets"),
+        (("[hyperparameters]", "[rows]\n[hyperparameters]"), "rows has no use beside datasets"),
         (("rows.file", "rows.fille"), "datasets.lab.rows.fille is not a known key"),
         (("b = {", "bb = {"), "priors.b is missing"),
         (('"events.csv"', '"lab.csv"'), "lab.csv has no column 'n'"),
@@ -175,7 +175,7 @@ def test_mistakes_are_explained(build, change, message):
 )
 def test_any_prior(entry, x, expected, tmp_path):
     config = parse_config(f"[priors]\na = {{ distribution = {entry} }}", tmp_path / "run.toml")
-    law = build_prior(config, {})[1]["a"]({"m": 0.25})
+    law = build_prior(config)[1]["a"]({"m": 0.25})
     assert_close(law.log_prob(np.asarray(x)), expected(x))
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from likelihood_engine import _cluster, _node
 from likelihood_engine._engine.layout.mesh import all_devices
-from likelihood_engine._samplers.folder import Folder
+from likelihood_engine._store.lock import locked
 
 ROOT = pathlib.Path(__file__).parents[2]
 SLURM = {
@@ -108,7 +108,7 @@ def test_copies_that_cannot_find_one_another_are_never_silent(tmp_path, monkeypa
         arguments(job)
     assert arguments(job, "127.0.0.1:1")["process_id"] == 3
     monkeypatch.setenv("PMI_SIZE", "4")
-    with pytest.warns(UserWarning, match="initialize_cluster"), Folder(tmp_path, False).locked():
+    with pytest.warns(UserWarning, match="initialize_cluster"), locked(tmp_path):
         pass
 
 
@@ -118,12 +118,12 @@ def test_the_lock_without_flock_and_after_a_node_has_died(tmp_path, monkeypatch,
         raise OSError(number, "Not supported")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
-    with Folder(tmp_path, False).locked():
+    with locked(tmp_path):
         assert (tmp_path / "run.marker").exists()
     (tmp_path / "run.marker").write_text("1\nanother-node\n")
     with (
         pytest.raises(RuntimeError, match=r"node has died, delete .*run\.marker"),
-        Folder(tmp_path, False).locked(),
+        locked(tmp_path),
     ):
         pass
 

@@ -173,7 +173,7 @@ def test_volume_matches_astropy_and_sets_the_poisson_count():
         return 4 * np.pi * Planck15.differential_comoving_volume(z).value / 1e9 * (1 + z) ** 1.7
 
     volume = integrate.quad(shell, 0, 2.3)[0]
-    assert_close(gw.gwtc3.rate_volume({"lamb": 2.7}), volume, 1e-7)
+    assert_close(gw.power_law_volume(2.7, 2.3), volume, 1e-7)
     grid = (np.arange(4000) + 0.5) * 2.3 / 4000
     found = le.Injections(grid, log_ref_prior=-np.log(2.3), total=4000, time=2.0)
     built = likelihood(

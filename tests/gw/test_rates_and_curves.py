@@ -13,8 +13,9 @@ from scipy import stats
 import likelihood_engine as le
 from benchmarks import workloads
 from likelihood_engine import analysis, gw
+from likelihood_engine._inference.protocol import Draws
+from likelihood_engine._inference.result import build_result
 from likelihood_engine._posterior import density_of
-from likelihood_engine._samplers.result import build_result
 
 A = workloads.GWTC3_POINT
 
@@ -39,9 +40,9 @@ def stored_rate(likelihood):
     from numpyro.distributions import Normal
 
     density = density_of(le.Posterior(likelihood, A | {"lamb": Normal(0.0, 1.0)}))
-    return build_result(density, {"position": np.full((2, 1, 1), A["lamb"])}, [0], {})["posterior"][
-        "rate"
-    ]
+    return build_result(density, Draws(np.full((2, 1, 1), A["lamb"]), {}, {}), [0], {})[
+        "posterior"
+    ]["rate"]
 
 
 def test_a_rate_has_its_unit_however_the_model_is_wrapped(mock):

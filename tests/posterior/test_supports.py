@@ -44,7 +44,7 @@ HALVES = dist.Categorical(np.array([0.5, 0.5]))
     ],
 )
 def test_the_coordinates_carry_all_of_the_distribution(law, exact):
-    prior = Prior(Structure.of(1.0), law).with_probits()
+    prior = Prior(Structure.of(1.0), law)
     grid = np.linspace(-20, 20, 8001)[:, None] + 1e-3
     values, log_density = map(np.asarray, jax.jit(jax.vmap(prior.constrain))(grid))
     low, high = exact.support()

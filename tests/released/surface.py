@@ -1,9 +1,12 @@
 """The public surface as plain data. ``python surface.py > FILE`` records that of a release."""
 
 import argparse
+import collections
 import dataclasses
 import inspect
 import json
+import types
+import typing
 
 import likelihood_engine as le
 from likelihood_engine._cli import config, main
@@ -59,16 +62,32 @@ def flags(parser=None, command=""):
     return found
 
 
-def config_keys(rules=config._KEYS, table=""):
+def _options(hint):
+    """The types, the values and the tables that an annotation allows."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Annotated:
+        return _options(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return [option for argument in arguments for option in _options(argument)]
+    if origin is typing.Literal:
+        return list(arguments)
+    # A number may be written as a whole one.
+    return [hint] if origin is dict else [int, float] if hint is float else [origin or hint]
+
+
+def config_keys(table=config.Config, prefix=""):
     """Each key with the types or the values that it takes."""
-    found = {}
-    for key, rule in rules.items():
-        if isinstance(rule, dict):
-            found |= config_keys(rule, f"{table}{key}.")
-        else:
-            options = rule if isinstance(rule, list | tuple) else [rule]
-            found[table + key] = [getattr(option, "__name__", option) for option in options]
-    return found
+    found = collections.defaultdict(list)
+    for key, field in table.model_fields.items():
+        for option in _options(field.annotation):
+            inner, place = (typing.get_args(option) or [None])[-1], f"{prefix}{key}.*."
+            inner, place = (inner, place) if inner else (option, f"{prefix}{key}.")
+            if inspect.isclass(inner) and issubclass(inner, config.Table):
+                for name, options in config_keys(inner, place).items():
+                    found[name] += options
+            else:
+                found[prefix + key].append(getattr(option, "__name__", option))
+    return dict(found)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,34 @@
 """What a release stored opens whole and resumes. Each wrote the files in the folder of its name."""
 
+import errno
 import pathlib
 import pickle
 import shutil
+import warnings
 
 import jax
 import numpy as np
 import pytest
+from numpyro.distributions import Uniform
 from oracle import assert_close
-from problems import X, curved_ridge, location, normal_mean, shifted_exponential, with_hard_edge
+from problems import (
+    X,
+    assert_normal_mean,
+    bounded_mean,
+    curved_ridge,
+    joint,
+    location,
+    normal_mean,
+    shifted_exponential,
+    with_hard_edge,
+)
+from scipy import integrate, stats
 
 import likelihood_engine as le
 from likelihood_engine._cli.main import main
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::likelihood_engine._samplers.run.ConvergenceWarning"
+    "ignore::likelihood_engine._inference.convergence.ConvergenceWarning"
 )
 HERE = pathlib.Path(__file__).parent
 OPTIONS = {"key": jax.random.key(0), "chains": 2, "progress": False}
@@ -28,9 +42,10 @@ FLOW = le.FlowMC(warmup=40, training_steps=5, flow_layers=1)
         ("6ee9660/finished", normal_mean, 5),
         ("c84cfd2/finished", normal_mean, 5),
         ("c84cfd2/float32", normal_mean, 5),
-        ("c84cfd2/transformed-prior", shifted_exponential, 60),
+        ("c84cfd2/joint", joint, 5),
     ],
 )
+@pytest.mark.filterwarnings("error:.*tunes again")
 def test_a_finished_run_opens_and_extends(name, problem, draws, tmp_path):
     folder, x64 = shutil.copytree(HERE / name, tmp_path / "run"), "float32" not in name
     stored = le.io.read_result(folder / "posterior.nc")
@@ -54,7 +69,6 @@ def test_a_finished_particle_run_is_given_back(tmp_path):
 @pytest.mark.parametrize(
     ("name", "sampler", "last_draws"),
     [
-        ("6ee9660/in-warm-up", NUTS, [1.03712028, 1.07930318]),
         ("6ee9660/flowmc", FLOW, [0.98304432, 1.457724]),
         ("c84cfd2/in-warm-up", NUTS, [1.04389538, 1.55469177]),
         ("c84cfd2/flowmc", FLOW, [1.07615202, 1.3991332]),
@@ -67,10 +81,130 @@ def test_stopped_chains_end_as_the_release_would_have_ended_them(
     options = {"sampler": sampler, "output": folder, "draws": 8, "hard_edges": ["top"]}
     result = le.sample(with_hard_edge(), **options, **OPTIONS)
     assert_close(result["posterior"]["mu"].values[:, -1], np.array(last_draws), 1e-6)
-    before, after = (
-        np.load(x / "checkpoint.npz")["record.position"] for x in (HERE / name, folder)
-    )
+    before, after = np.load(HERE / name / "checkpoint.npz")["record.position"], positions_in(folder)
     np.testing.assert_array_equal(after[: len(before)], before)
+
+
+def positions_in(folder):
+    with np.load(folder / "checkpoint.npz") as arrays:
+        return np.concatenate([arrays[f"state/{x}/position"] for x in ("warmup", "draws")])
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.n*")}
+
+
+# Both posteriors are a normal that is cut off: its mean, its lower end and its upper end.
+WIDTH = 12**-0.5
+CUT_NORMALS = {
+    bounded_mean: (X.mean(), 1.2, 3.0),
+    shifted_exponential: (X.mean() + 10 - 1 / 12, 10.0, np.inf),
+}
+
+
+def assert_drawn_from(problem, draws):
+    mean, low, high = CUT_NORMALS[problem]
+    law = stats.truncnorm((low - mean) / WIDTH, (high - mean) / WIDTH, mean, WIDTH)
+    assert stats.kstest(draws.ravel(), law.cdf).statistic < 0.06
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [("6ee9660/bounded-prior", bounded_mean), ("c84cfd2/transformed-prior", shifted_exponential)],
+)
+def test_chains_in_other_coordinates_keep_their_draws_and_tune_again(name, problem, tmp_path):
+    folder, posterior = shutil.copytree(HERE / name, tmp_path / "run"), problem()
+    stored, files = le.io.read_result(folder / "posterior.nc"), contents(folder)
+    options = {"sampler": NUTS, "output": folder, **OPTIONS}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        again = le.sample(posterior, draws=60, **options)
+    assert not [x for x in caught if "tunes again" in str(x.message)]
+    assert contents(folder) == files
+    assert_close(again["posterior"]["mu"].values, stored["posterior"]["mu"].values, 1e-12)
+    with pytest.warns(UserWarning, match="keeps its draws, tunes again from the stored points"):
+        longer = le.sample(posterior, draws=1000, **options)
+    drawn = longer["posterior"]["mu"].values
+    assert_close(drawn[:, :60], stored["posterior"]["mu"].values, 1e-12)
+    assert_drawn_from(problem, drawn[:, 60:])
+    # The log density of the old draws is in the present coordinates too.
+    points = posterior.from_params({"mu": drawn[0, 55:65]})
+    assert_close(
+        longer["sample_stats"]["lp"].values[0, 55:65], -jax.vmap(posterior.potential_fn)(points)
+    )
+    assert len(positions_in(folder)) == 40 + 40 + 1000
+    old, new = (le.evidence(posterior, x, key=jax.random.key(0)) for x in (stored, longer))
+    assert abs(old.log_evidence - new.log_evidence) < 4 * np.hypot(old.error, new.error)
+    other = le.Posterior(posterior.likelihood, {"mu": Uniform(0.0, 20.0)})
+    with pytest.raises(ValueError, match="another prior"):
+        le.evidence(other, stored, key=jax.random.key(0))
+
+
+def test_a_warm_up_without_its_gradients_begins_again_from_where_it_was(tmp_path):
+    folder = shutil.copytree(HERE / "6ee9660/in-warm-up", tmp_path / "run")
+    before = np.load(folder / "checkpoint.npz")["record.position"]
+    options = {"sampler": NUTS, "output": folder, "draws": 400, "hard_edges": ["top"]}
+    with pytest.warns(UserWarning, match="tunes again"):
+        assert_normal_mean(
+            le.sample(with_hard_edge(), **options, **OPTIONS)["posterior"]["mu"].values
+        )
+    np.testing.assert_array_equal(positions_in(folder)[: len(before)], before)
+    np.testing.assert_array_equal(np.load(folder / "checkpoint.npz")["state/starts"], before[-1])
+
+
+@pytest.mark.parametrize("name", ["transformed-smc", "transformed-tempering"])
+def test_particles_in_other_coordinates_go_on_to_the_exact_evidence(name, tmp_path):
+    folder, posterior = (
+        shutil.copytree(HERE / "c84cfd2" / name, tmp_path / "run"),
+        shifted_exponential(),
+    )
+    options = {"sampler": SMC, "output": folder, **OPTIONS}
+    if (folder / "posterior.nc").exists():
+        stored, again = (
+            le.io.read_result(folder / "posterior.nc"),
+            le.sample(posterior, draws=60, **options),
+        )
+        assert_close(again["posterior"]["mu"].values, stored["posterior"]["mu"].values, 1e-12)
+        assert_close(again.attrs["log_evidence"], stored.attrs["log_evidence"])
+    with pytest.warns(UserWarning, match="tunes again"):
+        result = le.sample(posterior, draws=2000, **options)
+    assert_drawn_from(shifted_exponential, result["posterior"]["mu"].values)
+    exact = integrate.quad(lambda mu: np.exp(location({"mu": mu}, X).sum() - mu), 0, 9)[0]
+    error = result.attrs["log_evidence_error"]
+    assert abs(result.attrs["log_evidence"] - np.log(exact)) < 4 * error < 0.1
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        ({"prior": Uniform(1.2, 3.1)}, "the prior of 'mu' has changed"),
+        ({"prior": Uniform(1.2, 3.0), "x": X + 1e-6}, "the checksum of the sample array"),
+        ({"prior": Uniform(1.2, 3.0), "model": lambda p, x: 2 * location(p, x)}, "the model has"),
+    ],
+)
+def test_a_changed_run_is_refused_through_its_migration(changed, message, tmp_path):
+    folder = shutil.copytree(HERE / "6ee9660/bounded-prior", tmp_path / "run")
+    with pytest.raises(ValueError, match=message):
+        le.sample(normal_mean(**changed), sampler=NUTS, output=folder, draws=70, **OPTIONS)
+    assert contents(folder) == contents(HERE / "6ee9660/bounded-prior")
+
+
+def test_the_old_files_stay_if_the_new_ones_cannot_be_written(tmp_path, monkeypatch):
+    def full(path, content):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    folder = shutil.copytree(HERE / "c84cfd2/finished", tmp_path / "run")
+    monkeypatch.setattr(pathlib.Path, "write_bytes", full)
+    with pytest.raises(OSError, match="Free some space"):
+        le.sample(normal_mean(), sampler=NUTS, output=folder, draws=9, **OPTIONS)
+    assert contents(folder) == contents(HERE / "c84cfd2/finished")
+
+
+def test_results_of_both_releases_and_of_this_one_are_compared(tmp_path, capsys):
+    le.sample(normal_mean(), sampler=NUTS, output=tmp_path, draws=5, **OPTIONS)
+    same = [str(x) for x in (tmp_path, HERE / "6ee9660/finished", HERE / "c84cfd2/finished")]
+    assert main(["compare", *same]) == 0
+    assert main(["compare", same[1], str(HERE / "c84cfd2/transformed-prior")]) == 2
+    assert "different data: the checksum of the sample array" in capsys.readouterr().err
 
 
 def log_evidence_of_the_hard_edge():

@@ -1,0 +1,1 @@
+"""From a posterior to draws: the run loop, each sampler, the evidence and the result."""

@@ -1,0 +1,223 @@
+"""A table of the parameters, and plain warnings about the chains."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from arviz_stats.base import array_stats
+
+from .._messages import listing
+from .._store.result import data_sets_of
+
+MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.01
+_MOST_VARIANCE, _NEAR_LIMIT, _MOST_NEAR_LIMIT = 1.0, 0.9, 0.1
+_MOST_PRINTED = 60
+NEARLY_ALL = 0.8
+"""The particle sampler stops once its draws are worth this share of their number."""
+MOST_PARETO_K = 0.7
+_MOST_UNREACHED, _MOST_FOUND_BY_ONE = 0.1, 0.1
+
+
+class ConvergenceWarning(UserWarning):
+    pass
+
+
+class Estimate(NamedTuple):
+    name: str
+    median: float
+    low: float
+    high: float
+    sd: float
+    effective: float
+    """In the bulk."""
+    tail: float
+    """The lesser effective size of the 5% and the 95% quantile."""
+    r_hat: float
+
+
+def scalar_draws(result: xr.DataTree) -> dict[str, np.ndarray]:
+    """``(chains, draws)`` arrays, one for each element of each parameter."""
+    return {
+        f"{name}{list(index) or ''}": values[(slice(None), slice(None), *index)]
+        for name, values in ((n, v.values) for n, v in result["posterior"].data_vars.items())
+        for index in np.ndindex(values.shape[2:])
+    }
+
+
+def summarise(result: xr.DataTree) -> list[Estimate]:
+    """Medians with 90% intervals, and ArviZ's effective sizes and rank-normalised R-hat."""
+    estimates, constant = [], _constant_entries(result)
+    for name, draws in scalar_draws(result).items():
+        if name not in constant:
+            draws = draws.astype(np.float64)
+            median, low, high = np.quantile(draws, [0.5, 0.05, 0.95])
+            estimates.append(Estimate(name, median, low, high, draws.std(), *mixing(draws)))
+    return estimates
+
+
+def mixing(draws: np.ndarray) -> tuple[float, float, float]:
+    """The bulk and tail effective sizes and the R-hat of ``(chains, draws)``."""
+    # ArviZ's R-hat needs two chains, and it counts draws that never moved as all effective.
+    halves = draws if len(draws) > 1 else draws[0, draws.shape[1] % 2 :].reshape(2, -1)
+    if halves.shape[1] < 4 or not np.ptp(draws) > 0:
+        return np.nan, np.nan, np.nan
+    with np.errstate(all="ignore"):
+        bulk, tail = array_stats.ess(draws), array_stats.ess(draws, method="tail", prob=0.05)
+        return float(bulk), float(tail), float(array_stats.rhat(halves))
+
+
+def _constant_entries(result: xr.DataTree) -> set[str]:
+    """Those that an array's form fixes, such as the zeros of a Cholesky factor.
+
+    Where a whole parameter is constant the chains are stuck, and that must be reported.
+    """
+    names = set()
+    for name, variable in result["posterior"].data_vars.items():
+        values = variable.values.astype(np.result_type(variable.dtype, np.float32))
+        rounding = 16 * np.finfo(values.dtype).eps * np.abs(values).max(axis=(0, 1))
+        is_constant = np.ptp(values, axis=(0, 1)) <= rounding
+        if not is_constant.all():
+            names |= {f"{name}{index}" for index in np.argwhere(is_constant).tolist()}
+    return names
+
+
+def _of_particles(result: xr.DataTree) -> list[str]:
+    signs, found = json.loads(result.attrs["smc"]), []
+    wanted = result["posterior"].sizes["chain"] * result["posterior"].sizes["draw"]
+    use_nuts = "or use NUTS, which copes with many dimensions"
+    if signs["effective_draws"] < NEARLY_ALL * wanted:
+        found.append(
+            f"The calls ran out with {signs['effective_draws']:.0f} of {wanted} effective draws. "
+            f"The proposal gives one for every {1 / signs['efficiency']:.3g} calls. Raise "
+            f"max_calls, {use_nuts}."
+        )
+    if signs["pareto_k"] > MOST_PARETO_K:
+        found.append(
+            f"The importance weights are heavy-tailed (Pareto k = {signs['pareto_k']:.2f}), so the "
+            f"errors are too small and the evidence may be low. Ask for more draws, {use_nuts}."
+        )
+    if signs["unreached"] > _MOST_UNREACHED:
+        found.append(
+            f"The proposal is poor: it does not reach {signs['unreached']:.0%} of the tempered "
+            f"particles, so the draws lack part of the posterior. Use more particles, {use_nuts}."
+        )
+    if signs["found_by_one_half"] > _MOST_FOUND_BY_ONE:
+        found.append(
+            "The two independent halves of the particles disagree: only one found "
+            f"{signs['found_by_one_half']:.0%} of the posterior, so both may have missed a mode. "
+            f"Use more particles, {use_nuts}."
+        )
+    if signs["nan_calls"]:
+        found.append(
+            f"The likelihood was NaN at {signs['nan_calls']:,} points, which count as zero in the "
+            "draws and the evidence. Run check to find them."
+        )
+    return found
+
+
+def concerns(result: xr.DataTree, estimates: list[Estimate]) -> list[str]:
+    """Each reason not to trust the result, with its remedy."""
+    stats, is_smc = result["sample_stats"], "smc" in result.attrs
+    found = _of_particles(result) if is_smc else []
+    if unmixed := [each.name for each in estimates if not each.r_hat < MOST_R_HAT]:
+        found.append(
+            f"R-hat is not below {MOST_R_HAT} for {listing(unmixed)}: the chains disagree. "
+            f"Use {'' if is_smc else 'more warm-up and '}more draws."
+        )
+    if scarce := [
+        each.name for each in estimates if not min(each.effective, each.tail) >= _LEAST_EFFECTIVE
+    ]:
+        found.append(
+            f"Under {_LEAST_EFFECTIVE} effective draws of {listing(scarce)}, in the bulk or in "
+            "the tails. Ask for more draws."
+        )
+    if "diverging" in stats and (share := float(stats["diverging"].mean())) > _MOST_DIVERGENT:
+        found.append(
+            f"{share:.1%} of the draws diverged. List parameters that set an edge in hard_edges, "
+            "taper the variance limit, or raise target_accept."
+        )
+    found += json.loads(result.attrs.get("log_evidence_warnings", "[]"))
+    for data_set in data_sets_of(result):
+        variance = np.asarray(stats[data_set.variable("likelihood_variance")])
+        found += map(data_set.about, _of_variance(variance, data_set.settings["max_variance"]))
+    return found
+
+
+def _of_variance(variance: np.ndarray, limit: float | None) -> list[str]:
+    found = []
+    if limit is None and (share := float(np.mean(variance > _MOST_VARIANCE))) > _MOST_NEAR_LIMIT:
+        found.append(
+            f"The likelihood's variance exceeds {_MOST_VARIANCE:g} in {share:.0%} of the draws, so "
+            "Monte Carlo noise may shape the result. Add samples or injections, or set "
+            "max_variance."
+        )
+    if (
+        limit is not None
+        and (share := float(np.mean(variance > _NEAR_LIMIT * limit))) > _MOST_NEAR_LIMIT
+    ):
+        found.append(
+            f"{share:.0%} of the draws press on the variance limit of {limit:g}, so the limit "
+            "shapes the result. Add samples or injections."
+        )
+    return found
+
+
+def unit_lines(result: xr.DataTree) -> list[str]:
+    """What each variable that has a unit is."""
+    described = [
+        (n, x.attrs) for n, x in result["posterior"].data_vars.items() if "units" in x.attrs
+    ]
+    return [f"{name} is {x['description']} ({x['units']})." for name, x in described]
+
+
+def thinning_lines(result: xr.DataTree) -> list[str]:
+    attrs = result["log_likelihood"].attrs if "log_likelihood" in result else {}
+    if (stride := attrs.get("thinned_by", 1)) > 1:
+        return [f"The log_likelihood group has one draw in {stride}, to keep it small."]
+    return []
+
+
+def evidence_line(attrs: Mapping[Any, Any]) -> str:
+    """A sentence on the evidence that a result's attributes hold."""
+    line = f"The log evidence is {attrs['log_evidence']:.3f} +- {attrs['log_evidence_error']:.3f}."
+    if (kept := attrs["prior_share_kept"]) < 1:
+        line += (
+            f" The variance limit keeps {100 * kept:.3g}% of the prior, and the rest counts as "
+            "zero likelihood."
+        )
+    return line
+
+
+def summary_lines(result: xr.DataTree, truth: dict[str, float]) -> list[str]:
+    """What a finished run prints."""
+    estimates, stats, attrs = summarise(result), result["sample_stats"], result.attrs
+    seconds, fewest = attrs["sampling_time"], min(each.effective for each in estimates)
+    divergent = (
+        f", {float(stats['diverging'].mean()):.1%} divergent" if "diverging" in stats else ""
+    )
+    return [
+        _table(estimates, truth),
+        f"{seconds:.0f} s of sampling, {attrs['likelihood_calls']:,} likelihood calls, at least "
+        f"{fewest:.0f} effective draws ({fewest / seconds:.3g} a second){divergent}, likelihood "
+        f"variance up to {float(stats['likelihood_variance'].max()):.2g}",
+        *unit_lines(result),
+        *thinning_lines(result),
+        *([evidence_line(attrs)] if "log_evidence" in attrs else []),
+        *(f"WARNING: {concern}" for concern in concerns(result, estimates)),
+    ]
+
+
+def _table(estimates: list[Estimate], truth: dict[str, float]) -> str:
+    width = max(9, *(len(each.name) for each in estimates))
+    titles = ["median", "5%", "95%", "sd", "bulk ESS", "tail ESS", "R-hat"] + ["true"] * bool(truth)
+    lines = [f"{'parameter':<{width}}" + "".join(f"{title:>11}" for title in titles)]
+    for each in estimates[:_MOST_PRINTED]:
+        numbers = "".join(f"{number:11.4g}" for number in each[1:5])
+        true = f"{truth[each.name]:11.4g}" if each.name in truth else ""
+        numbers += f"{each.effective:11.0f}{each.tail:11.0f}{each.r_hat:11.3f}"
+        lines.append(f"{each.name:<{width}}{numbers}{true}")
+    if len(estimates) > _MOST_PRINTED:
+        lines.append(f"and {len(estimates) - _MOST_PRINTED:,} more")
+    return "\n".join(lines)

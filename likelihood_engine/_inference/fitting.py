@@ -1,0 +1,185 @@
+"""Fitting a mixture to weighted points, and choosing how many components it has."""
+
+import numpy as np
+from scipy.special import softmax
+
+from .mixture import Mixture
+
+_EM_STEPS = 8
+_MOST_COMPONENTS = 32
+_CLEAR_MODES = 2.2
+"""The score in ``_split`` below which points are taken to have two modes."""
+_MOST_MISSED_MODES, _STANDS_OUT = 3, 2.0
+
+
+def fit(
+    x: np.ndarray, weights: np.ndarray, independent: float, most: int = _MOST_COMPONENTS
+) -> Mixture:
+    """With as many components as the points call for, which are worth ``independent`` draws."""
+    x, weights = x[weights > 0], weights[weights > 0] / weights.sum()
+    best = _maximise(x, weights[:, None], independent)
+    # A mode of few points gains less on held-out points than its covariance costs, but it is the
+    # one that most needs a component. So clear modes are parted first, and without that test.
+    while len(best.weights) < most:
+        members = _split(x, _memberships(best, x, weights)[0], independent, _CLEAR_MODES)
+        parted = refine(_maximise(x, members, independent), x, weights, independent, steps=4)
+        if len(parted.weights) <= len(best.weights):
+            break
+        best = parted
+    return grow(best, x, weights, independent, most)
+
+
+def grow(
+    best: Mixture,
+    x: np.ndarray,
+    weights: np.ndarray,
+    independent: float,
+    most: int = _MOST_COMPONENTS,
+    patience: int = 2,
+) -> Mixture:
+    """Split components in two for as long as that helps on points that are held out.
+
+    A mixture judged on the points that it was fitted to flatters itself. The last quarter is
+    held out, so related points, such as the steps of one chain, must be adjacent.
+    """
+    weights = weights / weights.sum()
+    held = np.cumsum(weights) - weights / 2 > 0.75
+    if 2 * len(best.weights) > most or held.all() or not held.any():
+        return best
+    own, share, worth = x[~held], weights[~held] / weights[~held].sum(), 0.75 * independent
+    grown = refine(best, own, share, worth, steps=2)
+    best_score, misses = weights[held] @ grown.log_density(x[held]), 0
+    if len(grown.weights) < len(best.weights):  # All of some mode's points are held out.
+        return best
+    # One split can be of no use until the next, as with four modes in a square.
+    while misses < patience and 2 * len(grown.weights) <= most:
+        members = _split(own, _memberships(grown, own, share)[0], worth, np.inf)
+        if members.shape[1] <= len(grown.weights):
+            break
+        grown = refine(_maximise(own, members, worth), own, share, worth)
+        score = weights[held] @ grown.log_density(x[held])
+        misses = 0 if score > best_score else misses + 1
+        if score > best_score:
+            best, best_score = grown, score
+    return refine(best, x, weights, independent, steps=4)
+
+
+def refine(
+    mixture: Mixture, x: np.ndarray, weights: np.ndarray, independent: float, steps: int = _EM_STEPS
+) -> Mixture:
+    """Steps of expectation-maximisation."""
+    for _ in range(steps):
+        members, distances = _memberships(mixture, x, weights / weights.sum())
+        # A Student-t takes far points to come from a large scale, and so gives them less influence.
+        influence = (mixture.degrees + mixture.size) / (mixture.degrees + distances)
+        alive = members.sum(axis=0) >= min(0.2 / independent, members.sum(axis=0).max())
+        mixture = _maximise(x, members[:, alive], independent, influence[:, alive])
+    return mixture
+
+
+def with_missed_modes(
+    mixture: Mixture, x: np.ndarray, weights: np.ndarray, log_target: np.ndarray, independent: float
+) -> Mixture:
+    """With a new component wherever the target stands far above the mixture.
+
+    The target's value shows a mode from a single point, where a fit needs dozens (Raftery and
+    Bao's incremental mixture, 2010).
+    """
+    x, weights, log_target = (array[weights > 0] for array in (x, weights, log_target))
+    distinct, copies = np.unique(x, axis=0, return_inverse=True)
+    for _ in range(_MOST_MISSED_MODES):
+        excess = log_target - mixture.log_density(x)
+        worst = np.argmax(excess)
+        if excess[worst] < np.median(excess) + _STANDS_OUT:
+            break
+        members = _memberships(mixture, x, weights)[0]
+        around = Mixture(np.ones(1), x[[worst]], mixture.factors[[np.argmax(members[worst])]])
+        nearest = np.argsort(around.distances(distinct)[:, 0])[: mixture.size + 6]
+        moved = np.isin(copies, nearest)
+        members = np.column_stack([members * ~moved[:, None], weights * moved])
+        mixture = _maximise(x, members[:, members.sum(axis=0) > 0], independent)
+        mixture = refine(mixture, x, weights, independent, steps=2)
+    return mixture
+
+
+def reweighted(mixture: Mixture, x: np.ndarray, weights: np.ndarray) -> Mixture:
+    """The same components, each with the share of these points that belongs to it."""
+    shares = np.maximum(_memberships(mixture, x, weights)[0].sum(axis=0), 1e-200)
+    return mixture._replace(weights=shares / shares.sum())
+
+
+def _memberships(
+    mixture: Mixture, x: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each point's weight, shared out among the components, and its distances from them."""
+    distances = mixture.distances(x)
+    return weights[:, None] * softmax(mixture.log_terms(distances), axis=1), distances
+
+
+def _maximise(
+    x: np.ndarray, members: np.ndarray, independent: float, influence: np.ndarray | float = 1.0
+) -> Mixture:
+    """The components that best fit their members, shrunk where those are few.
+
+    Shrinking towards the covariance of all points would smear narrow modes that are far apart.
+    So a component keeps its own widths, and borrows the correlations that the others have.
+    """
+    shares, pulls, size = members.sum(axis=0), members * influence, x.shape[1]
+    means = pulls.T @ x / pulls.sum(axis=0)[:, None]
+    scatters = np.empty((len(shares), size, size))
+    for index, pull in enumerate(pulls.T):
+        near = np.flatnonzero(pull > 1e-4 * pull.mean())
+        offsets = (x[near] - means[index]) * np.sqrt(pull[near] / shares[index])[:, None]
+        scatters[index] = offsets.T @ offsets
+    counts = (independent * shares)[:, None]
+    variances = np.diagonal(scatters, axis1=1, axis2=2)
+    pooled = shares @ variances + 1e-24 * (1 + np.abs(means).max(axis=0)) ** 2
+    widths = np.sqrt(np.maximum(variances, pooled / (1 + counts) ** 2))
+    outer = widths[:, :, None] * widths[:, None, :]
+    correlations = scatters / outer
+    correlations[:, np.arange(size), np.arange(size)] = 1
+    common = _shrunk(np.tensordot(shares, correlations, 1) / shares.sum(), independent)
+    trust = (counts / (counts + 2 * size))[..., None] * (len(shares) > 1)
+    correlations = trust * correlations + (1 - trust) * common
+    factors = widths[:, :, None] * np.linalg.cholesky(correlations)
+    return Mixture(shares / shares.sum(), means, factors)
+
+
+def _shrunk(correlation: np.ndarray, count: float) -> np.ndarray:
+    """Towards the identity, by the share of the correlations that is noise (Schäfer and Strimmer).
+
+    It stops short of filling in a narrow ridge, which few points suffice to show.
+    """
+    size, off = len(correlation), ~np.eye(len(correlation), dtype=bool)
+    noise = np.sum((1 - correlation[off] ** 2) ** 2) / count
+    share = noise / max(np.sum(correlation[off] ** 2), noise, 1e-300)
+    narrowest = max(np.linalg.eigvalsh(correlation)[0], 0) if count > 4 * size else 1.0
+    share = max(min(share, narrowest), 1e-12)
+    return (1 - share) * correlation + share * np.eye(size)
+
+
+def _split(x: np.ndarray, members: np.ndarray, independent: float, below: float) -> np.ndarray:
+    """Cut each component across its least normal direction, if that scores ``below`` a bound."""
+    halves = []
+    for member in members.T:
+        if independent * member.sum() < 2 * x.shape[1] + 8:
+            halves.append(member)
+            continue
+        share = member / member.sum()
+        offsets = x - share @ x
+        offsets /= np.sqrt(share @ offsets**2) + 1e-300
+        along = np.hstack([offsets, offsets @ np.linalg.eigh((offsets.T * share) @ offsets)[1]])
+        squares = along * along
+        variance = share @ squares + 1e-100
+        # Kurtosis less squared skewness is 3 for a normal, and falls to 1 for two separate modes.
+        score = share @ (squares * squares) / variance**2
+        score -= (share @ (squares * along)) ** 2 / variance**3
+        score = np.where(variance > 1e-12, score, np.inf)
+        if score.min() > below - 3 / np.sqrt(independent * member.sum()):
+            halves.append(member)
+            continue
+        line = along[:, np.argmin(score)]
+        # For two modes of unequal weight, this is half way between them.
+        side = line > share @ line**3 / (2 * share @ line**2)
+        halves += [half for half in (member * side, member * ~side) if half.sum() > 0]
+    return np.stack(halves, axis=1)

@@ -1,0 +1,1 @@
+"""Markov chains: NUTS, flowMC, the metric that they learn, and the Metropolis moves."""

@@ -1,0 +1,86 @@
+"""The state of an ensemble of Markov chains."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .metric import Metric
+
+
+class Chain(NamedTuple):
+    """What each chain has to itself. For an ensemble, every field has a leading axis."""
+
+    position: Any
+    lp: Any
+    averaging: Any
+    """The state of the dual averaging that tunes its step size."""
+    edge_steps: Any
+    """The log of the step's length, for each hard edge."""
+    gradient: Any = None
+    """In whitened coordinates, if the sampler keeps it. It is NaN once it is out of date."""
+    jump_reach: Any = None
+    """The log of how far its Crank-Nicolson steps go."""
+
+
+class Shared(NamedTuple):
+    """What all chains have in common, and no iteration changes."""
+
+    metric: Metric
+    proposal: Any
+    """The distribution that the sampler has fitted to the chains, if any."""
+    is_warm_up: Any
+    windows_to_come: Any
+
+
+class Record(Mapping[str, np.ndarray]):
+    """``(iterations, chains, ...)`` arrays, whose stretches are joined only when they are read."""
+
+    def __init__(self, **arrays: np.ndarray) -> None:
+        self._stretches: dict[str, list[np.ndarray]] = {}
+        self.append(arrays)
+
+    def append(self, stretch: Mapping[str, np.ndarray]) -> None:
+        for name, array in stretch.items():
+            self._stretches.setdefault(name, []).append(array)
+
+    @property
+    def iterations(self) -> int:
+        return sum(map(len, self._stretches.get("position", ())))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if len(stretches := self._stretches[name]) > 1:
+            stretches[:] = [np.concatenate(stretches)]
+        return stretches[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stretches)
+
+    def __len__(self) -> int:
+        return len(self._stretches)
+
+
+@dataclasses.dataclass
+class ChainsState:
+    starts: np.ndarray
+    """Where the warm-up begins. The first step makes ``chains`` and their tuning of these."""
+    calls_to_start: int
+    warmup: Record = dataclasses.field(default_factory=Record)
+    warmup_start: int = 0
+    """The iterations of ``warmup`` that belong to an earlier tuning."""
+    draws: Record = dataclasses.field(default_factory=Record)
+    chains: Chain | None = None
+    metric: Metric | None = None
+    proposal: Any = None
+    stretch: int = 1
+    """The iterations that take about a second."""
+
+    @property
+    def tuned(self) -> int:
+        """The iterations of the present warm-up."""
+        return self.warmup.iterations - self.warmup_start
+
+    def recent(self, name: str, first: int) -> np.ndarray:
+        """What the present warm-up has recorded, from that iteration of it on."""
+        return self.warmup[name][self.warmup_start + first :]

@@ -1,0 +1,22 @@
+"""Each chain's step size, learnt by dual averaging (Hoffman and Gelman, 2014)."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.infer.hmc_util import dual_averaging
+
+
+def fresh(chains: int, size: int) -> np.ndarray:
+    """Each chain's state of dual averaging, at the step that suits a standard normal."""
+    log_step = -0.25 * np.log(max(size, 1)) - 0.5
+    return np.tile([log_step, log_step, 0, 0, log_step + 1], (chains, 1))
+
+
+def current(averaging: jax.Array, is_warm_up: jax.Array) -> jax.Array:
+    return jnp.exp(jnp.where(is_warm_up, averaging[0], averaging[1]))
+
+
+def learn(averaging: jax.Array, shortfall: jax.Array, is_warm_up: jax.Array) -> jax.Array:
+    """Update one chain, whose acceptance rate fell that far short of the target."""
+    updated = dual_averaging()[1](shortfall, tuple(averaging))
+    return jnp.where(is_warm_up, jnp.stack(updated), averaging)

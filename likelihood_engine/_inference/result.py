@@ -1,0 +1,144 @@
+"""Finished chains in ArviZ's layout."""
+
+import importlib.metadata
+import json
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from .. import __version__, _distributed
+from .._likelihood import TOTAL, Core, pointwise
+from .._posterior import Density, Evaluation
+from .._store.result import FORMAT_VERSION, DataSet, data_sets_in
+from .._store.states import Arrays
+from .protocol import Draws
+
+_MOST_POINTWISE = 250_000_000
+"""The events' terms that a result holds, which are 2 GB. Beyond that only some draws have them."""
+_DRAWS = ("chain", "draw")
+
+
+def require_storable_names(density: Density) -> None:
+    for leaf in density.prior.structure.leaves:
+        if leaf.name in _DRAWS or "/" in leaf.name:
+            raise ValueError(f"A result cannot hold a parameter named {leaf.name!r}. Rename it.")
+    for name in set(density.likelihood.names) & set(_DRAWS):
+        raise ValueError(f"A result cannot hold a likelihood named {name!r}. Rename it.")
+
+
+def build_result(
+    density: Density, drawn: Draws, seed: list[int], attrs: dict[str, Any]
+) -> xr.DataTree:
+    draws, chains = drawn.position.shape[:2]
+    data_sets = list(zip(data_sets_in(density.likelihood.settings()), density.likelihood.cores))
+    events = sum(core.formula.events for _, core in data_sets)
+    stride = -(-draws // max(_MOST_POINTWISE // (chains * events), 1))
+    values, stats, terms, influences = _at_draws(density, drawn.position, data_sets, stride == 1)
+    if stride > 1:
+        terms, influences = _at_draws(density, drawn.position[::stride], data_sets, True)[2:]
+
+    sampled = {name: values[name] for name in density.prior.places}
+    for name, value in values.items():
+        if name not in sampled and (value != value[0]).any():
+            sampled[name] = value  # It is a function of the others.
+    fixed = {name: value[0] for name, value in values.items() if name not in sampled}
+    random, units = np.random.default_rng(seed), {}
+    for data_set, core in data_sets:
+        # With an event_term, the number of events that are of the population is not known.
+        if core.formula.has_selection and not core.formula.poisson and not core.formula.event_term:
+            name = data_set.variable(
+                "marginalised_rate" if data_set.variable("rate") in values else "rate"
+            )
+            rate, units[name] = _rate(
+                core, stats[data_set.variable("log_selection")], values, random
+            )
+            sampled[name] = _distributed.from_leader(rate)
+
+    def by_chain(flat: np.ndarray) -> np.ndarray:
+        return flat.reshape(-1, chains, *flat.shape[1:]).swapaxes(0, 1)
+
+    stats |= {name: x.reshape(-1) for name, x in drawn.stats.items()}
+    coords = {"chain": np.arange(chains), "draw": np.arange(draws)}
+    groups = {
+        "/": xr.Dataset(
+            attrs=_provenance() | {"precision": str(density.likelihood.dtype)} | attrs | drawn.attrs
+        ),
+        "posterior": _dataset({k: by_chain(x) for k, x in sampled.items()}, _DRAWS, coords),
+        "sample_stats": _dataset({k: by_chain(x) for k, x in stats.items()}, _DRAWS, coords),
+    }
+    for name, attributes in units.items():
+        groups["posterior"][name].attrs = attributes
+    for group, arrays in [("log_likelihood", terms), ("event_influence", influences)]:
+        if kept := [(data_set, core) for data_set, core in data_sets if data_set.name in arrays]:
+            variables = {
+                x.name: ((*_DRAWS, x.dimension), by_chain(arrays[x.name])) for x, _ in kept
+            }
+            names = {x.dimension: list(core.names) for x, core in kept}
+            own = coords | {"draw": coords["draw"][::stride]} | names
+            groups[group] = xr.Dataset(variables, own, {"thinned_by": stride})
+    if fixed:
+        groups["constant_data"] = _dataset(fixed, (), {})
+    return xr.DataTree.from_dict(groups)
+
+
+def _at_draws(
+    density: Density, positions: np.ndarray, data_sets: list[tuple[DataSet, Core]], by_event: bool
+) -> Any:
+    """The parameters, the statistics, and each likelihood's terms and influences by event."""
+    points = positions.reshape(-1, density.prior.size)
+    distinct, repeats = np.unique(points, axis=0, return_inverse=True)
+    evaluations = density.evaluations(distinct, "all" if by_event else "few")
+    batches = [_stored(evaluation, data_sets, by_event) for evaluation in evaluations]
+    return jax.tree.map(lambda *x: np.concatenate(x)[repeats.ravel()], *batches)
+
+
+def _stored(evaluation: Evaluation, data_sets: list[tuple[DataSet, Core]], by_event: bool) -> Any:
+    stats = {f"log_factor_{name}": value for name, value in evaluation.factors.items()}
+    terms, influences = dict[str, Any](), dict[str, Any]()
+    for (data_set, _), summary, d in zip(data_sets, evaluation.summaries, evaluation.diagnostics):
+        stats[data_set.variable("total_log_likelihood")] = summary.log_likelihood
+        stats[data_set.variable("likelihood_variance")] = summary.variance
+        stats[data_set.variable("log_selection")] = summary.log_selection
+        terms |= {data_set.name: pointwise(d)} if by_event else {}
+        influences |= (
+            {data_set.name: d.event_influence} if by_event and d.event_term is not None else {}
+        )
+    stats["total_log_likelihood"] = evaluation.log_likelihood
+    stats["likelihood_variance"] = sum(summary.variance for summary in evaluation.summaries)
+    return evaluation.values, stats, terms, influences
+
+
+def _rate(core: Core, log_xi: np.ndarray, values: Arrays, random: np.random.Generator) -> Any:
+    """Draws of the marginalised rate, and the attributes that say what it is."""
+    found, volume = core.catalogue.injections, core.rate_volume(values)
+    exposure = np.exp(log_xi.astype(np.float64)) * (found.time if found else 1)
+    total = random.gamma(core.formula.events, size=len(log_xi)) / exposure
+    meaning = "the number of sources, detected or not, if the model is a normalised density"
+    if volume is None:
+        return total, {"units": TOTAL if found else "in the survey", "description": meaning}
+    unit, _, meaning = volume.unit.partition(": ")
+    return total / volume.volumes, {"units": unit, "description": meaning}
+
+
+def _dataset(arrays: Arrays, leading: tuple[str, ...], coords: Arrays) -> xr.Dataset:
+    def dims(name: str, array: np.ndarray) -> tuple[str, ...]:
+        return (*leading, *(f"{name}_dim_{axis}" for axis in range(array.ndim - len(leading))))
+
+    return xr.Dataset({name: (dims(name, x), x) for name, x in arrays.items()}, coords)
+
+
+def _provenance() -> dict[str, Any]:
+    versions = {"likelihood-engine": __version__}
+    for package in ("jax", "jaxlib", "numpy", "numpyro", "flowMC"):
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return {
+        "format_version": FORMAT_VERSION,
+        "inference_library": "likelihood-engine",
+        "inference_library_version": __version__,
+        "versions": json.dumps(versions),
+    }

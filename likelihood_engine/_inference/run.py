@@ -1,0 +1,140 @@
+"""``sample``, and the one loop that runs every sampler."""
+
+import dataclasses
+import json
+import os
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import xarray as xr
+from tqdm.auto import tqdm
+
+from .. import _distributed
+from .._arguments import whole_number
+from .._posterior import Posterior, density_of, given_starts, key_numbers
+from .._store.run import StoredRun, stored_run
+from .convergence import ConvergenceWarning, concerns, summarise
+from .interrupts import deferred_signals, stop_for
+from .protocol import Request, Sampler, State
+from .result import build_result, require_storable_names
+from .samplers import sampler_for
+
+
+def sample(
+    posterior: Posterior,
+    *,
+    sampler: Any = "nuts",
+    key: jax.Array,
+    chains: int = 4,
+    draws: int = 1000,
+    hard_edges: Sequence[str] = (),
+    initial: Any = None,
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    checkpoint_seconds: float = 60.0,
+    progress: bool = True,
+    attrs: Mapping[str, str] | None = None,
+) -> xr.DataTree:
+    """Draw from a posterior, and return the chains in ArviZ's layout.
+
+    Args:
+        sampler: ``"nuts"``, ``"flowmc"``, ``"smc"``, or the settings of one of them.
+        key: A JAX random key. The same key on the same mesh gives the same draws.
+        chains: The number of chains.
+        draws: Draws kept from each chain, after the warm-up. The particle sampler goes on until
+            they are nearly independent, so ``chains * draws`` is the effective size asked of it.
+        hard_edges: Parameters that move an edge of the model's support. A gradient cannot see
+            samples cross it, so they get Metropolis steps. The particle sampler needs no such list.
+        initial: Where the chains start: parameters, a batch of them, or an earlier result.
+        output: A folder for ``checkpoint.npz`` and ``posterior.nc``. The same call then resumes,
+            and more ``draws`` extend the run. Without it nothing is written.
+        overwrite: Start again, and replace what ``output`` holds.
+        checkpoint_seconds: The time between checkpoints.
+        progress: Whether to show a progress bar.
+        attrs: Text to store with the result.
+    """
+    with _distributed.failing_together():
+        density, (kind, settings) = density_of(posterior), sampler_for(sampler)
+        require_storable_names(density)
+        edges = density.prior.coordinates_of_edges(hard_edges)
+        chosen = kind(density, settings, edges if kind.uses_hard_edges else ())
+        chains, draws = whole_number(chains, "chains", 1), whole_number(draws, "draws", 1)
+        if not checkpoint_seconds >= 0:
+            raise ValueError(f"checkpoint_seconds is {checkpoint_seconds}. Give zero or more.")
+        asked = _asked(chosen, key, chains, initial is not None)
+        *keys, for_rate = jax.random.split(key, 4)
+        starts = None if initial is None else given_starts(density, initial, chains)
+        request = Request(chains, draws, starts, *keys)
+    others = {"draws": draws, "prior": density.fingerprint, "overwrite": overwrite}
+    _distributed.require_agreement(asked | others | {"has_output": bool(output)})
+    facts = {name: x for name, x in asked.items() if name not in kind.limits}
+    with stored_run(output, overwrite, chosen.density, facts, starts, draws) as stored:
+        show = progress and _distributed.is_leader()
+        state, seconds = _run(chosen, request, stored, checkpoint_seconds, show)
+        drawn = chosen.finish(state, request)
+        density.require_enough_digits(drawn.position[-1, 0])
+        described = json.dumps(asked | density.likelihood.settings())
+        notes = {**(attrs or {}), "settings": described, "sampling_time": seconds}
+        result = build_result(chosen.density, drawn, key_numbers(for_rate), notes)
+        if stored:
+            stored.finish(result)
+    for concern in concerns(result, summarise(result)) if _distributed.is_leader() else ():
+        warnings.warn(concern, ConvergenceWarning, stacklevel=2)
+    return result
+
+
+def _asked(sampler: Sampler[Any], key: jax.Array, chains: int, has_initial: bool) -> dict[str, Any]:
+    places = sampler.density.prior.places
+    return {
+        "sampler": type(sampler.settings).__name__,
+        **dataclasses.asdict(sampler.settings),
+        "seed": key_numbers(key),
+        "chains": chains,
+        "hard_edges": [name for name, x in places.items() if x.start in sampler.hard_edges],
+        "sampled": list(places),
+        "has_initial": has_initial,
+    }
+
+
+def _run(
+    sampler: Sampler[State], request: Request, stored: StoredRun | None, interval: float, show: bool
+) -> tuple[State, float]:
+    """The finished state, and the seconds of all its steps. It is saved at that ``interval``."""
+    state: Any = stored and stored.resume(sampler.schema, sampler.state_type, sampler.visited)
+    if state is None:
+        state, points = sampler.init(request)
+        if stored:
+            stored.begin(points)
+    progress, seconds = sampler.progress(state, request), stored.seconds if stored else 0.0
+    if stored and stored.notice and not progress.is_finished and _distributed.is_leader():
+        warnings.warn(stored.notice, stacklevel=3)
+    bar = tqdm(
+        None,
+        "compiling",
+        progress.total,
+        disable=not show,
+        unit=sampler.unit,
+        initial=progress.done,
+    )
+    with bar, deferred_signals(stored is not None) as signals:
+        saved = time.monotonic()
+        while not progress.is_finished:
+            began = time.monotonic()
+            state = sampler.step(state, request)
+            progress = sampler.progress(state, request)
+            seconds += time.monotonic() - began
+            bar.set_description(progress.label, refresh=False)
+            bar.update(progress.done - bar.n)
+            if stored:
+                # Clocks and signals differ between processes, and their decisions must not.
+                votes = _distributed.gather([time.monotonic() - saved >= interval, [*signals]])
+                stops = [number for _, received in votes for number in received]
+                if votes[0][0] or stops or progress.is_finished:
+                    stored.save(sampler.schema, state, seconds)
+                    saved = time.monotonic()
+                if stops:
+                    stop_for(stops[0])
+    return state, seconds

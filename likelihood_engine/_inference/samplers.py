@@ -1,0 +1,25 @@
+"""The one table from a sampler's name to the sampler."""
+
+from typing import Any
+
+from .._messages import choices
+from .mcmc.flowmc import FlowSampler
+from .mcmc.nuts import NutsSampler
+from .protocol import Sampler
+from .smc.sampler import ParticleSampler
+
+SAMPLERS: dict[str, type[Sampler[Any]]] = {
+    "nuts": NutsSampler,
+    "flowmc": FlowSampler,
+    "smc": ParticleSampler,
+}
+
+
+def sampler_for(given: Any) -> tuple[type[Sampler[Any]], Any]:
+    """The sampler and its settings, from its name or from those settings."""
+    for name, kind in SAMPLERS.items():
+        if isinstance(given, kind.settings_type):
+            return kind, given
+        if isinstance(given, str) and given == name:
+            return kind, kind.settings_type()
+    raise ValueError(f"There is no sampler {given!r}. {choices(given, SAMPLERS)}")

@@ -1,0 +1,1 @@
+"""Mock catalogues with a known truth: what all kinds share, and sources of one property."""

@@ -1,1 +1,0 @@
-"""Priors, the posterior, and the samplers with their checkpoints."""

@@ -1,0 +1,1 @@
+"""What is stored: the schema of each format, the migrations, and the folder of a run."""

@@ -1,0 +1,121 @@
+"""What a checkpoint holds of each sampler's state.
+
+A schema gives each stored field its axes, or a schema of its own. Its keys, joined by slashes,
+name the arrays in the file. They belong to the format: to change one, raise the checkpoint's
+version and add a migration. A field that is None is left out, and so is one that no schema lists.
+"""
+
+import typing
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+Schema: TypeAlias = "Mapping[str, str | Schema]"
+_NUMBER, _BY_ITERATION = "", "iteration chain"
+
+
+def _chains(own: Schema, stats: list[str], warmup: Schema, proposal: Schema) -> Schema:
+    record = dict.fromkeys(["lp", "step_size", "acceptance_rate", *stats], _BY_ITERATION)
+    record["position"] = "iteration chain coordinate"
+    return {
+        "starts": "chain coordinate",
+        "calls_to_start": _NUMBER,
+        "warmup": {**record, **warmup},
+        "warmup_start": _NUMBER,
+        "draws": record,
+        "chains": {
+            "position": "chain coordinate",
+            "lp": "chain",
+            "averaging": "chain number",
+            "edge_steps": "chain edge",
+            **own,
+        },
+        "metric": {"factor": "...", "directions": "moved direction", "stretches": "direction"},
+        "proposal": proposal,
+    }
+
+
+NUTS = _chains(
+    own={"gradient": "chain moved", "jump_reach": "chain"},
+    stats=["energy", "diverging", "n_steps", "tree_depth", "extra_gradients", "jumps"],
+    warmup={"gradient": "iteration chain moved"},
+    proposal={"number": _NUMBER, "center": "coordinate", "factor": "coordinate coordinate"},
+)
+FLOWMC = _chains(
+    own={},
+    stats=["flow_acceptance_rate"],
+    warmup={},
+    proposal={"weights": "weight", "center": "coordinate", "factor": "..."},
+)
+
+
+def _particles(axes: str) -> Schema:
+    values = ["log_prior", "log_likelihood", "distance", "unlimited", "log_variance"]
+    return {"x": f"{axes} coordinate"} | dict.fromkeys(values, axes)
+
+
+_MIXTURE = {
+    "weights": "component",
+    "means": "component coordinate",
+    "factors": "component coordinate coordinate",
+}
+_ROUND = {
+    "x": "draw coordinate",
+    "log_density": "draw",
+    "log_weights": "draw",
+    "candidates": _NUMBER,
+    "tempered_log_weights": "particle",
+}
+SMC: Schema = {
+    **dict.fromkeys(["calls_to_start", "calls", "faults"], _NUMBER),
+    "seen": _particles("call"),
+    "tempering": {
+        "walk": _particles("population walker step"),
+        **dict.fromkeys(["first", "second"], _MIXTURE),
+        **dict.fromkeys(["step", "level", "power", "stalls", "repeats"], _NUMBER),
+        **dict.fromkeys(["log_usable", "log_supported", "share_variance"], _NUMBER),
+    },
+    "importance": {
+        "tempered": _particles("particle"),
+        "proposal": {
+            **dict.fromkeys(["fitted", "broad", "anchor"], _MIXTURE),
+            "emulator": {"base": _MIXTURE, "network": "weight"},
+            **dict.fromkeys(["log_mean_weight", "ceiling"], _NUMBER),
+        },
+        **dict.fromkeys(["latest", "earlier"], _ROUND),
+        **dict.fromkeys(["review_at", "spent"], _NUMBER),
+    },
+}
+
+
+def to_arrays(schema: Schema, state: Any) -> Arrays:
+    arrays = {}
+    for key, own in schema.items():
+        value = state.get(key) if isinstance(state, Mapping) else getattr(state, key)
+        if value is not None and isinstance(own, str):
+            arrays[key] = np.asarray(value)
+        elif value is not None and not isinstance(own, str):
+            arrays |= {f"{key}/{name}": x for name, x in to_arrays(own, value).items()}
+    return arrays
+
+
+def from_arrays(schema: Schema, kind: type, arrays: Arrays) -> Any:
+    """The state, whose parts have the types that ``kind`` declares for them."""
+    hints, fields = typing.get_type_hints(kind), {}
+    for key, own in schema.items():
+        hint = (typing.get_args(hints.get(key)) or [hints.get(key)])[0]
+        if isinstance(own, str) and key in arrays:
+            if own != "..." and arrays[key].ndim != len(own.split()):
+                raise ValueError(f"{key} has the shape {arrays[key].shape}")
+            fields[key] = hint(arrays[key]) if hint in (int, float) else arrays[key]
+        elif not isinstance(own, str) and (inner := below(key, arrays)):
+            fields[key] = from_arrays(own, hint, inner)  # type: ignore[arg-type]
+    return kind(**fields)
+
+
+def below(key: str, arrays: Arrays, separator: str = "/") -> Arrays:
+    """Those whose names begin with that key, under the rest of their names."""
+    prefix = key + separator
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}

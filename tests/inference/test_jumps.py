@@ -1,0 +1,42 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpyro.distributions import Normal
+from problems import of_function
+from scipy import stats
+
+import likelihood_engine as le
+from likelihood_engine._inference.mcmc.crank_nicolson import Jumps
+from likelihood_engine._inference.mcmc.state import Chain
+
+
+@pytest.mark.parametrize("reach", [0.3, 1.0])
+def test_a_jump_leaves_its_student_t_invariant(reach):
+    factor, center = np.array([[2.0, 0.0], [1.0, 0.5]]), np.array([1.0, -3.0])
+    law = stats.multivariate_t(center, factor @ factor.T, df=12, seed=0)
+    jumps, x = Jumps(1, center, factor), law.rvs(20_000)
+    propose = jax.vmap(
+        lambda x, key: jumps.propose(Chain(x, 0, 0, 0, 0, np.log(reach)), 0, key, 1.0)
+    )
+    new, needed = propose(x, jax.random.split(jax.random.key(0), len(x)))
+    np.testing.assert_allclose(-needed, law.logpdf(x) - law.logpdf(new), atol=1e-9)
+    radii = np.sum(np.linalg.solve(factor, (new - center).T) ** 2, axis=0) / 2
+    assert stats.kstest(radii, stats.f(2, 12).cdf).pvalue > 0.001
+
+
+def test_nuts_jumps_where_a_wall_lengthens_its_trajectories_and_stays_right():
+    def wall(x):
+        return -1e3 * jnp.maximum(x[0] - 0.5, 0) ** 2
+
+    posterior = of_function(wall, Normal(0.0, 1.0), np.zeros(3))
+    sampler = le.NUTS(warmup=200, target_accept=0.95)
+    result = le.sample(posterior, sampler=sampler, key=jax.random.key(0), draws=600, progress=False)
+    assert result.attrs["likelihood_calls"] > result.attrs["gradient_calls"] + 5 * 4 * 600
+    grid = np.linspace(-6, 2, 8001)
+    weights = stats.norm.pdf(grid) * np.exp(-1e3 * np.maximum(grid - 0.5, 0) ** 2)
+    mean = np.average(grid, weights=weights)
+    spread = np.sqrt(np.average((grid - mean) ** 2, weights=weights))
+    draws = result["posterior"]["params"].values.reshape(-1, 3)
+    np.testing.assert_allclose(draws.mean(axis=0), [mean, 0, 0], atol=0.08)
+    np.testing.assert_allclose(draws.std(axis=0), [spread, 1, 1], rtol=0.07)

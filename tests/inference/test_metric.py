@@ -1,0 +1,39 @@
+import jax
+import numpy as np
+import pytest
+from numpyro.distributions import Normal
+from problems import of_function
+
+import likelihood_engine as le
+from likelihood_engine._inference.convergence import summarise
+from likelihood_engine._inference.mcmc import metric
+
+
+def ridged(size, random):
+    """A covariance with three directions a hundred times narrower than the rest."""
+    directions = np.linalg.qr(random.normal(size=(size, 3)))[0]
+    return np.eye(size) - (1 - 1e-4) * directions @ directions.T
+
+
+@pytest.mark.parametrize("size", [10, 100])
+def test_a_normal_is_whitened_from_few_draws(size):
+    random = np.random.default_rng(0)
+    covariance = ridged(size, random)
+    draws = random.multivariate_normal(np.zeros(size), covariance, 2 * size)
+    gradients = -np.linalg.solve(covariance, draws.T).T
+    found = metric.fit_metric(draws, gradients, metric.Metric.unit(size))
+    factor = np.array([found.displacement(z) for z in np.eye(size)]).T
+    assert np.linalg.cond(factor.T @ np.linalg.solve(covariance, factor)) < 4.5
+    np.testing.assert_allclose(found.unwhitened_gradients(gradients @ factor), gradients, atol=1e-7)
+
+
+def test_narrow_ridges_among_many_coordinates_take_short_trajectories():
+    covariance = ridged(80, np.random.default_rng(1))
+    precision = np.linalg.inv(covariance) - np.eye(80)
+    posterior = of_function(lambda x: -0.5 * x @ precision @ x, Normal(0.0, 1.0), np.zeros(80))
+    result = le.sample(
+        posterior, sampler=le.NUTS(warmup=200), key=jax.random.key(0), draws=200, progress=False
+    )
+    assert result["sample_stats"]["n_steps"].mean() < 20
+    spreads = [row.sd for row in summarise(result)]
+    np.testing.assert_allclose(spreads, np.sqrt(np.diag(covariance)), rtol=0.2)

@@ -1,0 +1,206 @@
+import json
+import os
+import re
+import signal
+
+import arviz_stats.base
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+from numpyro import distributions as dist
+from oracle import likelihood, mesh
+from problems import assert_normal_mean, normal_mean, of_function, with_hard_edge, with_selection
+from scipy import integrate, stats
+
+import likelihood_engine as le
+from likelihood_engine._inference.convergence import ConvergenceWarning, concerns, summarise
+from likelihood_engine._inference.smc.sampler import ParticleSampler
+
+pytestmark = pytest.mark.filterwarnings(
+    "error::likelihood_engine._inference.convergence.ConvergenceWarning", "error::RuntimeWarning"
+)
+
+
+def run(posterior, seed=0, **options):
+    options = {"sampler": "smc", "draws": 500, "progress": False} | options
+    return le.sample(posterior, key=jax.random.key(seed), **options)
+
+
+def assert_evidence(result, expected):
+    assert result.attrs["log_evidence_error"] < 0.03
+    assert abs(result.attrs["log_evidence"] - expected) < 4 * result.attrs["log_evidence_error"]
+
+
+def twisted():
+    """Each even coordinate lies on a parabola of the one before, which no mixture fits well."""
+
+    def log_likelihood(x):
+        return norm.logpdf(x[1::2], x[::2] ** 2 - 1, 0.2).sum()
+
+    def pair(x):
+        return stats.norm.pdf(x) * stats.norm.pdf(x**2 - 1, 0, np.hypot(1, 0.2))
+
+    posterior = of_function(log_likelihood, dist.Normal(0.0, 1.0), np.zeros(4))
+    return posterior, 2 * np.log(integrate.quad(pair, -8, 8)[0])
+
+
+@pytest.mark.parametrize("poisson", [False, True])
+def test_the_evidence_with_selection(poisson):
+    posterior, expected = with_selection(poisson)
+    result = run(posterior)
+    assert_evidence(result, expected)
+    assert ("rate" in result["posterior"]) != poisson
+    assert result["log_likelihood"]["events"].shape == (4, 500, 12)
+
+
+def test_a_hard_edge_needs_no_listing_on_a_mesh_with_a_chains_axis(capsys):
+    drawn = run(with_hard_edge(mesh=mesh(2, 2)), progress=True)["posterior"]
+    assert_normal_mean(drawn["mu"].values)
+    assert (
+        stats.kstest(drawn["top"].values.ravel(), stats.pareto(14, scale=0.9).cdf).statistic < 0.04
+    )
+    assert "of 2000 effective draws" in capsys.readouterr().err
+
+
+def test_separate_modes_of_unequal_weight_and_width():
+    weights, centres, widths = np.array([[0.1, 0.6, 0.3], [-5, 0.5, 6], [0.2, 0.3, 0.1]])
+
+    def log_likelihood(x):
+        return jax.nn.logsumexp(np.log(weights) + norm.logpdf(x[:, None], centres, widths).sum(0))
+
+    result = run(of_function(log_likelihood, dist.Uniform(-10.0, 10.0), np.zeros(3)))
+    nearest = np.abs(result["posterior"]["params"].values[..., :1] - centres).argmin(axis=-1)
+    np.testing.assert_allclose(np.bincount(nearest.ravel()) / nearest.size, weights, atol=0.04)
+    assert_evidence(result, -3 * np.log(20))
+
+
+def test_dependent_and_array_priors():
+    counts = np.array([30.0, 5.0, 1.0])
+    prior = {
+        "shares": dist.Dirichlet(np.ones(3)),
+        "top": dist.Uniform(1.0, 3.0),
+        "x": lambda p: dist.Uniform(0.0, p["top"]),
+    }
+    example = {"shares": np.ones(3) / 3, "top": 1.0, "x": 0.5}
+    result = run(
+        of_function(lambda p: counts @ jnp.log(p["shares"]) + jnp.log(p["x"]), prior, example)
+    )
+    drawn = result["posterior"].mean(["chain", "draw"])
+    np.testing.assert_allclose(drawn["shares"], (counts + 1) / 39, atol=0.006)
+    np.testing.assert_allclose([drawn["top"], drawn["x"]], [13 / 6, 13 / 9], atol=0.06)
+    at = np.ones(3) / 3
+    assert_evidence(
+        result, np.log(2) + counts @ np.log(at) - stats.dirichlet(counts + 1).logpdf(at)
+    )
+
+
+def test_a_variance_limit_that_keeps_a_millionth_of_the_prior():
+    # With two samples the variance is tanh(a)^2 / 2, and the likelihood cosh(a).
+    built = likelihood(
+        [[-1.0, 1.0]], lambda a, x: jnp.hypot(*a) * x, np.zeros(2), max_variance=0.125
+    )
+    with pytest.warns(ConvergenceWarning, match="press on the variance limit"):
+        result = run(le.Posterior(built, dist.Uniform(-500.0, 500.0)))
+    radius = np.arctanh(0.5)
+    assert abs(np.log(result.attrs["prior_share_kept"] / (np.pi * radius**2 / 1e6))) < 0.7
+    assert_evidence(
+        result, np.log(integrate.quad(lambda r: 2 * np.pi * r * np.cosh(r), 0, radius)[0] / 1e6)
+    )
+
+
+def test_the_share_that_a_limit_keeps_is_unbiased():
+    """One run knows a millionth only to a factor of two. Many know a hundredth to a few percent."""
+    built = likelihood(
+        [[-1.0, 1.0]], lambda a, x: jnp.hypot(*a) * x, np.zeros(2), max_variance=0.125
+    )
+    posterior = le.Posterior(built, dist.Uniform(-5.0, 5.0))
+    with pytest.warns(ConvergenceWarning, match="press on the variance limit"):
+        found = [run(posterior, seed, draws=200).attrs for seed in range(8)]
+    kept, errors = (np.array([x[f"prior_share_{n}"] for x in found]) for n in ("kept", "error"))
+    exact, error = np.pi * np.arctanh(0.5) ** 2 / 100, np.sqrt(np.sum(errors**2)) / len(found)
+    assert abs(kept.mean() - exact) < 3.3 * error < 0.2 * exact
+
+
+def test_the_effective_size_and_the_evidences_error_are_honest():
+    posterior, expected = twisted()
+    scores, pulls = [], []
+    for seed in range(4):
+        result = run(posterior, seed, draws=250)
+        pulls.append((result.attrs["log_evidence"] - expected) / result.attrs["log_evidence_error"])
+        signs = np.sign(np.moveaxis(result["posterior"]["params"].values[..., ::2], -1, 0))
+        effective = arviz_stats.base.array_stats.ess(signs, method="mean")
+        scores += [*(signs.mean(axis=(1, 2)) * np.sqrt(effective))]
+    for values in (scores, pulls):
+        assert 1e-3 < stats.chi2(len(values)).cdf(np.sum(np.square(values))) < 1 - 1e-3
+
+
+def test_the_evidences_error_is_its_spread_over_many_seeds():
+    posterior, expected = with_selection(poisson=False)
+    found = [
+        run(posterior, seed, sampler=le.SMC(particles=256), draws=200).attrs for seed in range(30)
+    ]
+    pulls = np.array([(x["log_evidence"] - expected) / x["log_evidence_error"] for x in found])
+    assert abs(pulls.mean()) < 3.3 / np.sqrt(30)
+    assert 1e-3 < stats.chi2(30).cdf(np.sum(pulls**2)) < 1 - 1e-3
+
+
+def test_a_broken_capped_and_extended_run_ends_as_an_unbroken_one(tmp_path):
+    posterior, step = twisted()[0], ParticleSampler.step
+    whole = run(posterior, draws=900)
+    for calls in (512, 3072, whole.attrs["likelihood_calls"] // 1024 * 512):
+
+        def watched(self, *arguments, calls=calls):
+            if (state := step(self, *arguments)).calls == calls:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return state
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+            patch.setattr(ParticleSampler, "step", watched)
+            run(posterior, output=tmp_path, draws=900)
+    cap = whole.attrs["likelihood_calls"] - 1024
+    with pytest.warns(ConvergenceWarning, match="calls ran out.*max_calls, or use NUTS"):
+        capped = run(posterior, output=tmp_path, draws=900, sampler=le.SMC(max_calls=cap))
+    assert capped.attrs["likelihood_calls"] <= cap
+    run(posterior, output=tmp_path, draws=900)
+    stored = le.io.read_result(tmp_path / "posterior.nc")
+    assert stored["posterior"].equals(whole["posterior"])
+    assert stored.attrs["log_evidence"] == whole.attrs["log_evidence"]
+
+
+@pytest.mark.parametrize(
+    ("sign", "value", "message"),
+    [
+        ("pareto_k", 0.9, "heavy-tailed.*NUTS"),
+        ("unreached", 0.3, "proposal is poor.*NUTS"),
+        ("found_by_one_half", 0.4, "halves of the particles disagree.*NUTS"),
+    ],
+)
+def test_each_sign_of_failure_is_a_concern(sign, value, message):
+    result = run(normal_mean())
+    result.attrs["smc"] = json.dumps(json.loads(result.attrs["smc"]) | {sign: value})
+    (found,) = concerns(result, summarise(result))
+    assert re.search(message, found)
+
+
+def test_a_likelihood_that_is_sometimes_nan_is_reported():
+    with pytest.warns(ConvergenceWarning, match="NaN at .* points"):
+        result = run(of_function(jnp.log, dist.Uniform(-1.0, 1.0), 0.5))
+    assert_evidence(result, np.log(0.25))
+
+
+@pytest.mark.parametrize(
+    ("prior", "example", "options", "message"),
+    [
+        (dist.Normal(), np.zeros(101), {}, "101 dimensions.*NUTS"),
+        (dist.ImproperUniform(dist.constraints.real, (), ()), 0.0, {}, "cannot be drawn.*nuts"),
+        (dist.Normal(), 0.0, {"initial": 0.0}, "starts from the prior"),
+        (dist.Normal(), 0.0, {"sampler": le.SMC(max_calls=2100)}, "calls of max_calls ran out"),
+        (dist.Uniform(9.0, 10.0), 0.0, {}, "No part of the prior is usable.*no sample has weight"),
+    ],
+)
+def test_refusals(prior, example, options, message):
+    posterior = of_function(lambda x: jnp.where(x.sum() < 8, 0.0, -jnp.inf), prior, example)
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        run(posterior, **options)
