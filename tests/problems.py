@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+from arviz_stats.base import array_stats
 from numpyro.distributions import (
     Exponential,
     Gamma,
@@ -71,6 +72,15 @@ def with_selection(poisson):
 def assert_normal_mean(draws):
     assert abs(np.mean(draws) - MEAN) < 0.2 * SD
     assert abs(np.std(draws) / SD - 1) < 0.15
+
+
+def assert_follows(draws, law):
+    """Under the right law the ranks' first three moments vanish, to within their own errors."""
+    ranks = 2 * law.cdf(np.asarray(draws)) - 1
+    for polynomial in map(np.polynomial.Legendre.basis, (1, 2, 3)):
+        values = polynomial(ranks)
+        error = values.std() / np.sqrt(array_stats.ess(values, method="mean"))
+        assert abs(values.mean()) < 4 * error < 0.06
 
 
 def shifted_exponential():

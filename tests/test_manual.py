@@ -3,14 +3,18 @@
 import pathlib
 import re
 import shlex
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
+from problems import assert_normal_mean, normal_mean
 from scipy.special import expit, softmax
 from scipy.stats import norm
 
 import likelihood_engine as le
 from likelihood_engine._cli.main import main
+from likelihood_engine._inference.samplers import SAMPLERS
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
 
@@ -65,3 +69,23 @@ def test_the_worked_analysis_finds_its_peak(run):
 def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"\w+", (DOCS / "reference.md").read_text()))
     assert set(le.__all__) <= listed
+
+
+@pytest.mark.filterwarnings("error::likelihood_engine._inference.convergence.ConvergenceWarning")
+def test_the_recipe_for_a_sampler_gives_one_that_resumes(tmp_path):
+    recipe = (DOCS / "design.md").read_text().split("## Adding a sampler")[1].split("\n## ")[0]
+    module, entry = re.findall(r"```python\n(.*?)```", recipe, re.DOTALL)
+    exec(module, names := {})
+    options = {"sampler": "walk", "key": jax.random.key(0), "progress": False}
+    with mock.patch.dict(SAMPLERS, eval(f"{{{entry}}}", names)):
+        le.sample(normal_mean(), output=tmp_path, draws=400, **options)
+        extended = le.sample(normal_mean(), output=tmp_path, draws=800, **options)
+        assert extended["posterior"].equals(
+            le.sample(normal_mean(), draws=800, **options)["posterior"]
+        )
+        with pytest.raises(ValueError, match=r"step was 0\.7 and is now 2"):
+            le.sample(
+                normal_mean(), output=tmp_path, **options | {"sampler": names["Walk"](step=2)}
+            )
+    assert_normal_mean(extended["posterior"]["mu"].values)
+    assert le.io.read_result(tmp_path / "posterior.nc").attrs["likelihood_calls"] == 4 * 900

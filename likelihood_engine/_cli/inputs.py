@@ -151,7 +151,7 @@ def _events(
         _located(settings.files, folder),
         _logarithm(settings.weights, settings.log_weights),
     )
-    options: dict[str, Any] = {"label": settings.label, "subsample": settings.subsample}
+    options: dict[str, Any] = settings.given("label", "subsample")
     options["seed"] = settings.subsample and settings.needed("seed")
     # By its name, a column of logarithms is known to be allowed -inf.
     options["log_weights"] = settings.log_weights or weights

@@ -40,6 +40,10 @@ class Evaluation(NamedTuple):
     values: dict[str, Any]
     """The parameters by name."""
 
+    @property
+    def log_density(self) -> Any:
+        return self.log_prior + self.log_likelihood
+
 
 class Density(eqx.Module):
     """Pass it to ``jit`` as an argument, so that its samples are not copied into the program."""

@@ -56,7 +56,7 @@ def find_starts(
         evaluation = density.evaluate(new)
         points = np.concatenate([points, new])
         distance = np.concatenate([distance, distance_from_usable(density, evaluation)])
-        score = np.concatenate([score, evaluation.log_prior + evaluation.log_likelihood])
+        score = np.concatenate([score, evaluation.log_density])
         best = np.lexsort((-np.nan_to_num(score, nan=-np.inf), distance))[: 4 * max(chains, BATCH)]
         points, distance, score = points[best], distance[best], score[best]
         if round_ + 1 >= from_prior and distance[chains - 1] == 0:

@@ -79,7 +79,7 @@ def changed_draw(density: Density, points: np.ndarray, log_density: np.ndarray) 
     found = density.evaluate(points[chosen].astype(density.likelihood.dtype))
     # A log density near zero is a difference of large terms, and has their rounding.
     relative, absolute = (1e-9, 1e-7) if density.likelihood.dtype == np.float64 else (1e-3, 1e-2)
-    if np.allclose(found.log_prior + found.log_likelihood, log_density[chosen], relative, absolute):
+    if np.allclose(found.log_density, log_density[chosen], relative, absolute):
         return None
     return "the model, the selection or the prior has changed where the stored draws lie"
 

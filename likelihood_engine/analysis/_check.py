@@ -210,7 +210,7 @@ def _edges(
             line = np.repeat(starts[None], 5, axis=0)
             line[..., coordinate] += np.linspace(0, 1, 5)[:, None] * step
             evaluation = density.evaluate(line.reshape(-1, density.prior.size))
-            values = (evaluation.log_prior + evaluation.log_likelihood).reshape(5, -1)
+            values = evaluation.log_density.reshape(5, -1)
             variance = np.array([summary.variance for summary in evaluation.summaries])
             gradients = (
                 np.array([density.gradients(points)[:, coordinate] for points in line]) * step

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 from oracle import assert_close, mesh
+from scipy.special import expit, ndtri
 
 import likelihood_engine as le
 from benchmarks import workloads
@@ -102,7 +103,7 @@ def test_priors_are_flat_over_their_regions(entries, point):
         return params, log_density - jax.numpy.linalg.slogdet(jacobian)[1]
 
     p, log_density = jax.jit(jax.vmap(in_parameters))(
-        np.random.default_rng(0).normal(0, 2, (200, prior.size))
+        ndtri(expit(np.random.default_rng(0).normal(0, 2, (200, prior.size))))
     )
     assert np.ptp(log_density) < 1e-8
     if "mmax" in p:

@@ -8,7 +8,9 @@ from scipy import stats
 
 import likelihood_engine as le
 from likelihood_engine._inference.mcmc.crank_nicolson import Jumps
-from likelihood_engine._inference.mcmc.state import Chain
+from likelihood_engine._inference.mcmc.nuts import NutsSampler
+from likelihood_engine._inference.mcmc.state import Chain, Shared
+from likelihood_engine._posterior import density_of
 
 
 @pytest.mark.parametrize("reach", [0.3, 1.0])
@@ -40,3 +42,14 @@ def test_nuts_jumps_where_a_wall_lengthens_its_trajectories_and_stays_right():
     draws = result["posterior"]["params"].values.reshape(-1, 3)
     np.testing.assert_allclose(draws.mean(axis=0), [mean, 0, 0], atol=0.08)
     np.testing.assert_allclose(draws.std(axis=0), [spread, 1, 1], rtol=0.07)
+
+
+def test_the_gradient_that_a_chain_keeps_is_the_one_where_it_is():
+    """A Metropolis step that moves a chain must make it forget its gradient."""
+    posterior = of_function(lambda x: x[0] * x[1] / 2, Normal(0.0, 1.0), np.zeros(2))
+    sampler, key = NutsSampler(density_of(posterior), le.NUTS(), (1,)), jax.random.key(0)
+    chains, metric, jumps = sampler.untuned(np.ones((256, 2)), key)
+    chains = sampler.iterate(chains, Shared(metric, jumps, True, 0), key, 0, 2)[0]
+    is_kept, (x, y) = np.isfinite(chains.gradient[:, 0]), chains.position.T
+    assert 0 < is_kept.sum() < 256
+    np.testing.assert_allclose(chains.gradient[is_kept, 0], (y / 2 - x)[is_kept])

@@ -1,8 +1,9 @@
 import jax
 import numpy as np
 import pytest
+from numpyro.distributions import Pareto, Uniform
 from oracle import mesh
-from problems import assert_normal_mean, normal_mean, with_hard_edge
+from problems import X, assert_follows, normal_mean, with_hard_edge
 from scipy import stats
 
 import likelihood_engine as le
@@ -12,22 +13,22 @@ KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize(
-    "sampler", [le.NUTS(warmup=200), le.FlowMC(warmup=200, training_steps=40, flow_layers=2)]
+    "sampler",
+    [le.NUTS(warmup=200), le.FlowMC(warmup=200, training_steps=40, flow_layers=2)],
+    ids=["nuts", "flowmc"],
 )
 def test_known_posterior_with_a_hard_edge(sampler, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    posterior, settings = with_hard_edge(mesh=mesh(2)), dict(jax.config.values)
-    compiled = advance._cache_size()
-    result = le.sample(posterior, sampler=sampler, key=KEY, chains=4, draws=500, hard_edges=["top"])
-
-    assert result["posterior"]["mu"].shape == (4, 500)
-    assert_normal_mean(result["posterior"]["mu"].values)
-    assert (
-        stats.kstest(
-            result["posterior"]["top"].values.ravel(), stats.pareto(14, scale=0.9).cdf
-        ).statistic
-        < 0.06
+    edged, settings = with_hard_edge(mesh=mesh(2)), dict(jax.config.values)
+    prior = {"mu": Uniform(1.2, 3.0), "top": Pareto(0.1, 2.0)}
+    posterior, compiled = le.Posterior(edged.likelihood, prior), advance._cache_size()
+    result = le.sample(
+        posterior, sampler=sampler, key=KEY, chains=4, draws=3000, hard_edges=["top"]
     )
+    assert result["posterior"]["mu"].shape == (4, 3000)
+    ends = (np.array([1.2, 3.0]) - X.mean()) * 12**0.5
+    assert_follows(result["posterior"]["mu"], stats.truncnorm(*ends, X.mean(), 12**-0.5))
+    assert_follows(result["posterior"]["top"], stats.pareto(14, scale=0.9))
     if isinstance(sampler, le.NUTS):
         assert not result["sample_stats"]["diverging"].any()
     else:
@@ -39,7 +40,7 @@ def test_known_posterior_with_a_hard_edge(sampler, tmp_path, monkeypatch, capsys
     assert advance._cache_size() == compiled + 1
     assert dict(jax.config.values) == settings
     assert not list(tmp_path.iterdir())
-    assert "700/700" in capsys.readouterr().err
+    assert "3200/3200" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import signal
@@ -11,12 +10,16 @@ import pytest
 from jax.scipy.stats import norm
 from numpyro import distributions as dist
 from oracle import likelihood, mesh
-from problems import assert_normal_mean, normal_mean, of_function, with_hard_edge, with_selection
+from problems import assert_normal_mean, of_function, with_hard_edge, with_selection
 from scipy import integrate, stats
 
 import likelihood_engine as le
-from likelihood_engine._inference.convergence import ConvergenceWarning, concerns, summarise
-from likelihood_engine._inference.smc.sampler import ParticleSampler
+from likelihood_engine._inference.convergence import ConvergenceWarning
+from likelihood_engine._inference.evidence import _prior_share
+from likelihood_engine._inference.protocol import Request
+from likelihood_engine._inference.smc.importance import Importance, Round
+from likelihood_engine._inference.smc.sampler import ParticleSampler, ParticleState
+from likelihood_engine._posterior import density_of
 
 pytestmark = pytest.mark.filterwarnings(
     "error::likelihood_engine._inference.convergence.ConvergenceWarning", "error::RuntimeWarning"
@@ -96,43 +99,54 @@ def test_dependent_and_array_priors():
     )
 
 
-def test_a_variance_limit_that_keeps_a_millionth_of_the_prior():
-    # With two samples the variance is tanh(a)^2 / 2, and the likelihood cosh(a).
-    built = likelihood(
-        [[-1.0, 1.0]], lambda a, x: jnp.hypot(*a) * x, np.zeros(2), max_variance=0.125
-    )
-    with pytest.warns(ConvergenceWarning, match="press on the variance limit"):
-        result = run(le.Posterior(built, dist.Uniform(-500.0, 500.0)))
-    radius = np.arctanh(0.5)
-    assert abs(np.log(result.attrs["prior_share_kept"] / (np.pi * radius**2 / 1e6))) < 0.7
-    assert_evidence(
-        result, np.log(integrate.quad(lambda r: 2 * np.pi * r * np.cosh(r), 0, radius)[0] / 1e6)
-    )
+def limited(of_radius, reach):
+    """With two samples the variance is tanh(a)^2 / 2, and the likelihood cosh(a)."""
+    model = lambda point, x: of_radius(jnp.hypot(*point)) * x  # noqa: E731
+    built = likelihood([[-1.0, 1.0]], model, np.zeros(2), max_variance=0.125)
+    return le.Posterior(built, dist.Uniform(-reach, reach))
 
 
-def test_the_share_that_a_limit_keeps_is_unbiased():
-    """One run knows a millionth only to a factor of two. Many know a hundredth to a few percent."""
-    built = likelihood(
-        [[-1.0, 1.0]], lambda a, x: jnp.hypot(*a) * x, np.zeros(2), max_variance=0.125
-    )
-    posterior = le.Posterior(built, dist.Uniform(-5.0, 5.0))
-    with pytest.warns(ConvergenceWarning, match="press on the variance limit"):
-        found = [run(posterior, seed, draws=200).attrs for seed in range(8)]
+@pytest.mark.parametrize(("reach", "most_error"), [(5.0, 0.05), (500.0, 0.07)])
+def test_the_share_that_a_limit_keeps_is_unbiased(reach, most_error):
+    """It keeps a fiftieth of the prior, or two millionths."""
+    density = density_of(limited(jnp.log1p, reach)).in_large_batches()
+    found = [_prior_share(density, jax.random.key(seed))[0] for seed in range(8)]
     kept, errors = (np.array([x[f"prior_share_{n}"] for x in found]) for n in ("kept", "error"))
-    exact, error = np.pi * np.arctanh(0.5) ** 2 / 100, np.sqrt(np.sum(errors**2)) / len(found)
-    assert abs(kept.mean() - exact) < 3.3 * error < 0.2 * exact
+    exact = np.pi * (np.expm1(np.arctanh(0.5)) / 2 / reach) ** 2
+    error = np.sqrt(np.sum(errors**2)) / len(found)
+    assert abs(kept.mean() - exact) < 3.3 * error and error < most_error * exact
+
+
+def test_a_limit_that_keeps_a_millionth_where_nothing_points_the_way():
+    """Beyond a radius of 19 the variance is flat, so about two draws of the prior show the way."""
+    with pytest.warns(ConvergenceWarning, match="press on the variance limit"):
+        result = run(limited(lambda radius: radius, 500.0))
+    integral = integrate.quad(lambda r: 2 * np.pi * r * np.cosh(r), 0, np.arctanh(0.5))[0]
+    assert_evidence(result, np.log(integral / 1e6))
+    assert result.attrs["prior_share_error"] > 0.3 * result.attrs["prior_share_kept"]
 
 
 def test_the_effective_size_and_the_evidences_error_are_honest():
+    """Over many last rounds from one proposal, whose emulator chooses among its candidates."""
     posterior, expected = twisted()
+    sampler, key = ParticleSampler(density_of(posterior), le.SMC()), jax.random.key(0)
+    state, request = ParticleState(), Request(4, 100, None, key, key, key)
+    while not (state.importance and state.importance.proposal.emulator):
+        sampler.step(state, request)
     scores, pulls = [], []
-    for seed in range(4):
-        result = run(posterior, seed, draws=250)
-        pulls.append((result.attrs["log_evidence"] - expected) / result.attrs["log_evidence_error"])
-        signs = np.sign(np.moveaxis(result["posterior"]["params"].values[..., ::2], -1, 0))
-        effective = arviz_stats.base.array_stats.ess(signs, method="mean")
-        scores += [*(signs.mean(axis=(1, 2)) * np.sqrt(effective))]
+    for seed in range(1, 61):
+        state.importance.latest = Round.empty(state.importance.proposal, state.importance.tempered)
+        request = request._replace(key=jax.random.key(seed))
+        while not sampler.progress(state, request).is_finished:
+            sampler.step(state, request)
+        drawn = sampler.finish(state, request)
+        pulls.append((drawn.attrs["log_evidence"] - expected) / drawn.attrs["log_evidence_error"])
+        signs = np.sign(drawn.position[..., 0].T)
+        scores.append(
+            signs.mean() * np.sqrt(arviz_stats.base.array_stats.ess(signs, method="mean"))
+        )
     for values in (scores, pulls):
+        assert abs(np.mean(values)) < 3.3 / np.sqrt(len(values))
         assert 1e-3 < stats.chi2(len(values)).cdf(np.sum(np.square(values))) < 1 - 1e-3
 
 
@@ -169,19 +183,35 @@ def test_a_broken_capped_and_extended_run_ends_as_an_unbroken_one(tmp_path):
     assert stored.attrs["log_evidence"] == whole.attrs["log_evidence"]
 
 
-@pytest.mark.parametrize(
-    ("sign", "value", "message"),
-    [
-        ("pareto_k", 0.9, "heavy-tailed.*NUTS"),
-        ("unreached", 0.3, "proposal is poor.*NUTS"),
-        ("found_by_one_half", 0.4, "halves of the particles disagree.*NUTS"),
-    ],
-)
-def test_each_sign_of_failure_is_a_concern(sign, value, message):
-    result = run(normal_mean())
-    result.attrs["smc"] = json.dumps(json.loads(result.attrs["smc"]) | {sign: value})
-    (found,) = concerns(result, summarise(result))
-    assert re.search(message, found)
+@pytest.fixture
+def warnings_of(monkeypatch):
+    """What a run says if it stops after its first round, as when its calls run out."""
+    monkeypatch.setattr(Importance, "is_enough", lambda self, _: len(self.latest.x) >= 1024)
+
+    def said(posterior, seed):
+        with pytest.warns(ConvergenceWarning) as caught:
+            run(posterior, seed, sampler=le.SMC(particles=256), draws=100)
+        return " ".join(str(warning.message) for warning in caught)
+
+    return said
+
+
+def test_tails_that_no_mixture_has_are_reported(warnings_of):
+    cauchy = of_function(lambda x: -jnp.log1p(x**2).sum(), dist.Normal(0.0, 300.0), np.zeros(12))
+    assert re.search("heavy-tailed.*NUTS", warnings_of(cauchy, 0))
+
+
+def test_more_modes_than_the_particles_can_hold_are_reported(warnings_of):
+    centres = np.random.default_rng(0).uniform(-9, 9, (60, 3))
+
+    def log_likelihood(x):
+        return jax.nn.logsumexp(-0.5 * jnp.sum((x - centres) ** 2, axis=1) / 0.01**2)
+
+    needles = of_function(log_likelihood, dist.Uniform(-10.0, 10.0), np.zeros(3))
+    said = [warnings_of(needles, seed) for seed in range(4)]
+    assert all("halves of the particles disagree" in x for x in said)
+    # Whether the proposal has room for all the modes that the halves have found varies by seed.
+    assert any("The proposal is poor" in x for x in said)
 
 
 def test_a_likelihood_that_is_sometimes_nan_is_reported():

@@ -189,7 +189,7 @@ def test_text_beyond_ascii_is_not_taken_for_another_encoding(tmp_path, encoding,
     (tmp_path / "t.csv").write_bytes(f"name,mass\n{name},11.7\n".encode(encoding))
     assert as_lists(read_table(tmp_path / "t.csv")) == {"name": [name], "mass": [11.7]}
     (tmp_path / "c.toml").write_bytes(f'rows.file = "{name}"'.encode(encoding))
-    assert read_config(tmp_path / "c.toml")["rows"]["file"] == name
+    assert read_config(tmp_path / "c.toml").rows.file == name
 
 
 @pytest.mark.parametrize(

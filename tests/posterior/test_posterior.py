@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpyro.distributions import Bernoulli, Dirichlet, Normal, Uniform
 from oracle import PARAMS, assert_close, gaussian_reference, likelihood, ragged
-from scipy.special import expit
+from scipy import stats
 
 import likelihood_engine as le
 
@@ -16,9 +16,9 @@ KEY, TABLES = jax.random.key(0), ragged([20, 30])
 def test_density_with_a_dependent_prior():
     prior = {"sigma": Uniform(1.0, 3.0), "mu": lambda p: Uniform(0.0, p["sigma"])}
     posterior, x = le.Posterior(likelihood(TABLES), prior), np.array([0.4, -1.0])
-    u = expit(x)
+    u = stats.norm.cdf(x)
     params = {"sigma": 1 + 2 * u[0], "mu": (1 + 2 * u[0]) * u[1]}
-    expected = gaussian_reference(TABLES, params) + np.log(u * (1 - u)).sum()
+    expected = gaussian_reference(TABLES, params) + stats.norm.logpdf(x).sum()
     assert_close([posterior.logpdf(x, posterior.data), -posterior.potential_fn(x)], [expected] * 2)
     assert_close(posterior.to_params(x), params)
     assert posterior.to_params(np.zeros((3, 5, 2)))["mu"].shape == (3, 5)

@@ -209,7 +209,9 @@ class Tempering:
         if not len(nearer):
             return np.zeros(distance.shape)
         is_in_reach = np.mean(distance == 0) >= _KEPT / 4
-        level = 0.0 if is_in_reach else nearer[min(int(_KEPT * distance.size), len(nearer) - 1)]
+        # Where only a few are nearer, a level at the last of them would overrate their share.
+        levels = np.append(nearer, np.nextafter(self.level, 0))
+        level = 0.0 if is_in_reach else levels[min(int(_KEPT * distance.size), len(nearer))]
         share = kept = float(mass[distance <= level].sum())
         supported = float(mass[distance < COST_OF_A_FAILURE].sum())
         if self.level >= COST_OF_A_FAILURE and supported:

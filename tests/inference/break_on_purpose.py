@@ -1,0 +1,163 @@
+"""Break each sampler in a copy of the checkout, one fault at a time, and see that a test notices.
+
+``python tests/inference/break_on_purpose.py [WORD ...]`` tries the faults whose names have one of
+those words, or all of them. It exits with 1 if any goes unnoticed.
+"""
+
+import pathlib
+import shutil
+import subprocess
+import sys
+import tempfile
+
+ROOT = pathlib.Path(__file__).parents[2]
+MCMC, SMC = "_inference/mcmc/", "_inference/smc/"
+KNOWN = "test_sample.py::test_known_posterior_with_a_hard_edge"
+HONEST = "test_smc.py::test_the_effective_size_and_the_evidences_error_are_honest"
+# A name, the file, what stands there, what takes its place, and the test that must fail.
+FAULTS = [
+    (
+        "probit's Jacobian",
+        "_posterior/prior.py",
+        "log_density + jacobian",
+        "log_density",
+        f"{KNOWN}[nuts]",
+    ),
+    ("prior's Jacobian", "_posterior/prior.py", " + jnp.sum(jacobian))", ")", f"{KNOWN}[nuts]"),
+    (
+        "NUTS momentum",
+        MCMC + "nuts.py",
+        "jnp.zeros(size), momentum,",
+        "jnp.zeros(size), 1.2 * momentum,",
+        f"{KNOWN}[nuts]",
+    ),
+    (
+        "NUTS stale gradient",
+        MCMC + "chains.py",
+        "jnp.where(is_still,",
+        "jnp.where(True,",
+        "test_jumps.py::test_the_gradient_that_a_chain_keeps_is_the_one_where_it_is",
+    ),
+    (
+        "edge acceptance",
+        MCMC + "edges.py",
+        "jnp.log(chance)",
+        "1.3 * jnp.log(chance)",
+        f"{KNOWN}[nuts]",
+    ),
+    (
+        "mirror acceptance",
+        MCMC + "mirror.py",
+        "chance / (1 - chance)",
+        "chance / (4 - 4 * chance)",
+        "test_verdicts.py::test_an_angle_crosses_from_pi_to_minus_pi",
+    ),
+    (
+        "jump's Hastings ratio",
+        MCMC + "crank_nicolson.py",
+        "- log_hastings",
+        "- 0.9 * log_hastings",
+        "test_jumps.py",
+    ),
+    (
+        "Metropolis acceptance",
+        MCMC + "metropolis.py",
+        "needed < (lp",
+        "needed - 0.5 < (lp",
+        f"{KNOWN}[nuts]",
+    ),
+    (
+        "flow's target",
+        MCMC + "flowmc.py",
+        "(position(z)),",
+        "(position(z)) - 0.2 * z @ z,",
+        f"{KNOWN}[flowmc]",
+    ),
+    (
+        "flow's whitening",
+        MCMC + "flowmc.py",
+        "whiten(flow.factor, x - flow.center)",
+        "whiten(flow.factor, x - flow.center) / 2",
+        f"{KNOWN}[flowmc]",
+    ),
+    (
+        "flowMC's local target",
+        MCMC + "flowmc.py",
+        "shared.metric, z)),",
+        "shared.metric, 1.2 * z)) + z[0],",
+        f"{KNOWN}[flowmc]",
+    ),
+    (
+        "SMC weight without its chance",
+        SMC + "proposal.py",
+        "(log_mixture + log_chance)[kept]",
+        "(log_mixture + 0.9 * log_chance)[kept]",
+        HONEST,
+    ),
+    (
+        "SMC count of candidates",
+        SMC + "proposal.py",
+        "len(x) if count else int(kept[-1]) + 1",
+        "len(x)",
+        HONEST,
+    ),
+    (
+        "SMC mixture's volume",
+        "_inference/mixture.py",
+        "- volumes",
+        "- 0.98 * volumes",
+        "test_smc.py::test_the_evidences_error_is_its_spread_over_many_seeds",
+    ),
+    ("SMC error", SMC + "importance.py", "np.sqrt(max(", "0.6 * np.sqrt(max(", HONEST),
+    (
+        "SMC resampling",
+        SMC + "sampler.py",
+        "resample(best.weights,",
+        "resample(best.weights**0.5,",
+        "test_smc.py::test_dependent_and_array_priors",
+    ),
+    (
+        "SMC tempering's acceptance",
+        SMC + "tempering.py",
+        "self._target(particles) - proposal",
+        "self._target(particles) - 0 * np.array(proposal)",
+        "test_smc.py::test_the_share_that_a_limit_keeps_is_unbiased",
+    ),
+    (
+        "SMC prior share",
+        SMC + "tempering.py",
+        "self.log_usable + np.log(share)",
+        "self.log_usable + 1.04 * np.log(share)",
+        "test_smc.py::test_the_share_that_a_limit_keeps_is_unbiased",
+    ),
+    (
+        "bridge's odds",
+        "_inference/evidence.py",
+        "np.exp(log_odds) * on_held",
+        "np.exp(log_odds + 0.05) * on_held",
+        "test_evidence.py::test_against_a_closed_form_with_selection",
+    ),
+]
+
+
+def is_noticed(file, right, wrong, test):
+    with tempfile.TemporaryDirectory() as folder:
+        for part in ("likelihood_engine", "tests"):
+            shutil.copytree(ROOT / part, pathlib.Path(folder, part))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        source = pathlib.Path(folder, "likelihood_engine", file)
+        assert source.read_text().count(right) == 1, f"{file} must have {right!r} once"
+        source.write_text(source.read_text().replace(right, wrong))
+        command = [sys.executable, "-m", "pytest", "-x", "--tb=line", f"tests/inference/{test}"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode in (0, 1), done.stdout
+    return next((line for line in done.stdout.splitlines() if line.startswith("FAILED")), None)
+
+
+if __name__ == "__main__":
+    unnoticed = 0
+    for name, *fault in FAULTS:
+        if any(word in name for word in sys.argv[1:] or [""]):
+            unnoticed += not (failure := is_noticed(*fault))
+            print(f"{name}: {failure or 'UNNOTICED'}", flush=True)
+    sys.exit(bool(unnoticed))
