@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # More requirements for the environment, such as PINS='jax==0.10.*'.
 PINS ?=
+# With SLOW=1 the tests marked slow run too, as they do in CI.
+SLOW ?=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python
 
@@ -11,7 +13,8 @@ demo: $(VENV)/.product
 	$(BIN)/likelihood-engine run configs/quickstart.toml --output results/quickstart --overwrite
 
 test: $(VENV)/.tools
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(TESTS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+		$(if $(SLOW),,-m 'not slow') $(TESTS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

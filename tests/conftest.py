@@ -37,7 +37,7 @@ def pytest_runtest_setup(item):
         pytest.skip("this needs the eight virtual CPU devices: set JAX_PLATFORMS=cpu")
 
 
-@pytest.fixture(params=["compiled", "portable"])
+@pytest.fixture(params=["compiled", pytest.param("portable", marks=pytest.mark.slow)])
 def kernel(request):
     return request.param
 

@@ -13,6 +13,7 @@ EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 @pytest.mark.parametrize(
     ("name", "size"), [("regression", 1000), ("random_effects", 100), ("contaminants", 60)]
 )
+@pytest.mark.slow
 def test_an_example_recovers_its_truth(name, size, tmp_path):
     example = runpy.run_path(str(EXAMPLES / f"{name}.py"))
     result = example["fit"](size)

@@ -38,6 +38,7 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::likelihood_engine._inference.convergence.ConvergenceWarning")
+@pytest.mark.slow
 def test_the_tutorial_finds_the_exact_posterior(run):
     names = run("tutorial.md")
     # With normal errors, the posterior needs neither samples nor injections.
@@ -55,12 +56,14 @@ def test_the_tutorial_finds_the_exact_posterior(run):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_the_recipes_and_the_errors_that_they_promise(run):
     errors = run("recipes.md")["errors"]
     assert "should match" in errors["on the mesh"]
     assert "incompatible devices" in errors["on one device"]
 
 
+@pytest.mark.slow
 def test_the_worked_analysis_finds_its_peak(run):
     assert run("paper.md")["log_bayes_factor"] > 0
     assert pathlib.Path("popsummary.h5").exists()

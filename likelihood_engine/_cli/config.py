@@ -15,7 +15,7 @@ from .._files import decode
 from .._inference.samplers import SAMPLERS
 from .._messages import choices
 from .._mocks.scalar import POPULATIONS
-from .tables import Place, Table
+from .sections import Place, Section
 
 _LARGEST = 10**7
 
@@ -42,12 +42,16 @@ def _as_cosmology(given: str | list[float]) -> str | gw.Cosmology:
     return gw.Cosmology(*given) if isinstance(given, list) else given
 
 
-def _by_reader(table: type[Table], lvk: type[Table]) -> Any:
-    def read(given: Any) -> Table:
+def _by_reader(table: type[Section], lvk: type[Section]) -> Any:
+    def read(given: Any) -> Section:
         reader = given.get("reader", "table") if isinstance(given, dict) else "table"
         if reader not in ("table", "lvk"):
             raise ValueError(f"is {reader!r}. {choices(reader, ['table', 'lvk'])}", "reader")
-        return (lvk if reader == "lvk" else table).model_validate(given)
+        own, other = (lvk, table) if reader == "lvk" else (table, lvk)
+        for key in given if isinstance(given, dict) else ():
+            if key in other.model_fields and key not in own.model_fields:
+                raise ValueError(f'has no use with reader = "{reader}". Remove it.', key)
+        return own.model_validate(given)
 
     return pydantic.PlainValidator(read)
 
@@ -58,7 +62,7 @@ PriorEntry = Annotated[Any, pydantic.AfterValidator(_as_prior)]
 Cosmology = Annotated[str | list[float], pydantic.AfterValidator(_as_cosmology)]
 
 
-class Renamed(Table):
+class Renamed(Section):
     rename: dict[str, str] = {}
     names: list[str] | None = None
 
@@ -72,7 +76,7 @@ class EventDataFile(File):
     event_column: str | None = None
 
 
-class Weighted(Table):
+class Weighted(Section):
     excludes: ClassVar = {"weights": ["log_weights"]}
     weights: str | None = None
     log_weights: str | float | None = None
@@ -91,7 +95,7 @@ class WithReference(Renamed, Weighted):
         return self
 
 
-class Lvk(Table):
+class Lvk(Section):
     reader: Literal["lvk"]
     spins: bool | str | None = None
     a_max: PositiveFloat | None = None
@@ -137,7 +141,7 @@ class LvkInjections(Lvk):
     time: PositiveFloat | None = None
 
 
-class Simulation(Table):
+class Simulation(Section):
     population: Literal[tuple(POPULATIONS)]  # type: ignore[valid-type]
     events: PositiveInt
     samples: PositiveInt
@@ -145,7 +149,7 @@ class Simulation(Table):
     seed: NonNegativeInt
 
 
-class Functions(Table):
+class Functions(Section):
     """What one likelihood is made of."""
 
     function: str | None = None
@@ -163,7 +167,7 @@ class Model(Functions):
     factors: list[str] | dict[str, str] = {}
 
 
-class DataSet(Table):
+class DataSet(Section):
     excludes: ClassVar = {
         "simulation": ["events", "event_data", "rows", "injections"],
         "rows": ["events", "event_data"],
@@ -179,7 +183,7 @@ class DataSet(Table):
     model: Functions = Functions()
 
 
-class RunLength(Table):
+class RunLength(Section):
     chains: PositiveInt | None = None
     draws: PositiveInt | None = None
 
@@ -202,7 +206,7 @@ Sampling: Any = pydantic.create_model(
 )
 
 
-class Compute(Table):
+class Compute(Section):
     precision: Literal["float64", "float32"] = "float64"
     devices: PositiveInt | None = None
     chain_devices: PositiveInt | None = None

@@ -10,7 +10,7 @@ from jax.scipy.stats import beta
 
 from .. import gw
 from .._messages import choices
-from .tables import Place
+from .sections import Place
 
 MODELS = {
     "gwtc3": gw.gwtc3,

@@ -147,10 +147,8 @@ def _events(
     columns: ColumnsInUse,
     data: EventData | None,
 ) -> Events:
-    files, (weights_in, weights) = (
-        _located(settings.files, folder),
-        _logarithm(settings.weights, settings.log_weights),
-    )
+    files = _located(settings.files, folder)
+    weights_in, weights = _logarithm(settings.weights, settings.log_weights)
     options: dict[str, Any] = settings.given("label", "subsample")
     options["seed"] = settings.subsample and settings.needed("seed")
     # By its name, a column of logarithms is known to be allowed -inf.
@@ -187,10 +185,8 @@ def _injections(
     if isinstance(settings, config.LvkInjections):
         options = settings.given("ifar_threshold", "snr_threshold", "total", "time")
         return gw.read_injections(folder / settings.file, **options, **settings.coordinates)
-    file, (prior_in, prior) = (
-        _Renamed.open(settings, folder),
-        _logarithm(settings.ref_prior, settings.log_ref_prior),
-    )
+    file = _Renamed.open(settings, folder)
+    prior_in, prior = _logarithm(settings.ref_prior, settings.log_ref_prior)
     weights_in, weights = _logarithm(settings.weights, settings.log_weights)
     chosen, scalars = file.in_use(columns, prior_in + weights_in), file.table.scalars
     if weights is None:

@@ -12,7 +12,7 @@ from numpyro import distributions as dist
 from .._messages import choices
 from .config import Config, as_numbers
 from .functions import named_function
-from .tables import Place
+from .sections import Place
 
 _KINDS = {
     "distribution": {name: getattr(dist, name) for name in dist.__all__ if name[0].isupper()},

@@ -24,7 +24,7 @@ def facts_of(
     source, found = catalogue.groups[0].source, catalogue.injections
     facts: dict[str, Any] = {
         "data/events": len(catalogue.events),
-        "data/names": zlib.crc32("\0".join(() if catalogue.has_rows else catalogue.names).encode()),
+        "data/names": zlib.crc32("\0".join(getattr(catalogue.events, "names", ())).encode()),
         "data/counts": zlib.crc32(source.counts.astype("<i8").tobytes()),
         "data/weighted": source.is_weighted,
         "data/exact": catalogue.is_exact,

@@ -84,6 +84,15 @@ class Core:
     def has_rows(self) -> bool:
         return self._program.has_rows
 
+    @property
+    def noun(self) -> str:
+        """What its terms are called."""
+        return "rows" if self.has_rows else "events"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.formula.settings | ({"rows": True} if self.has_rows else {})
+
     def named(self, diagnostics: Diagnostics) -> Diagnostics:
         return dataclasses.replace(diagnostics, names=self.names)
 

@@ -160,7 +160,7 @@ class Likelihood(eqx.Module):
 
     def __repr__(self) -> str:
         core, reason = self._core, self._core.fallback_reason
-        lines = [f"Likelihood of {core.formula.events:,} {'rows' if core.has_rows else 'events'}"]
+        lines = [f"Likelihood of {core.formula.events:,} {core.noun}"]
         if not core.is_traced:
             found = core.catalogue.injections
             if isinstance(events := core.catalogue.events, Events):

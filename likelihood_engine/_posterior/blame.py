@@ -23,7 +23,7 @@ def blame(density: Density, point: np.ndarray) -> str:
 def _of_likelihood(core: Core, d: Diagnostics) -> str | None:
     def which(chosen: np.ndarray) -> str:
         names = listing(d.names[index] for index in np.flatnonzero(chosen).tolist())
-        return f"the {'rows' if core.has_rows else 'events'} {names}"
+        return f"the {core.noun} {names}"
 
     log_z, terms, limit = d.event_log_likelihood, added_terms(d), core.formula.max_variance
     if np.isnan(log_z).any():

@@ -82,7 +82,9 @@ class Density(eqx.Module):
 
     def in_large_batches(self) -> "Density":
         """For evaluations of many thousands of points, which should fill an accelerator."""
-        events = sum(core.formula.events for core in self.likelihood.cores if not core.has_rows)
+        events = sum(
+            core.formula.events for core in self.likelihood.cores if core.is_covered_by("events")
+        )
         fitting = _MOST_EVENT_TERMS // max(events, 1)
         return dataclasses.replace(self, batch=LARGE_BATCH if fitting >= LARGE_BATCH else BATCH)
 

@@ -141,10 +141,7 @@ class Product(eqx.Module):
 
     def settings(self) -> dict[str, Any]:
         """For a result's attributes. ``_store.result`` reads them."""
-        each = {
-            name: core.formula.settings | ({"rows": True} if core.has_rows else {})
-            for name, core in zip(self.names, self.cores)
-        }
+        each = {name: core.settings for name, core in zip(self.names, self.cores)}
         return {"likelihoods": each} if self.is_joint else each[ALONE]
 
 

@@ -83,10 +83,8 @@ class StoredRun:
 
     def save(self, schema: states.Schema, state: Any, seconds: float) -> None:
         def write() -> None:
-            self._checkpoint.state, self._checkpoint.seconds = (
-                states.to_arrays(schema, state),
-                seconds,
-            )
+            self._checkpoint.state = states.to_arrays(schema, state)
+            self._checkpoint.seconds = seconds
             with replacing(self._folder / checkpoint.NAME) as draft:
                 draft.write_bytes(self._checkpoint.to_bytes())
                 if self._discard:  # The old result must never be taken for this checkpoint's.

@@ -80,10 +80,8 @@ def _named(density: Density, name: str, finding: Finding) -> Finding:
 
 
 def _agreements(density: Density, points: np.ndarray) -> Iterator[Finding]:
-    product, sets = (
-        density.likelihood,
-        [jax.device_get(density.prior.constrain(x)[0]) for x in points],
-    )
+    product = density.likelihood
+    sets = [jax.device_get(density.prior.constrain(x)[0]) for x in points]
     for name, core in zip(product.names, product.cores):
         yield _named(
             density, name, _agreement(core, [product.own(core, params) for params in sets])

@@ -69,10 +69,8 @@ def normalised_weights(likelihood: Likelihood, params: Any) -> np.ndarray:
 
     It is zero throughout an event that has none, which an ``event_term`` can allow.
     """
-    logs, counts = (
-        core_of(likelihood).log_weights(params).astype(np.float64),
-        core_of(likelihood).catalogue.counts,
-    )
+    logs = core_of(likelihood).log_weights(params).astype(np.float64)
+    counts = core_of(likelihood).catalogue.counts
     starts = np.cumsum(counts) - counts
     weights = np.exp(logs - np.repeat(np.nan_to_num(np.maximum.reduceat(logs, starts)), counts))
     return weights / np.repeat(np.maximum(np.add.reduceat(weights, starts), 1), counts)

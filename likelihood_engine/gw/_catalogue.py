@@ -65,10 +65,8 @@ def read_catalogue(
     if rows.find("p_astro") and options.get("event_data") is None:
         values = np.array([value for *_, value in _values(rows, "p_astro", names, kept)])
         options["event_data"] = EventData({"event": names[kept], "p_astro": values}, rows.place)
-    paths, stated = (
-        [pathlib.Path(x) for x in paths_of(files)],
-        by_event("file") if rows.find("file") else {},
-    )
+    paths = [pathlib.Path(x) for x in paths_of(files)]
+    stated = by_event("file") if rows.find("file") else {}
     chosen = {
         name: _file_of(name, stated.get(name), paths, names.tolist())
         for name in names[kept].tolist()

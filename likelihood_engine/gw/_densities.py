@@ -117,10 +117,8 @@ def mixture(log_densities: Sequence[Number], weights: Sequence[Number]) -> jax.A
 
     def ratio(density: Number, reference: Number) -> jax.Array:
         # The cap stops 0 * inf, for a dense component of zero weight.
-        gap, cap = (
-            density - jnp.where(reference == -jnp.inf, 0, reference),
-            math.log(limits.max) - 1,
-        )
+        gap = density - jnp.where(reference == -jnp.inf, 0, reference)
+        cap = math.log(limits.max) - 1
         return jnp.exp(jnp.where(gap > cap, cap, gap))
 
     if len(weights) == 2:  # One exponential is enough.

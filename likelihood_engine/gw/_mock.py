@@ -60,10 +60,8 @@ def _inject(count: int, random: np.random.Generator) -> tuple[Columns, np.ndarra
     which = random.choice(len(shares), count, p=shares)
     mass = lows[which] * (highs / lows)[which] ** random.uniform(size=count)
     within = (mass[:, None] >= lows) & (mass[:, None] <= highs)
-    q, snr = (
-        random.uniform(_LEAST_RATIO, 1, count),
-        _QUIETEST * random.uniform(size=count) ** (-1 / 2),
-    )
+    q = random.uniform(_LEAST_RATIO, 1, count)
+    snr = _QUIETEST * random.uniform(size=count) ** (-1 / 2)
     grid = np.geomspace(1e-7, _FURTHEST, 20_000)
     faintness = np.log(_COSMOLOGY.luminosity_distance(grid) / (1 + grid) ** (5 / 6))
     wanted = np.log(_THRESHOLD * _REACH * _chirp_mass(mass, q) ** (5 / 6) / snr)

@@ -85,10 +85,8 @@ def _rates_from(
     z, grid = np.array([max(redshift, _NEAREST)]), marginals.grid("redshift")
     grid = np.append(_NEAREST, grid[grid > _NEAREST])
     rates = marginals.density({"redshift": np.append(z, grid)}) * per_volume(np.append(z, grid))
-    curves, labels = (
-        {"R(z)": Curve(grid, rates[:, 1:])},
-        {"R(z)": ("redshift", f"R(z) ({RATE_UNIT})")},
-    )
+    curves = {"R(z)": Curve(grid, rates[:, 1:])}
+    labels = {"R(z)": ("redshift", f"R(z) ({RATE_UNIT})")}
     for name, (column, unit) in _AXES.items():
         if column in marginals.edges:
             x, density = slice_at(marginals, column, {"redshift": z[0]})

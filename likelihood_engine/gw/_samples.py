@@ -170,10 +170,8 @@ def _require_precessing(table: Table, roles: dict[str, str]) -> None:
 def _convert(distance_prior: str, coordinates: Coordinates, rows: Columns) -> Columns:
     if any(values.dtype.kind not in "iuf" for values in rows.values()):
         return rows  # Validation names the column.
-    raw, cosmology = (
-        {name: values.astype(float) for name, values in rows.items()},
-        NAMED[OF_THE_LVK],
-    )
+    raw = {name: values.astype(float) for name, values in rows.items()}
+    cosmology = NAMED[OF_THE_LVK]
     with np.errstate(all="ignore"):  # Validation names any sample that is not finite.
         z = raw["redshift"] if "redshift" in raw else cosmology.redshift(raw["distance"])
         z = np.where((z > 0) & (z <= FURTHEST), z, np.nan)

@@ -175,10 +175,8 @@ def events_from(
     if any(_OWN_WEIGHTS in event.reading.columns for event in events):
         log_weights, weights_are_settled = _OWN_WEIGHTS, True
     if subsample is not None:
-        most, seed = (
-            whole_number(subsample, "subsample", 1),
-            whole_number(seed, "The subsample's seed", 0),
-        )
+        most = whole_number(subsample, "subsample", 1)
+        seed = whole_number(seed, "The subsample's seed", 0)
         events = [event._replace(rows=_thinned(event, most, seed)) for event in events]
 
     # A column may happen to hold only whole numbers in one event's file.

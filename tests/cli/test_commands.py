@@ -40,6 +40,7 @@ def config(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_run_killed_resumed_and_reported(config, tmp_path, capsys):
     killed, whole = tmp_path / "killed", tmp_path / "whole"
     command = [
@@ -95,6 +96,8 @@ def test_check_with_a_model_in_the_users_file(config, capsys):
             "event_colum",
             "line 5: events.event_colum is not a known key. Did you mean 'event_column'?",
         ),
+        ("event_column", "frame", 'events.frame has no use with reader = "table"'),
+        ('"events.h5"', '["events.h5", 3]', "events.files has the entry 3. Give text."),
         ("[model]", "[modle]", "modle is not a known key. Did you mean 'model'?"),
         ('"nuts"', '"nut"', "sampler.name is 'nut'. Did you mean 'nuts'?"),
         ("chains = 2", "chains = true", "sampler.chains is True. Give a whole number"),
@@ -147,6 +150,7 @@ def test_simulate_keeps_what_is_there(config, capsys):
 
 
 @pytest.mark.parametrize("name", ["quickstart", "eccentricities", "gwtc3", "gwtc4"])
+@pytest.mark.slow
 def test_shipped_configs_build(name, request):
     from likelihood_engine._cli.problem import build_posterior
 

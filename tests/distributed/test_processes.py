@@ -16,6 +16,7 @@ from oracle import PARAMS, assert_close, finite_gradient, gaussian_numpy, gaussi
 from scipy.special import logsumexp, softmax
 from worker import COUNTS, TABLES
 
+pytestmark = pytest.mark.slow
 HERE = pathlib.Path(__file__).parent
 
 

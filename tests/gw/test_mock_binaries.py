@@ -16,6 +16,7 @@ from likelihood_engine._cli.problem import build_posterior
 from likelihood_engine.gw import _mock
 from likelihood_engine.gw._coordinates import Coordinates
 
+pytestmark = pytest.mark.slow
 CONFIGS = pathlib.Path(__file__).parents[2] / "configs" / "binaries"
 SIZES = ["--events", "40", "--samples", "400", "--injections", "20000"]
 

@@ -65,6 +65,7 @@ def test_a_rate_has_its_unit_however_the_model_is_wrapped(mock):
         assert_close(found, counts / gw.power_law_volume(A["lamb"], 2.3))
 
 
+@pytest.mark.slow
 def test_a_wrapped_gwpopulation_redshift_law_gives_the_unit_too(mock):
     import gwpopulation
 
@@ -78,6 +79,7 @@ def test_a_wrapped_gwpopulation_redshift_law_gives_the_unit_too(mock):
     np.testing.assert_allclose(found, ours, 0.01)
 
 
+@pytest.mark.slow
 def test_the_mass_curve_and_the_rates_of_a_rate_density(mock, tmp_path):
     def model(p, s):
         return gw.gwtc3(p, s) + jnp.log(17 * gw.power_law_volume(p["lamb"], 2.3))
@@ -103,7 +105,7 @@ def test_the_mass_curve_and_the_rates_of_a_rate_density(mock, tmp_path):
         dict.fromkeys(["total_log_likelihood", "likelihood_variance"], result["posterior"]["lamb"])
     )
     stored = analysis.with_curves(result, rates.curves, rates.labels)
-    stored.attrs["format_version"] = 1
+    stored.attrs["format_version"] = 2
     stored.to_netcdf(tmp_path / "result.nc", engine="h5netcdf")
     gw.write_popsummary(le.io.read_result(tmp_path / "result.nc"), tmp_path / "summary.h5")
     read = PopulationResult(str(tmp_path / "summary.h5"))
@@ -111,6 +113,7 @@ def test_the_mass_curve_and_the_rates_of_a_rate_density(mock, tmp_path):
     assert_close(read.get_rates_on_grids("dR_dm1"), (mass.x[None], mass.density))
 
 
+@pytest.mark.slow
 def test_curves_of_a_model_whose_spins_follow_the_mass_ratio(mock):
     def spins(p, s):
         mean = 0.2 + 1.5 * (1 - s["mass_ratio"])
@@ -153,6 +156,7 @@ def test_a_joint_density_beyond_the_samples():
     assert analysis.plot_surface(surface, ("x", "y")).get_xlabel() == "x"
 
 
+@pytest.mark.slow
 def test_the_published_rate_from_the_published_draws(real_data):
     work = workloads.real(real_data / "gwtc3")
     with h5py.File(real_data / "gwtc3" / "injections.h5") as file:

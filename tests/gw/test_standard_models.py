@@ -72,6 +72,7 @@ def test_gwtc4_reference_value(catalogue):
     np.testing.assert_allclose([parts.log_likelihood, parts.variance], (16.3622, 1.1723), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_wrapped_gwpopulation_model_keeps_its_value():
     import gwpopulation
 

@@ -114,7 +114,7 @@ FAULTS = [
         SMC + "sampler.py",
         "resample(best.weights,",
         "resample(best.weights**0.5,",
-        "test_smc.py::test_dependent_and_array_priors",
+        HONEST,
     ),
     (
         "SMC tempering's acceptance",

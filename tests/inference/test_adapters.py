@@ -30,6 +30,7 @@ def posterior():
         (tempering.RQSpline_MALA_PT_Bundle, {"mala_step_size": 0.4, "n_temperatures": 2}),
     ],
 )
+@pytest.mark.slow
 def test_flowmc_bundles(posterior, bundle, options, tmp_path):
     loops = {
         "n_local_steps": 40,
@@ -68,6 +69,7 @@ def test_numpyro_potential_fn(posterior):
     assert_normal_mean(run(NUTS(potential_fn=posterior.potential_fn), init_params=START[:4]))
 
 
+@pytest.mark.slow
 def test_numpyro_factor(posterior):
     def model():
         mu = numpyro.sample("mu", numpyro.distributions.Normal(0.0, 2.0))

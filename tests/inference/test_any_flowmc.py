@@ -13,6 +13,7 @@ from problems import assert_normal_mean, normal_mean
 import likelihood_engine as le
 
 
+@pytest.mark.slow
 def test_its_own_sampler_takes_the_posterior(tmp_path):
     posterior, key = normal_mean(), jax.random.PRNGKey(0)
     loops = {

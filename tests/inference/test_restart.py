@@ -45,7 +45,7 @@ def act_at(patch, iteration, action):
     def watched(self, state, request):
         if state.warmup.iterations + state.draws.iterations == iteration:
             action()
-        state.stretch = 1
+        state.chunk = 1
         return step(self, state, request)
 
     patch.setattr(chains.Chains, "step", watched)
@@ -163,6 +163,7 @@ def floored(floor, extra_column=False):
 
 
 @pytest.mark.parametrize("sampler", [le.SMC(particles=256), le.NUTS(warmup=100)])
+@pytest.mark.slow
 def test_a_change_that_no_probe_shows_is_refused(sampler, tmp_path, monkeypatch):
     first = run(tmp_path, floored(0.1), sampler=sampler)
     assert_same_draws(run(tmp_path, floored(0.1, extra_column=True), sampler=sampler), first)

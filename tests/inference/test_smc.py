@@ -133,7 +133,7 @@ def test_the_effective_size_and_the_evidences_error_are_honest():
     state, request = ParticleState(), Request(4, 100, None, key, key, key)
     while not (state.importance and state.importance.proposal.emulator):
         sampler.step(state, request)
-    scores, pulls = [], []
+    scores, pulls, misses = [], [], []
     for seed in range(1, 61):
         state.importance.latest = Round.empty(state.importance.proposal, state.importance.tempered)
         request = request._replace(key=jax.random.key(seed))
@@ -141,10 +141,14 @@ def test_the_effective_size_and_the_evidences_error_are_honest():
             sampler.step(state, request)
         drawn = sampler.finish(state, request)
         pulls.append((drawn.attrs["log_evidence"] - expected) / drawn.attrs["log_evidence_error"])
+        # Given x, y is normal. The proposal is wider there, so only the weights make it right.
+        x, y = drawn.position[..., 0], drawn.position[..., 1]
+        misses.append(np.mean((y - (x**2 - 1) / 1.04) ** 2) / (0.04 / 1.04) - 1)
         signs = np.sign(drawn.position[..., 0].T)
         scores.append(
             signs.mean() * np.sqrt(arviz_stats.base.array_stats.ess(signs, method="mean"))
         )
+    assert abs(np.mean(misses)) < 3.3 * stats.sem(misses) < 0.05
     for values in (scores, pulls):
         assert abs(np.mean(values)) < 3.3 / np.sqrt(len(values))
         assert 1e-3 < stats.chi2(len(values)).cdf(np.sum(np.square(values))) < 1 - 1e-3
@@ -160,6 +164,7 @@ def test_the_evidences_error_is_its_spread_over_many_seeds():
     assert 1e-3 < stats.chi2(30).cdf(np.sum(pulls**2)) < 1 - 1e-3
 
 
+@pytest.mark.slow
 def test_a_broken_capped_and_extended_run_ends_as_an_unbroken_one(tmp_path):
     posterior, step = twisted()[0], ParticleSampler.step
     whole = run(posterior, draws=900)
@@ -201,6 +206,7 @@ def test_tails_that_no_mixture_has_are_reported(warnings_of):
     assert re.search("heavy-tailed.*NUTS", warnings_of(cauchy, 0))
 
 
+@pytest.mark.slow
 def test_more_modes_than_the_particles_can_hold_are_reported(warnings_of):
     centres = np.random.default_rng(0).uniform(-9, 9, (60, 3))
 

@@ -44,6 +44,7 @@ def test_the_figures_are_arvizs(chains):
     assert not concerns(result_of(draws), [row])
 
 
+@pytest.mark.slow
 def test_entries_that_a_matrix_fixes_are_skipped():
     result = le.sample(of_function(lambda _: 0.0, dist.LKJCholesky(2, 2.0), np.eye(2)), **OPTIONS)
     assert [row.name for row in summarise(result)] == ["params[1, 0]", "params[1, 1]"]

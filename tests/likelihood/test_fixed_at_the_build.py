@@ -160,6 +160,7 @@ def test_first_calls_from_several_threads():
     assert_close(found, np.full(found.shape, gaussian_reference(tables, PARAMS)))
 
 
+@pytest.mark.slow
 def test_copies_and_a_pickle_in_another_process(tmp_path):
     tables = ragged([40, 7, 90])
     events = le.Events.lazy([40, 7, 90], lambda i, a, b: tables[i][a:b], log_ref_prior=0.0)

@@ -48,6 +48,7 @@ def test_values_variances_and_gradients_match_numpy(case, devices, kernel):
         assert_close(d.event_term, terms)
 
 
+@pytest.mark.slow
 def test_all_together_under_transformations_and_a_pickle():
     case = {**ALL, "form": "marginalised", "limit": 0.01}
     built = build(**case, mesh=mesh(3), memory_budget=60_000)
@@ -276,6 +277,7 @@ def test_the_injections_weights_are_used_or_refused(is_lazy):
     assert_close(weighted(1.0), -np.log((np.e + 3 * np.e**2) / 90))
 
 
+@pytest.mark.slow
 def test_all_together_through_check_a_restart_and_the_report(tmp_path):
     built = build(**ALL, form="marginalised", limit=5.0, mesh=mesh(2))
     posterior = le.Posterior(built, POINT | {"mu": Uniform(-1.0, 1.0), "share": Uniform(0.1, 0.9)})

@@ -26,6 +26,7 @@ print(*jax.jit(jax.value_and_grad(built))(0.0), built)
 """
 
 
+@pytest.mark.slow
 def test_a_program_that_chooses_no_precision_gets_float64():
     def program(**variables):
         inherited = {n: x for n, x in os.environ.items() if n != "JAX_ENABLE_X64"}

@@ -76,6 +76,7 @@ def test_the_density_is_the_product(posterior):
 @pytest.mark.parametrize(
     "sampler", ["smc", le.NUTS(warmup=150), le.FlowMC(warmup=150, training_steps=20, flow_layers=1)]
 )
+@pytest.mark.slow
 def test_each_sampler_finds_the_closed_form(posterior, sampler):
     result = le.sample(posterior, sampler=sampler, key=KEY, draws=400, progress=False)
     mean, spread, log_evidence = closed_form()
@@ -93,6 +94,7 @@ def test_each_sampler_finds_the_closed_form(posterior, sampler):
     assert_close(parts, result["sample_stats"]["total_log_likelihood"].values)
 
 
+@pytest.mark.slow
 def test_check_restart_and_report(posterior, tmp_path):
     checked = le.analysis.check(posterior, key=KEY)
     assert {finding.level for finding in checked.findings} == {"ok"}

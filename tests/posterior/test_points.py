@@ -43,6 +43,7 @@ def test_scalar_priors_with_and_without_an_inverse_of_their_own():
     assert_close(posterior.to_params(posterior.from_params(params)), params)
 
 
+@pytest.mark.slow
 def test_the_cube_gives_the_moments_of_multivariate_priors():
     concentration, covariance = np.array([1.0, 2.0, 5.0]), np.array([[4.0, -1.0], [-1.0, 1.0]])
     prior = {
@@ -58,6 +59,7 @@ def test_the_cube_gives_the_moments_of_multivariate_priors():
 
 
 @pytest.mark.parametrize("prior", [le.gw.gwtc3_prior(), le.gw.gwtc4_prior()])
+@pytest.mark.slow
 def test_the_shipped_priors_cube_and_draws_agree(prior):
     posterior = flat(prior, dict.fromkeys(prior, 0.0))
     mapped = posterior.from_unit_cube(np.random.default_rng(0).uniform(size=(2000, posterior.dim)))
@@ -94,6 +96,7 @@ def test_what_cannot_be_done_is_said():
             action()
 
 
+@pytest.mark.slow
 def test_nautilus_drives_the_likelihood_as_the_manual_says():
     nautilus = pytest.importorskip("nautilus")
     posterior, expected = with_selection(poisson=True)

@@ -82,7 +82,7 @@ def config_keys(table=config.Config, prefix=""):
         for option in _options(field.annotation):
             inner, place = (typing.get_args(option) or [None])[-1], f"{prefix}{key}.*."
             inner, place = (inner, place) if inner else (option, f"{prefix}{key}.")
-            if inspect.isclass(inner) and issubclass(inner, config.Table):
+            if inspect.isclass(inner) and issubclass(inner, config.Section):
                 for name, options in config_keys(inner, place).items():
                     found[name] += options
             else:

@@ -74,6 +74,7 @@ def test_a_finished_particle_run_is_given_back(tmp_path):
         ("c84cfd2/flowmc", FLOW, [1.07615202, 1.3991332]),
     ],
 )
+@pytest.mark.slow
 def test_stopped_chains_end_as_the_release_would_have_ended_them(
     name, sampler, last_draws, tmp_path
 ):
@@ -112,6 +113,7 @@ def assert_drawn_from(problem, draws):
     ("name", "problem"),
     [("6ee9660/bounded-prior", bounded_mean), ("c84cfd2/transformed-prior", shifted_exponential)],
 )
+@pytest.mark.slow
 def test_chains_in_other_coordinates_keep_their_draws_and_tune_again(name, problem, tmp_path):
     folder, posterior = shutil.copytree(HERE / name, tmp_path / "run"), problem()
     stored, files = le.io.read_result(folder / "posterior.nc"), contents(folder)
@@ -181,6 +183,7 @@ def test_particles_in_other_coordinates_go_on_to_the_exact_evidence(name, tmp_pa
         ({"prior": Uniform(1.2, 3.0), "model": lambda p, x: 2 * location(p, x)}, "the model has"),
     ],
 )
+@pytest.mark.slow
 def test_a_changed_run_is_refused_through_its_migration(changed, message, tmp_path):
     folder = shutil.copytree(HERE / "6ee9660/bounded-prior", tmp_path / "run")
     with pytest.raises(ValueError, match=message):
@@ -219,6 +222,7 @@ def log_evidence_of_the_hard_edge():
         ("smc-importance", curved_ridge, 2 * np.log(2 * np.pi * 0.1 / 270)),
     ],
 )
+@pytest.mark.slow
 def test_stopped_particles_go_on_to_the_exact_evidence(name, problem, log_evidence, tmp_path):
     folder = shutil.copytree(HERE / "c84cfd2" / name, tmp_path / "run")
     result = le.sample(problem(), sampler=SMC, output=folder, draws=200, **OPTIONS)
@@ -226,6 +230,7 @@ def test_stopped_particles_go_on_to_the_exact_evidence(name, problem, log_eviden
     assert abs(result.attrs["log_evidence"] - log_evidence) < 4 * error < 0.3
 
 
+@pytest.mark.slow
 def test_a_commands_folder_is_reported_and_extended(tmp_path):
     folder = shutil.copytree(HERE / "c84cfd2/command", tmp_path / "analysis")
     stored = le.io.read_result(folder / "run/posterior.nc")

@@ -302,11 +302,9 @@ def bisect(from_the_right: bool, table: jax.Array, key: jax.Array) -> jax.Array:
     """``searchsorted``, on which ``interp`` and ``digitize`` rest, as lookups with no loop."""
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(table, key)
-    shape, table, key = (
-        key.shape,
-        lax.stop_gradient(table).astype(dtype),
-        key.astype(dtype).reshape(()),
-    )
+    shape = key.shape
+    table = lax.stop_gradient(table).astype(dtype)
+    key = key.astype(dtype).reshape(())
     low, high = jnp.int32(0), jnp.int32(len(table))
     for _ in range(len(table).bit_length()):
         middle = lax.shift_right_logical(low + high, jnp.int32(1))

@@ -110,10 +110,8 @@ class _Rolling:
         if all(value.constant is not None for value in values):
             return self._graph.constant(np.stack([x.constant for x in values]), values[0].dtype)
         if values[0] in self._entries:
-            (array, _), places = (
-                self._entries[values[0]],
-                [self._entries[value][1] for value in values],
-            )
+            array, _ = self._entries[values[0]]
+            places = [self._entries[value][1] for value in values]
             if places == list(range(array.shape[0])):
                 return array
             if array.depends != Depends.BOTH:

@@ -23,7 +23,7 @@ from .metropolis import Move, metropolis_steps
 from .mirror import Mirror
 from .state import Chain, ChainsState, Record, Shared
 
-LONGEST_STRETCH = 64
+LONGEST_CHUNK = 64
 _WINDOWS = (0.08, 0.16, 0.3, 0.5, 0.8)
 """The shares of the warm-up after which the metric is fitted anew."""
 _NOT_IN_THE_RESULT = ("position", "extra_gradients", "jumps")
@@ -98,10 +98,8 @@ class Chains(Sampler[ChainsState]):
                     self.density, request.start_key, request.chains, gradients
                 )
             else:
-                points, calls = (
-                    require_usable(self.density, request.initial, gradients),
-                    request.chains,
-                )
+                points = require_usable(self.density, request.initial, gradients)
+                calls = request.chains
         points = _distributed.from_leader(points)
         return ChainsState(points, calls), points
 
@@ -115,12 +113,12 @@ class Chains(Sampler[ChainsState]):
         left = (
             min(x for x in stops if x > 0) if is_warm_up else request.draws - state.draws.iterations
         )
-        count, done = min(state.stretch, left), state.warmup.iterations + state.draws.iterations
+        count, done = min(state.chunk, left), state.warmup.iterations + state.draws.iterations
         shared, began = Shared(state.metric, state.proposal, is_warm_up, to_come), time.monotonic()
         state.chains, record = self.iterate(state.chains, shared, for_steps, done, count)
-        # Clocks differ between processes, and their stretches must not.
-        stretch = int(np.clip(count / (time.monotonic() - began), 1, LONGEST_STRETCH))
-        state.stretch = _distributed.gather(stretch)[0]
+        # Clocks differ between processes, and their chunks must not.
+        chunk = int(np.clip(count / (time.monotonic() - began), 1, LONGEST_CHUNK))
+        state.chunk = _distributed.gather(chunk)[0]
         if is_warm_up:
             state.warmup.append(record)
         else:
@@ -236,5 +234,5 @@ def advance(
         return chains, {name: carry[1][name].at[index].set(stats[name]) for name in stats}
 
     shapes = iterate.eval_shape(sampler, chains, shared, words, first)[1]
-    record = {name: jnp.zeros((LONGEST_STRETCH, *x.shape), x.dtype) for name, x in shapes.items()}
+    record = {name: jnp.zeros((LONGEST_CHUNK, *x.shape), x.dtype) for name, x in shapes.items()}
     return lax.fori_loop(jnp.zeros_like(count), count, step, (chains, record))

@@ -46,10 +46,8 @@ class Jumps(NamedTuple):
 
     def propose(self, chain: Chain, index: Any, key: jax.Array, chance: Any) -> tuple[Any, Any]:
         """At a reach of 1 the point hardly depends on where the chain is."""
-        z, reach = (
-            metric.whiten(self.factor, chain.position - self.center),
-            jnp.exp(chain.jump_reach),
-        )
+        z = metric.whiten(self.factor, chain.position - self.center)
+        reach = jnp.exp(chain.jump_reach)
         noise, others = jnp.split(jax.random.normal(key, (2 * len(z) + _FREEDOM,)), [len(z)])
         # A Student-t distribution is a normal one with a random variance, drawn here given z.
         variance = (_FREEDOM + jnp.sum(z**2)) / jnp.sum(others**2)

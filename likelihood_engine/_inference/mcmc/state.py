@@ -35,30 +35,30 @@ class Shared(NamedTuple):
 
 
 class Record(Mapping[str, np.ndarray]):
-    """``(iterations, chains, ...)`` arrays, whose stretches are joined only when they are read."""
+    """``(iterations, chains, ...)`` arrays, whose chunks are joined only when they are read."""
 
     def __init__(self, **arrays: np.ndarray) -> None:
-        self._stretches: dict[str, list[np.ndarray]] = {}
+        self._chunks: dict[str, list[np.ndarray]] = {}
         self.append(arrays)
 
-    def append(self, stretch: Mapping[str, np.ndarray]) -> None:
-        for name, array in stretch.items():
-            self._stretches.setdefault(name, []).append(array)
+    def append(self, chunk: Mapping[str, np.ndarray]) -> None:
+        for name, array in chunk.items():
+            self._chunks.setdefault(name, []).append(array)
 
     @property
     def iterations(self) -> int:
-        return sum(map(len, self._stretches.get("position", ())))
+        return sum(map(len, self._chunks.get("position", ())))
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if len(stretches := self._stretches[name]) > 1:
-            stretches[:] = [np.concatenate(stretches)]
-        return stretches[0]
+        if len(chunks := self._chunks[name]) > 1:
+            chunks[:] = [np.concatenate(chunks)]
+        return chunks[0]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._stretches)
+        return iter(self._chunks)
 
     def __len__(self) -> int:
-        return len(self._stretches)
+        return len(self._chunks)
 
 
 @dataclasses.dataclass
@@ -73,7 +73,7 @@ class ChainsState:
     chains: Chain | None = None
     metric: Metric | None = None
     proposal: Any = None
-    stretch: int = 1
+    chunk: int = 1
     """The iterations that take about a second."""
 
     @property

@@ -192,6 +192,7 @@ def obstacle(density):
     return None
 
 
+@pytest.mark.slow
 def test_nine_in_ten_compile_and_are_right_and_the_manual_lists_the_rest():
     densities = dict(every_density())
     obstacles = {

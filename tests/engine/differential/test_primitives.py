@@ -218,7 +218,9 @@ def promotion_as_users_have_it(no_implicit_promotion):
         yield
 
 
-@pytest.fixture(params=[True, False], ids=["float64", "float32"])
+@pytest.fixture(
+    params=[True, pytest.param(False, marks=pytest.mark.slow)], ids=["float64", "float32"]
+)
 def precision(request):
     with jax.enable_x64(request.param):
         yield jnp.result_type(float)

@@ -91,6 +91,7 @@ def test_values_and_gradients_match_numpy(card, x64, devices, backwards):
         ("add_at", lambda self, positions, terms: None, "gradients"),
     ],
 )
+@pytest.mark.slow
 def test_a_loop_that_is_wrong_on_the_card_is_not_used(card, monkeypatch, method, broken, what):
     monkeypatch.setattr(warp.Warp, method, broken)
     monkeypatch.setattr(verify, "_PASSED", set())
@@ -103,6 +104,7 @@ def test_a_loop_that_is_wrong_on_the_card_is_not_used(card, monkeypatch, method,
     assert gradient["heights"].any()
 
 
+@pytest.mark.slow
 def test_weights_event_data_and_an_event_term(card):
     case = {**forms.ALL, "form": "marginalised", "limit": 0.01}
     built = forms.build(**case, mesh=mesh(1), kernel="compiled")

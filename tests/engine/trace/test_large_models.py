@@ -41,6 +41,7 @@ def compare(model, counts=(45, 3, 70), **options):
 @pytest.mark.parametrize(
     "name", ["network", "flow", "components", "moving_grid", "correlated", "kepler", "field_100"]
 )
+@pytest.mark.slow
 def test_value_and_gradient(name):
     compare(ordinary.MODELS[name](), kernel="compiled", mesh=mesh(2))
 
@@ -70,6 +71,7 @@ def test_a_product_in_one_sweep_drops_samples_without_weight():
     assert_close(jax.value_and_grad(built)(weights), jax.value_and_grad(plain)(weights))
 
 
+@pytest.mark.slow
 def test_repeated_components_are_rolled_into_arrays():
     def model(p, s):
         terms = [
@@ -103,6 +105,7 @@ def test_long_work_on_constants_alone_does_not_count_as_the_loops(monkeypatch):
     assert_close(built(0.5), 4.0)
 
 
+@pytest.mark.slow
 def test_a_model_too_long_to_compile_takes_the_portable_kernel_and_says_why():
     def model(a, x):
         for _ in range(2100):

@@ -77,6 +77,7 @@ def products(p, s):
 
 
 @pytest.mark.parametrize("model", [arithmetic, lookups])
+@pytest.mark.slow
 def test_both_kernels(kernel, model):
     assert check(model, PARAMS, kernel=kernel).kernel == kernel
 

@@ -60,10 +60,8 @@ class WholeEventLoop(EventLoop):
             if value.size == 1 and value not in self.model.by_event
         }
         words = self._reals(self.given.words) + chain * self.program.words
-        starts, last = (
-            offsets(self.model.differentiable),
-            self.given.strips * self.width - tile.lanes,
-        )
+        starts = offsets(self.model.differentiable)
+        last = self.given.strips * self.width - tile.lanes
         with tile.step():
             sample = strip * self.width + tile.column
             for column in stored.values():

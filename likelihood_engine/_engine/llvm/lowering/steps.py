@@ -59,10 +59,8 @@ class _Steps:
         self, simd: Simd, tile: Tile, outputs: Sequence[Var], inputs: Mapping[Var, Array]
     ) -> None:
         self._simd, self._tile, self._outputs, self._known = simd, tile, outputs, dict(inputs)
-        self._ops, self._users = (
-            _depth_first(outputs, inputs),
-            collections.defaultdict[Var, set[Any]](set),
-        )
+        self._ops = _depth_first(outputs, inputs)
+        self._users = collections.defaultdict[Var, set[Any]](set)
         for user, values in [(None, outputs), *((op, op.inputs) for op in self._ops)]:
             for value in values:
                 self._users[value].add(user)
@@ -183,11 +181,9 @@ class _Steps:
         ops, self._large = self._large, {}
         if not ops:
             return
-        shape, out, elements = (
-            next(iter(ops)).outputs[0].shape,
-            self._tile.out,
-            dict[Var, ir.Value](),
-        )
+        shape = next(iter(ops)).outputs[0].shape
+        out = self._tile.out
+        elements = dict[Var, ir.Value]()
 
         def element(value: Var) -> ir.Value:
             if value.constant is not None and not value.shape:
@@ -323,15 +319,11 @@ class _Steps:
         """It goes on while any sample does. The others keep what they have."""
         tile, out, params = self._tile, self._tile.out, op.params
         first, last = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        fixed, carried = (
-            list(map(self._array, op.inputs[:last])),
-            list(map(self._own_copy, op.inputs[last:])),
-        )
-        state, going, goes_on = (
-            [array for _, array in carried],
-            StackMemory.new(tile, ir.BOOL),
-            out.variable(ir.Type(ir.BOOL)),
-        )
+        fixed = list(map(self._array, op.inputs[:last]))
+        carried = list(map(self._own_copy, op.inputs[last:]))
+        state = [array for _, array in carried]
+        going = StackMemory.new(tile, ir.BOOL)
+        goes_on = out.variable(ir.Type(ir.BOOL))
 
         def test() -> ir.Value:
             (condition,) = self._run(params["cond_jaxpr"], fixed[:first] + state)

@@ -84,10 +84,8 @@ def weight_of(x: Value) -> Value:
     bias, least = info.maxexp - 1, -(info.maxexp - 1) * math.log(2)
     magic, x = 1.5 * 2**info.nmant + bias, select(x < least, least, x)
     shifted = x * math.log2(math.e) + magic
-    rest, power = (
-        fma(shifted - magic, -math.log(2), x),
-        (bits_of(shifted) << info.nmant).view(x.dtype),
-    )
+    rest = fma(shifted - magic, -math.log(2), x)
+    power = (bits_of(shifted) << info.nmant).view(x.dtype)
     return polynomial(rest, [1.0, *_expm1_series(x.dtype)]) * power
 
 

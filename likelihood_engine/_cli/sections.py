@@ -40,7 +40,7 @@ class Place(NamedTuple):
         return ValueError(f"{self.path}{line}: {'.'.join((*self.keys, key))} {problem}")
 
 
-class Table(pydantic.BaseModel):
+class Section(pydantic.BaseModel):
     """A validator refuses with ``ValueError(problem)``, or ``ValueError(problem, its key)``."""
 
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, defer_build=True)
@@ -53,10 +53,7 @@ class Table(pydantic.BaseModel):
     def _has_only_useful_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                reader = f' with reader = "{given["reader"]}"' if "reader" in given else ""
-                raise ValueError(
-                    f"is not a known key{reader}. {choices(key, cls.model_fields)}", key
-                )
+                raise ValueError(f"is not a known key. {choices(key, cls.model_fields)}", key)
             for other in filter(given.__contains__, cls.excludes.get(key, ())):
                 raise ValueError(f"has no use beside {key}. Remove it.", other)
         return given
@@ -86,9 +83,9 @@ class Table(pydantic.BaseModel):
 
 
 def _locate(node: Any, place: Place) -> None:
-    if isinstance(node, Table):
+    if isinstance(node, Section):
         node._place = place  # noqa: SLF001
-    for key, inner in dict(node).items() if isinstance(node, Table | dict) else ():
+    for key, inner in dict(node).items() if isinstance(node, Section | dict) else ():
         _locate(inner, place.inside(key))
 
 
