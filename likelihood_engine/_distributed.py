@@ -29,6 +29,13 @@ def gather(message: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
+def gather_array(array: np.ndarray) -> list[np.ndarray]:
+    """Every process's array. They travel as bytes, which JAX's precision does not change."""
+    if jax.process_count() == 1:
+        return [array]
+    return [x.view(array.dtype) for x in multihost_utils.process_allgather(array.view(np.uint8))]
+
+
 def from_leader(arrays: Any) -> Any:
     """The leader's pytree of host arrays. The others give one of the same shapes."""
     if jax.process_count() == 1:

@@ -1,6 +1,9 @@
 import gc
+import importlib.util
 import os
 import pathlib
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -21,15 +24,11 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_enable_x64", True)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def optimised_emulator():
-    """Training it is the one program whose time goes into running."""
-    from likelihood_engine._inference.smc import emulator
-
-    options = {"xla_backend_optimization_level": 2}
-    for name in ("_train", "_guess"):
-        plain = getattr(emulator, name).__wrapped__
-        setattr(emulator, name, jax.jit(plain, compiler_options=options))
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """ArviZ writes a file at its first import of a day, and two workers would race for that."""
+    if importlib.util.find_spec("arviz"):
+        subprocess.run([sys.executable, "-c", "import arviz"], check=True, capture_output=True)
 
 
 def pytest_runtest_setup(item):

@@ -5,11 +5,13 @@ The names here are all that the layers above may use.
 
 from .engine import Engine, Results
 from .kernels import KERNELS
-from .layout.mesh import CHAINS, DATA, offer_all_cores
+from .layout.mesh import CHAINS, DATA, EVERYWHERE, offer_all_cores, on_mesh, quick_jit
+from .layout.packing import Packing
 from .plan import Placement, Plan
 from .reduce.collectives import Reduced
 from .reduce.meshes import enter, on_own_mesh
 from .reduce.reduction import Placed
+from .reduce.sums import Sums
 from .reduce.transforms import array_function, scalar_function
 from .task import Task
 from .trace.function import FrozenFunction
@@ -25,3 +27,4 @@ from .trace.tracing import (
     trace_selection,
 )
 from .verify import disagreement
+from .weigher import BY_CHAIN, Weigher

@@ -19,6 +19,7 @@ from .kernels import KERNELS, choose_kernels, fits_a_cpu
 from .layout.blocks import BlockPlanner
 from .layout.mesh import (
     CHAINS,
+    COST_OF_A_PREPARED_NUMBER,
     DATA,
     Layout,
     adopt_mesh,
@@ -98,7 +99,7 @@ class Plan:
         on_cpu = (layout.mesh.devices if layout else all_devices()).flat[0].platform == "cpu"
         models = [stage(x.model, x.groups.kind, on_cpu, kernel != "portable") for x in tasks]
         counts = [task.groups.source.counts for task in tasks]
-        self.tasks, self.kernel = tasks, kernel
+        self.tasks, self.kernel, self._models = tasks, kernel, models
         self.work = sum(int(x.sum()) * model.loop_elements for x, model in zip(counts, models))
         self.columns = [list(model.columns) for model in models]
         """For each task, the names of those that its model uses."""
@@ -111,6 +112,12 @@ class Plan:
         self.layout = layout or default_layout(self.work)
         self.mesh = self.layout.mesh
         self._loops = _loops(tasks, models, self.layout)
+
+    def cost(self, samples: Sequence[int]) -> float:
+        """A call on that many samples of each task, as the numbers that one core computes."""
+        prepared = COST_OF_A_PREPARED_NUMBER * sum(x.prepared_elements for x in set(self._models))
+        work = prepared + sum(int(n) * x.sweep_cost for n, x in zip(samples, self._models))
+        return work / self.layout.cores
 
     def beside_the_samples(self, numbers: Any) -> Any:
         """Some small arrays, on every device that has samples."""

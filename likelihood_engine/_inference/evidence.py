@@ -23,7 +23,7 @@ from .._store.identity import foreign_part
 from .convergence import MOST_R_HAT, ConvergenceWarning, mixing
 from .fitting import fit
 from .protocol import Request
-from .smc.particles import Particles, evaluate
+from .smc.particles import Particles
 from .smc.sampler import SMC, ParticleSampler, ParticleState
 
 _LEAST_DRAWS, _MOST_ERROR = 100, 0.3
@@ -70,7 +70,7 @@ def evidence(
     stride = min(-(-chains * length // count), length // 16)
     kept = np.arange(length)[::stride]
     kept = kept[len(kept) % 2 :]
-    drawn = evaluate(density, points[:, kept].reshape(-1, size))[0].shaped(chains, -1)
+    drawn = _evaluate(density, points[:, kept].reshape(-1, size)).shaped(chains, -1)
 
     random = np.random.default_rng(key_numbers(key))
     halves = drawn.at(np.s_[:, : len(kept) // 2]), drawn.at(np.s_[:, len(kept) // 2 :])
@@ -92,6 +92,11 @@ def evidence(
     return Evidence(value, error, **share, likelihood_calls=drawn.distance.size + 2 * count + calls)
 
 
+def _evaluate(density: Density, x: np.ndarray) -> Particles:
+    x = _distributed.from_leader(x)
+    return Particles.of(density, x, density.evaluate(x.astype(density.likelihood.dtype)))
+
+
 def _bridge(
     density: Density, teaching: Particles, held: Particles, count: int, random: np.random.Generator
 ) -> tuple[float, float]:
@@ -100,7 +105,7 @@ def _bridge(
     independent = np.median([_effective(x) for x in np.moveaxis(teaching.x, -1, 0)])
     x = teaching.x.reshape(-1, size)
     mixture = fit(x, np.ones(len(x)), float(independent))
-    fresh = evaluate(density, mixture.draw(count, random))[0]
+    fresh = _evaluate(density, mixture.draw(count, random))
     of_fresh = fresh.log_density - mixture.log_density(fresh.x)
     of_held = held.log_density - mixture.log_density(held.x.reshape(-1, size)).reshape(
         len(held.x), -1
@@ -137,4 +142,5 @@ def _prior_share(density: Density, key: jax.Array) -> tuple[dict[str, float], in
     sampler, state = ParticleSampler(density, SMC()), ParticleState()
     while not _distributed.ask(lambda: state.tempering is not None and state.tempering.level == 0):
         sampler.step(state, Request(1, 1, None, key, key, key))
-    return _distributed.ask(lambda: state.tempering and state.tempering.prior_share()), state.calls
+    share = _distributed.ask(lambda: state.tempering and state.tempering.prior_share())
+    return share, state.account.exact

@@ -19,6 +19,12 @@ def effective_size(weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / np.sum(weights**2))
 
 
+def clipped(log_weights: np.ndarray, count: int) -> np.ndarray:
+    """With the largest ``count`` made equal, so that a few points cannot take over a fit."""
+    finite = np.sort(log_weights[log_weights > -np.inf])
+    return np.minimum(log_weights, finite[-min(count, len(finite))]) if len(finite) else log_weights
+
+
 def resample(weights: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
     """Systematic resampling. The indices rise, so the repeats of a point are adjacent."""
     edges = np.cumsum(weights)

@@ -1,13 +1,14 @@
 """What the run loop asks of a sampler."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from .._posterior import Density
+from .._posterior import Density, Evaluation
 from .._store.states import Schema
 
 State = TypeVar("State")
@@ -41,6 +42,8 @@ class Draws(NamedTuple):
     """For the result's ``sample_stats``. One is ``lp``, the log density at each position."""
     attrs: dict[str, Any]
     """For the result's attributes. One is ``likelihood_calls``."""
+    recall: Callable[[np.ndarray], Evaluation] | None = None
+    """``Density.evaluate``, from a sampler that remembers its calls and need not repeat them."""
 
 
 class Sampler(eqx.Module, Generic[State]):

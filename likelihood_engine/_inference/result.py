@@ -35,7 +35,11 @@ def build_result(
     data_sets = list(zip(data_sets_in(density.likelihood.settings()), density.likelihood.cores))
     events = sum(core.formula.events for _, core in data_sets)
     stride = -(-draws // max(_MOST_POINTWISE // (chains * events), 1))
-    values, stats, terms, influences = _at_draws(density, drawn.position, data_sets, stride == 1)
+    if drawn.recall and stride == 1 and all(core.is_covered_by("few") for _, core in data_sets):
+        found = _stored(drawn.recall(drawn.position.reshape(draws * chains, -1)), data_sets, True)
+    else:
+        found = _at_draws(density, drawn.position, data_sets, stride == 1)
+    values, stats, terms, influences = found
     if stride > 1:
         terms, influences = _at_draws(density, drawn.position[::stride], data_sets, True)[2:]
 

@@ -23,10 +23,15 @@ from .host import Host, Label, host_of
 from .program import Inputs, Program
 from .rates import RateVolume, rate_volume
 from .screening import require_enough_digits
+from .subset import SubsetProgram
+from .thinning import Thinning
 
 Detail = Literal["few", "events", "all"]
 """Whose terms are wanted one by one: only of few events, of any events, or of rows too."""
 _FEW_EVENTS = 2**12
+_KEPT_OF_AN_EVENT, _LARGEST_SHARE = 96, 0.4
+_MOST_KEPT = 2**18
+"""Every device and process holds all of a subset, so its size has a limit."""
 
 
 @jax.tree_util.register_dataclass
@@ -122,6 +127,36 @@ class Core:
         structure, task = self.structure, self.host.plan.tasks[-1]
         batch = jax.vmap(lambda one: structure.flatten(structure.from_names(one)))(dict(values))
         return rate_volume(task.model, task.groups, batch)
+
+    def cost(self, sizes: Sequence[int] | None = None) -> float:
+        """A call's time, as the numbers that a core computes in it. See ``Thinning.subset``."""
+        counts = [groups.source.counts for groups in self.catalogue.groups]
+        kept = [len(x) * size for x, size in zip(counts, sizes)] if sizes else map(sum, counts)
+        return self.host.plan.cost(list(kept))
+
+    def subset_sizes(self) -> list[tuple[int, ...]]:
+        """Those that would save enough, from the smallest that is likely to do."""
+        counts, events = [x.source.counts for x in self.catalogue.groups], self.formula.events
+        # The injections' error counts once for each event, so they need about as many as all those.
+        first = _KEPT_OF_AN_EVENT, _KEPT_OF_AN_EVENT * max(2 * events // 3, 4)
+        options = [
+            tuple(min(size * 2**doubling, int(x.max())) for size, x in zip(first, counts))
+            for doubling in range(6 * self.is_covered_by("few"))
+        ]
+        return [
+            sizes
+            for sizes in dict.fromkeys(options)
+            if np.dot(sizes, list(map(len, counts))) <= _MOST_KEPT
+            and self.cost(sizes) <= _LARGEST_SHARE * self.cost()
+        ]
+
+    @property
+    def subset_program(self) -> SubsetProgram:
+        with jax.set_mesh(None):
+            return SubsetProgram.of(self._program)
+
+    def thinning(self, params: Flat, exact: Diagnostics) -> Thinning:
+        return Thinning(self.subset_program, self.host, self._inputs, params, exact)
 
     def log_weights(self, params: Any) -> np.ndarray:
         """Every sample's log weight on the host: the events in order, then the injections."""

@@ -123,6 +123,12 @@ def _summary(terms: Terms, failures: jax.Array, variance: jax.Array) -> Summary:
     return Summary(*terms[:3], terms.unlimited, failures, variance)
 
 
+def summary_of(terms: Terms, added: jax.Array, variances: jax.Array) -> Summary:
+    """From what each event adds to the likelihood and to its variance, along the last axis."""
+    failures = jnp.sum(~jnp.isfinite(added), axis=-1, dtype=added.dtype)
+    return _summary(terms, failures, jnp.nan_to_num(variances, posinf=0).sum(axis=-1))
+
+
 @on_own_mesh
 def _of_rows(
     program: Program, params: Flat, inputs: Inputs, differentiable: bool = False
@@ -157,5 +163,4 @@ def _breakdown(
         event_term=own_term,
         event_influence=influence,
     )
-    failures = jnp.sum(~jnp.isfinite(added_terms(d)), axis=1, dtype=log_z.dtype)
-    return _summary(terms, failures, jnp.nan_to_num(variance, posinf=0).sum(axis=1)), d
+    return summary_of(terms, added_terms(d), variance), d

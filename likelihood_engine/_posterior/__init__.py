@@ -1,7 +1,9 @@
 """The posterior. The layers above use ``Posterior``, ``density_of`` one, and starting points."""
 
+from .._engine import quick_jit
+from .approximation import HELD_OUT, ROUGH, TRAINING, Approximation
 from .blame import blame
-from .density import Density, Evaluation, quick_jit
+from .density import Density, Evaluation
 from .initial import (
     COST_OF_A_FAILURE,
     distance_from_usable,

@@ -12,21 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _distributed
+from .._engine import quick_jit
 from .._likelihood import Detail, Summary
 from .lockstep import leaders
 from .points import to_params
 from .prior import Prior
 from .product import Product
 
-BATCH, LARGE_BATCH = 32, 256
-"""Points are evaluated this many at a time, so that one compiled program serves every count."""
+BATCH, _LARGEST_BATCH = 32, 2**13
+"""Points are evaluated a batch at a time, so that one compiled program serves every count."""
+_COST_OF_A_LAUNCH = 2**26
+"""A batch of this cost takes a few milliseconds, beside which its launch is short."""
+_COST_OF_A_COORDINATE, _DRAWN_TOGETHER = 2**10, 2**11
 _MOST_EVENT_TERMS = 2**22
-
-# JAX 0.10 has two code generators for the CPU. The older one compiles our programs in two thirds
-# of the time, and they run as fast.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-quick_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
-"""``jit`` for a program that is only ever called from the host."""
 
 
 class Evaluation(NamedTuple):
@@ -85,8 +83,15 @@ class Density(eqx.Module):
         events = sum(
             core.formula.events for core in self.likelihood.cores if core.is_covered_by("events")
         )
-        fitting = _MOST_EVENT_TERMS // max(events, 1)
-        return dataclasses.replace(self, batch=LARGE_BATCH if fitting >= LARGE_BATCH else BATCH)
+        fitting = min(_MOST_EVENT_TERMS // max(events, 1), _COST_OF_A_LAUNCH // self.cost)
+        batch = min(max(BATCH, 2 ** int(np.log2(max(fitting, 1)))), _LARGEST_BATCH)
+        return dataclasses.replace(self, batch=batch)
+
+    @property
+    def cost(self) -> float:
+        """Of a call, in the units of ``Core.cost``."""
+        likelihoods = sum(core.cost() for core in self.likelihood.cores)
+        return likelihoods + _COST_OF_A_COORDINATE * self.prior.size
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = leaders(self.likelihood.mesh, x) if self.is_led else x
@@ -130,6 +135,13 @@ class Density(eqx.Module):
     def prior_draws(self, key: jax.Array) -> np.ndarray:
         return np.asarray(_prior_draws(self.prior, self.batch, key))
 
+    def many_prior_draws(self, count: int, key: jax.Array) -> np.ndarray:
+        words = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        keys = words.integers(
+            2**32, size=(-(-count // _DRAWN_TOGETHER), _DRAWN_TOGETHER, 2), dtype=np.uint32
+        )
+        return np.concatenate([_drawn(self.prior, own) for own in keys])[:count]
+
 
 @functools.partial(quick_jit, static_argnums=2)
 def _evaluate(density: Density, points: jax.Array, details: tuple[bool, ...]) -> Evaluation:
@@ -152,3 +164,8 @@ def _gradients(density: Density, points: jax.Array) -> jax.Array:
 @functools.partial(quick_jit, static_argnums=(0, 1))
 def _prior_draws(prior: Prior, count: int, key: jax.Array) -> jax.Array:
     return jax.vmap(prior.draw)(jax.random.split(key, count))
+
+
+@functools.partial(quick_jit, static_argnums=0)
+def _drawn(prior: Prior, words: jax.Array) -> jax.Array:
+    return jax.vmap(prior.draw_with)(words)

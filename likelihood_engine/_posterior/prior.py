@@ -119,7 +119,12 @@ class Prior:
     def draw(self, key: jax.Array) -> jax.Array:
         """A draw of the vector. An ``improper`` parameter's coordinates are within 2 of zero."""
         words = jax.random.key_data(key)
-        words = words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+        return self.draw_with(
+            words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+        )
+
+    def draw_with(self, words: jax.Array) -> jax.Array:
+        """From two random words of 32 bits."""
         with self._precision():
             return self._from_logits(self._call("Drawing from the prior", words))
 

@@ -51,9 +51,13 @@ FLOWMC = _chains(
 )
 
 
-def _particles(axes: str) -> Schema:
-    values = ["log_prior", "log_likelihood", "distance", "unlimited", "log_variance"]
+def _along(axes: str, *values: str) -> Schema:
+    """Points, and some numbers for each."""
     return {"x": f"{axes} coordinate"} | dict.fromkeys(values, axes)
+
+
+def _numbers(*names: str) -> Schema:
+    return dict.fromkeys(names, _NUMBER)
 
 
 _MIXTURE = {
@@ -61,32 +65,45 @@ _MIXTURE = {
     "means": "component coordinate",
     "factors": "component coordinate coordinate",
 }
+_LESSONS = _along("lesson", "log_density", "weights")
 _ROUND = {
-    "x": "draw coordinate",
-    "log_density": "draw",
-    "log_weights": "draw",
-    "candidates": _NUMBER,
-    "tempered_log_weights": "particle",
+    **_along("draw", "log_density", "log_weights"),
+    **_numbers("candidates", "log_squares", "unreached"),
 }
 SMC: Schema = {
-    **dict.fromkeys(["calls_to_start", "calls", "faults"], _NUMBER),
-    "seen": _particles("call"),
+    **_numbers("steps", "ratio", "review_at", "strictness", "searched", "modes_left"),
+    "account": {
+        **_numbers("exact", "subset", "search", "faults", "seconds"),
+        "recipe": {"points": "point coordinate", **_numbers("power", "strictness")},
+    },
     "tempering": {
-        "walk": _particles("population walker step"),
+        "walk": _along("population walker step", "log_prior", "log_likelihood", "distance"),
         **dict.fromkeys(["first", "second"], _MIXTURE),
-        **dict.fromkeys(["step", "level", "power", "stalls", "repeats"], _NUMBER),
-        **dict.fromkeys(["log_usable", "log_supported", "share_variance"], _NUMBER),
+        **_numbers("step", "level", "power", "stages", "stalls", "repeats"),
+        **_numbers("log_usable", "log_supported", "share_variance"),
     },
-    "importance": {
-        "tempered": _particles("particle"),
+    "seen": _LESSONS,
+    "teaching": {
         "proposal": {
-            **dict.fromkeys(["fitted", "broad", "anchor"], _MIXTURE),
-            "emulator": {"base": _MIXTURE, "network": "weight"},
-            **dict.fromkeys(["log_mean_weight", "ceiling"], _NUMBER),
+            "shares": "part",
+            "mixture": _MIXTURE,
+            "transport": {
+                **dict.fromkeys(["order", "centre", "spread"], "coordinate"),
+                "coefficients": "coordinate moment feature",
+                "bounds": "coordinate bound",
+            },
+            "flow": {
+                "centre": "coordinate",
+                "whitening": "coordinate coordinate",
+                "orders": "layer coordinate",
+                "inner": "layer unit input",
+                "outer": "layer output input",
+            },
         },
-        **dict.fromkeys(["latest", "earlier"], _ROUND),
-        **dict.fromkeys(["review_at", "spent"], _NUMBER),
+        "lessons": _LESSONS,
+        **_numbers("rounds", "spent", "efficiency"),
     },
+    **dict.fromkeys(["latest", "earlier"], _ROUND),
 }
 
 

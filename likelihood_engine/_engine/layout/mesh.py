@@ -1,6 +1,7 @@
 """The device mesh: chains along one axis and samples along the other."""
 
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Callable
@@ -18,10 +19,16 @@ EVERYWHERE, BY_STRIP = PartitionSpec(), PartitionSpec(DATA)
 
 _WORTH_A_CORE, _WORTH_AN_ACCELERATOR = 2**20, 2**24
 """With less work than this on a device, the exchange costs more than the split saves."""
-_LARGE_BATCH = 64
+_LARGE_BATCH, _CORES_IN_AN_ACCELERATOR = 64, 256
 _WORTH_A_MESH_OF_CORES = 2**23
-_COST_OF_A_PREPARED_NUMBER = 16
+COST_OF_A_PREPARED_NUMBER = 16
 """XLA passes over memory for each, forwards and backwards. The unit is a number of the loop's."""
+
+# JAX 0.10 has two code generators for the CPU. The older one compiles our programs in two thirds
+# of the time, and they run as fast.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+quick_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
+"""``jit`` for a program that is only ever called from the host."""
 
 
 class Layout(NamedTuple):
@@ -32,6 +39,14 @@ class Layout(NamedTuple):
     """How many the compiled loop may use on each device."""
     is_threaded: bool = False
     """Whether it is a ``threaded_layout``, which is chosen only for models that compile."""
+
+    @property
+    def cores(self) -> int:
+        """How many of a CPU's would be about as fast."""
+        if self.mesh.devices.flat[0].platform != "cpu":
+            return _CORES_IN_AN_ACCELERATOR * self.mesh.size
+        count = self.mesh.size * self.threads
+        return min(count, usable_cores()) if jax.process_count() == 1 else count
 
 
 def offer_all_cores() -> None:
@@ -89,7 +104,7 @@ def threaded_layout(work: int, prepared: int) -> Layout | None:
     devices = all_devices()
     if devices[0].platform != "cpu" or jax.process_count() > 1 or os.name != "posix":
         return None
-    is_light = work < _WORTH_A_MESH_OF_CORES + _COST_OF_A_PREPARED_NUMBER * prepared
+    is_light = work < _WORTH_A_MESH_OF_CORES + COST_OF_A_PREPARED_NUMBER * prepared
     if len(devices) > 1 and not is_light:
         return None
     return Layout(Mesh(devices[:1].reshape(1, 1), (DATA, CHAINS)), 1, usable_cores(), True)

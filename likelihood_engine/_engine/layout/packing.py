@@ -100,6 +100,12 @@ class Packing:
         tables = first + np.arange(self.reach)
         return np.where(tables <= min(last, len(self.counts) - 1), tables, -1)
 
+    def stretches(self, shard: int) -> Iterator[tuple[int, int, int]]:
+        """Each table that has samples on a shard, and the range of the shard's slots they fill."""
+        starts = self.first_strips[:-1] * self.width - shard * self.slots
+        first, last = (np.clip(x, 0, self.slots) for x in (starts, starts + self.counts))
+        return ((table, first[table], last[table]) for table in np.flatnonzero(last > first))
+
     def spans(self, shard: int) -> Iterator[Span]:
         """The reads that fill a shard, in order."""
         real, step = self.real_tables(shard), max(LARGEST_READ // self.width, 1)

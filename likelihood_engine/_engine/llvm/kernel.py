@@ -29,6 +29,7 @@ from .loops.accumulator import Accumulator
 from .loops.adding_loop import SCALARS, FactorLoop, RowSumLoop
 from .loops.event_loop import EventLoop
 from .loops.strip_loop import StripLoop
+from .loops.weight_loop import WeightLoop
 from .loops.whole_event_loop import WholeEventLoop
 from .targets.cpu import Cpu
 from .targets.cuda import Cuda
@@ -104,6 +105,11 @@ class CompiledKernel:
         sums = self._distinct(self._launch(plan, prepared, strips, given)[0]).sum(axis=0)
         return Added(sums[:2], sums[SCALARS:])
 
+    def log_weights(self, plan: Pass, prepared: Prepared, strips: PlacedStrips) -> jax.Array:
+        """Of every slot, from a ``WeightLoop``."""
+        blank = jnp.zeros((1, len(strips.ending) * plan.width), strips.ending.dtype)
+        return self._launch(plan, prepared, strips, blank)[1].reshape(-1, plan.width)
+
     def _distinct(self, states: jax.Array) -> jax.Array:
         """The workers' states, less those that have been joined to the first."""
         return states[:1] if self.joins_workers else states
@@ -140,15 +146,19 @@ class CompiledKernel:
 
 
 def write_loop(
-    model: StagedModel, width: int, strategy: Strategy, machine: Machine, dtype: np.dtype
+    model: StagedModel, width: int, strategy: Strategy | None, machine: Machine, dtype: np.dtype
 ) -> tuple[StripLoop, str]:
-    """The loop and its text. Raises ``Unsupported`` for a model that it cannot take."""
-    kind = _LOOPS[type(strategy)][bool(strategy.moments)]
+    """The loop and its text. Raises ``Unsupported`` for a model that it cannot take.
+
+    With no strategy it is the loop that gives each sample's own log weight.
+    """
+    moments = strategy.moments if strategy else 0
+    kind = _LOOPS[type(strategy)][bool(moments)] if strategy else WeightLoop
     # Sums of gradients, and products of large arrays, keep their running totals in registers.
-    sums_nothing = not strategy.moments or kind is WholeEventLoop
+    sums_nothing = not moments or kind is WholeEventLoop
     spare_registers = sums_nothing and model.largest_array <= LARGEST_SMALL
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        loop = kind(model, width, strategy.moments, machine.simd(width, dtype, spare_registers))
+        loop = kind(model, width, moments, machine.simd(width, dtype, spare_registers))
         text = machine.write(loop)
     if loop.out.stack_bytes > loop.simd.most_scratch:
         raise Unsupported("arrays for each sample that are too large to stay in the cache")
@@ -157,7 +167,7 @@ def write_loop(
 
 @functools.lru_cache(maxsize=64)
 def compile_loop(
-    model: StagedModel, width: int, strategy: Strategy, machine: Machine, dtype: np.dtype
+    model: StagedModel, width: int, strategy: Strategy | None, machine: Machine, dtype: np.dtype
 ) -> CompiledKernel:
     with _COMPILING:
         loop, text = write_loop(model, width, strategy, machine, dtype)

@@ -87,6 +87,11 @@ class StagedModel:
     def __hash__(self) -> int:
         return hash(self._identity)
 
+    def by_sample(self) -> "StagedModel":
+        """The same, but it takes each of ``by_event`` from the sample and not from the strip."""
+        traced, kind, *options = self._identity
+        return stage(traced, kind._replace(by_group=frozenset()), *options)
+
     @property
     def gradient_size(self) -> int:
         """How many numbers of ``Prepared`` have a gradient."""

@@ -1,10 +1,10 @@
-"""The draws and the evidence, by importance sampling from a proposal that is refined in rounds.
+"""The draws and the evidence, by importance sampling with exact calls.
 
 Only one round's draws are used. Its proposal was fixed before they were made, so their weights
-are exact and the evidence is unbiased. Earlier rounds serve to teach it.
+are exact and the evidence is unbiased. A subset only sets the chance that a candidate gets a call,
+and the weight is divided by that chance. So a poor subset costs time, and never changes the answer.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +12,17 @@ from arviz_stats.base import array_stats
 from scipy.special import logsumexp, softmax
 
 from ..convergence import MOST_PARETO_K, NEARLY_ALL
-from ..fitting import fit, with_missed_modes
-from ..mixture import effective_size
-from .particles import Particles
-from .proposal import Proposal, improved
+from ..mixture import effective_size, resample
+from .calls import Calls
+from .proposal import Proposal
 
-_FIRST_ROUND, _SHORTEST_ROUND = 1024, 3072
-_GOOD_EFFICIENCY = 0.4
+LEAST_DRAWS = 1024
 _NEGLIGIBLE = 0.05
 """A share of the posterior."""
+_BLIND = 0.03
+"""This share of the calls ignores the subset, so that it rules no point out for good."""
+_COST_OF_A_DRAW = 0.002
+"""That of the host's work on a candidate, in exact calls. No decision may depend on a clock."""
 
 
 class Round(NamedTuple):
@@ -30,13 +32,36 @@ class Round(NamedTuple):
     log_density: np.ndarray
     log_weights: np.ndarray
     candidates: int
-    tempered_log_weights: np.ndarray
-    """What the tempered particles would weigh. They show whether the proposal covers them."""
+    log_squares: float
+    """The log of the sum of squares from which the evidence's variance comes."""
+    unreached: float
+    """See ``Trial``."""
 
     @classmethod
-    def empty(cls, proposal: Proposal, tempered: Particles) -> "Round":
-        log_weights = tempered.log_density - np.add(*proposal.densities(tempered.x))
-        return cls(tempered.x[:0], np.zeros(0), np.zeros(0), 0, log_weights)
+    def empty(cls, size: int, unreached: float = 1.0) -> "Round":
+        return cls(np.zeros((0, size)), np.zeros(0), np.zeros(0), 0, -np.inf, unreached)
+
+    def extended(
+        self,
+        x: np.ndarray,
+        log_density: np.ndarray,
+        log_weights: np.ndarray,
+        chances: np.ndarray,
+        candidates: int,
+    ) -> "Round":
+        """With points that had those chances of being among a fixed number of the candidates."""
+        log_weights = log_weights - np.log(chances)
+        top = np.nan_to_num(log_weights.max(), neginf=0)
+        weights, doubts = np.exp(log_weights - top), 1 - chances
+        # The first term is the candidates' own noise. The second is the choice's (Hájek, 1964).
+        usual = doubts @ weights / max(doubts.sum(), 1e-300)
+        squares = chances @ weights**2 + doubts @ (weights - usual) ** 2
+        return Round(
+            *map(np.concatenate, zip(self, (x, log_density, log_weights))),
+            self.candidates + candidates,
+            np.logaddexp(self.log_squares, 2 * top + np.log(squares) if squares else -np.inf),
+            self.unreached,
+        )
 
     @property
     def weights(self) -> np.ndarray:
@@ -56,7 +81,9 @@ class Round(NamedTuple):
 
     @property
     def log_evidence_error(self) -> float:
-        return float(np.sqrt(max(1 / self.effective - 1 / self.candidates, 0)))
+        """The weights' noise, and the part of the posterior that they are known to lack."""
+        squares = np.exp(self.log_squares - 2 * logsumexp(self.log_weights))
+        return float(np.sqrt(max(squares - 1 / self.candidates, 0) + self.unreached**2))
 
     def effective_among(self, count: int) -> float:
         """What that many equally weighted draws are worth, once their repeats are allowed for."""
@@ -77,69 +104,69 @@ class Round(NamedTuple):
         k = float(array_stats.pareto_khat(weights[None], r_eff=1.0, tail="right"))
         return 0.0 if weights.max() < _NEGLIGIBLE * (1 - k) else k
 
-    def unreached(self) -> float:
-        """The share of the tempered particles that lie where no draw has come near."""
-        return float(np.mean(self.tempered_log_weights > self.log_weights.max() + 1))
-
-
-@dataclasses.dataclass
-class Importance:
-    tempered: Particles
-    proposal: Proposal
-    latest: Round
-    earlier: Round
-    """The best of the earlier rounds, in case the calls run out just after a refit."""
-    review_at: int = _FIRST_ROUND
-    """The number of draws at which the proposal is next judged."""
-    spent: int = 0
-    """The calls of earlier rounds."""
-
-    @classmethod
-    def start(cls, tempered: Particles, independent: float) -> "Importance":
-        x, weights = tempered.x, np.ones(len(tempered.x)) / len(tempered.x)
-        fitted = fit(x, weights, independent, most=8)
-        fitted = with_missed_modes(fitted, x, weights, tempered.log_density, independent)
-        proposal = Proposal(fitted, fit(x, weights, independent, most=1), fitted.evened())
-        empty = Round.empty(proposal, tempered)
-        return cls(tempered, proposal, empty, empty)
-
-    def add(self, drawn: Particles, log_proposal: np.ndarray, tried: int) -> None:
-        before = self.latest
-        self.latest = before._replace(
-            x=np.concatenate([before.x, drawn.x]),
-            log_density=np.append(before.log_density, drawn.log_density),
-            log_weights=np.append(before.log_weights, drawn.log_density - log_proposal),
-            candidates=before.candidates + tried,
-        )
-
     def is_enough(self, wanted: int) -> bool:
-        """Whether the latest round gives that many draws that are nearly independent."""
-        draws = self.latest
-        if len(draws.x) < _FIRST_ROUND or draws.effective_among(wanted) < NEARLY_ALL * wanted:
+        """Whether it gives that many draws that are nearly independent."""
+        if len(self.x) < LEAST_DRAWS or self.effective_among(wanted) < NEARLY_ALL * wanted:
             return False
         # A heavy tail means that larger weights are still to come, so it is worth going on a while.
-        return draws.effective >= 3 * max(wanted, 1000) or draws.pareto_k <= MOST_PARETO_K
+        return self.effective >= 3 * max(wanted, 1000) or self.pareto_k <= MOST_PARETO_K
 
-    def best(self, wanted: int) -> Round | None:
-        is_latest = self.is_enough(wanted) or self.latest.effective > self.earlier.effective
-        best = self.latest if is_latest else self.earlier
-        return best if best.effective else None
 
-    def review(self, seen: Particles, random: np.random.Generator) -> None:
-        """Keep a proposal that does well, and otherwise learn a better one and start a new round.
+def weigh(
+    draws: Round,
+    proposal: Proposal,
+    sizes: list[int],
+    ratio: float,
+    calls: Calls,
+    random: np.random.Generator,
+) -> Round:
+    """The round with batches of those sizes more, each chosen from ``ratio`` times as many."""
+    batches = proposal.batches([round(ratio * size) for size in sizes], random)
+    for size, (x, log_proposal) in zip(sizes, batches):
+        if len(x) > size:
+            guess = calls.rough(x).log_density
+            draws = sifted(draws, x, log_proposal, guess, size, calls, random)
+        else:
+            log_density = calls.exact(x, True).log_density
+            draws = draws.extended(x, log_density, log_density - log_proposal, np.ones(size), size)
+    return draws
 
-        Rounds grow, and faster once refits stop helping, so that one is at last long enough.
-        Nothing here depends on the draws asked for, so an extended run is a longer run exactly.
-        """
-        if len(self.latest.x) < self.review_at:
-            return
-        if self.latest.efficiency >= _GOOD_EFFICIENCY:
-            self.review_at *= 2
-            return
-        self.spent += len(self.latest.x)
-        has_levelled = 0.1 < self.latest.efficiency < 1.2 * self.earlier.efficiency
-        self.review_at = max(_SHORTEST_ROUND, self.spent // 4) * (3 if has_levelled else 1)
-        self.earlier = max(self.earlier, self.latest, key=lambda each: each.effective)
-        log_evidence = self.earlier.log_evidence if self.earlier.effective else None
-        self.proposal = improved(self.proposal, seen, log_evidence, random)
-        self.latest = Round.empty(self.proposal, self.tempered)
+
+def sifted(
+    draws: Round,
+    x: np.ndarray,
+    log_proposal: np.ndarray,
+    guess: np.ndarray,
+    count: int,
+    calls: Calls,
+    random: np.random.Generator,
+) -> Round:
+    """The round with that many of the candidates more. ``guess`` is their log density on a subset."""
+    chances = _chances(guess - log_proposal, count)
+    kept = resample(chances, count, random)  # No chance is above 1, so none comes up twice.
+    log_density = calls.exact(x[kept], True).log_density
+    log_weights = log_density - log_proposal[kept]
+    return draws.extended(x[kept], log_density, log_weights, chances[kept], len(x))
+
+
+def _chances(log_weights: np.ndarray, count: int) -> np.ndarray:
+    """They add up to ``count``, and follow the weights as far as a chance can."""
+    scores = np.full(len(log_weights), _BLIND / len(log_weights))
+    scores += softmax(log_weights) if log_weights.max() > -np.inf else 0
+    # If the largest so many are certain, the others share what is left at this rate.
+    rests = np.cumsum(np.sort(scores))[::-1][:count]
+    return np.minimum(scores * np.max((count - np.arange(count)) / rests), 1)
+
+
+def best_ratio(log_weights: np.ndarray, cost: float) -> float:
+    """The candidates for each exact call at which an effective draw is expected to cost least.
+
+    ``log_weights`` are those of some candidates on a subset, whose calls have that relative cost.
+    """
+    weights = softmax(log_weights)
+
+    def price(ratio: float) -> float:
+        chances = _chances(log_weights, int(len(weights) / ratio))
+        return (cost + _COST_OF_A_DRAW + 1 / ratio) * np.sum(weights**2 / chances)
+
+    return float(min(2 ** np.arange(0.5, 7.5, 0.25), key=price))

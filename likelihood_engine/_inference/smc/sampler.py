@@ -1,30 +1,38 @@
 """Sequential Monte Carlo (Del Moral, Doucet and Jasra, 2006), finished by importance sampling.
 
-A step is one batch of calls. The first are draws of the prior, then ``Tempering`` leads walkers to
-the posterior, and then ``Importance`` draws from a proposal that those have taught. Only the
-leading process keeps the particles. The others just help to evaluate them.
+``Tempering`` leads walkers from the prior to the posterior, and ``search`` looks for modes that they
+have missed. ``Teaching`` makes a proposal of all that, and ``weigh`` draws from it. Only that last
+phase needs the whole likelihood. Where calls are costly, the others use a subset of the samples.
 """
 
 import dataclasses
 import json
-from typing import Any
+import math
 
 import jax
 import numpy as np
+import threadpoolctl
 
 from ... import _distributed
 from ..._arguments import whole_number
-from ..._posterior import blame, key_numbers, require_proper
+from ..._posterior import HELD_OUT, ROUGH, TRAINING, blame, key_numbers, require_proper
 from ..._store import states
+from ..fitting import fit, with_missed_modes
 from ..mixture import resample
 from ..protocol import Draws, Progress, Request, Sampler
-from .emulator import TRAINING_POINTS
-from .importance import Importance
-from .particles import Particles, evaluate, joined
+from .calls import Account, Calls
+from .importance import LEAST_DRAWS, Round, best_ratio, sifted, weigh
+from .lessons import Lessons
+from .search import affordable_starts, search
+from .teaching import Teaching
 from .tempering import PRIOR_BATCHES, Tempering
+from .walkers import effort
 
 MOST_COORDINATES = 100
-_PROBES, _MOST_STALLS = 16, 40
+_FIRST_DRAWS, _PROBES = 192, 16
+_MOST_STALLS, _MOST_ROUGH_STALLS = 40, 10
+_TEACHING_POWER = 0.25
+_LEAST_BATCH, _FAIR_EFFICIENCY = 256, 0.3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,14 +58,29 @@ class SMC:
 
 @dataclasses.dataclass
 class ParticleState:
-    calls_to_start: int = 0
-    calls: int = 0
-    faults: int = 0
-    """The calls that gave NaN."""
-    seen: Particles | None = None
-    """The latest calls, which the emulator learns from."""
+    """Only the leading process keeps more than the account."""
+
+    account: Account = dataclasses.field(default_factory=Account)
+    steps: int = 0
     tempering: Tempering | None = None
-    importance: Importance | None = None
+    seen: Lessons | None = None
+    """The latest calls of the tempering, which are the first lessons."""
+    teaching: Teaching | None = None
+    latest: Round | None = None
+    earlier: Round | None = None
+    """The best of the earlier rounds, in case the calls run out before the latest is as good."""
+    ratio: float = 0.0
+    """The candidates for each exact call. It is zero while the proposal is being taught."""
+    review_at: int = LEAST_DRAWS
+    """The number of draws at which the latest round is next judged."""
+    strictness: int = 0
+    """That of the subsets. See ``Approximation.renew``."""
+    searched: int = 0
+    """How many draws of the prior have been followed to a mode."""
+    modes_left: int = 0
+    """One if the search found more modes than it has room for."""
+    calls: Calls | None = None
+    """It is not stored, but made again from the account."""
 
 
 class ParticleSampler(Sampler[ParticleState]):
@@ -80,77 +103,198 @@ class ParticleSampler(Sampler[ParticleState]):
         require_proper(
             self.density.prior, 'The particle sampler starts from it. Use sampler="nuts".'
         )
-        # Most draws of a prior can have no likelihood at all, and would show no change of model.
-        points = np.nan_to_num(self.density.prior_draws(request.key))
-        distance = evaluate(self.density, points)[0].distance
-        return ParticleState(len(points)), points[np.argsort(distance, kind="stable")[:_PROBES]]
+        state = ParticleState()
+        calls = self._calls(state)
+
+        def begin() -> np.ndarray:
+            # Most draws of a prior can have no likelihood at all, and would show no change of model.
+            x = self._prior_draws(_FIRST_DRAWS, request.start_key)
+            best = x[np.argsort(calls.exact(x).distance, kind="stable")[: _FIRST_DRAWS // 2]]
+            if calls.approximation.is_possible:
+                calls.renew(np.random.default_rng(0).permutation(best), 0.0, 0)
+            return best[:_PROBES]
+
+        probes = calls.lead(begin)
+        blank = np.zeros((_PROBES, self.density.prior.size))
+        return state, _distributed.from_leader(blank if probes is None else probes)
+
+    def _calls(self, state: ParticleState) -> Calls:
+        state.calls = state.calls or Calls(self.density, state.account)
+        return state.calls
+
+    def _prior_draws(self, count: int, key: jax.Array) -> np.ndarray:
+        return np.nan_to_num(self.density.many_prior_draws(count, key).astype(np.float64))
 
     def step(self, state: ParticleState, request: Request) -> ParticleState:
-        random = np.random.default_rng([*key_numbers(request.key), state.calls])
-        blank = (np.zeros((self.settings.particles, self.density.prior.size)),)
-        x, *rest = (
-            _distributed.as_leader(lambda: self._propose(state, request.key, random)) or blank
-        )
-        batch, faults = evaluate(self.density, x)
-        state.calls, state.faults = state.calls + len(x), state.faults + faults
-        if _distributed.ask(lambda: self._learn(state, batch, random, *rest)):
-            nearest = _distributed.from_leader(batch.x[[np.argmin(batch.distance)]])
-            reason = blame(self.density, nearest[0])
+        calls, state.steps = self._calls(state), state.steps + 1
+        random = np.random.default_rng([*key_numbers(request.key), state.steps])
+        phase = self._weigh if state.ratio else self._teach if state.teaching else self._temper
+        with threadpoolctl.threadpool_limits(1, "blas"):
+            nearest = calls.lead(lambda: phase(state, request, calls, random))
+        if _distributed.gather(nearest is not None)[0]:
+            blank = np.zeros(self.density.prior.size)
+            point = _distributed.from_leader(blank if nearest is None else nearest)
+            reason = blame(self.density, point)
             raise ValueError(f"No part of the prior is usable. At the best point tried, {reason}")
         return state
 
-    def _propose(self, state: ParticleState, key: jax.Array, random: np.random.Generator) -> Any:
-        """The points, and whatever else ``_learn`` needs to know of them."""
-        if state.importance and state.seen:
-            state.importance.review(state.seen, random)
-            return state.importance.proposal.draw(self.settings.particles, random)
-        if state.tempering:
-            return (state.tempering.propose(random),)
-        counts = range(state.calls, state.calls + self.settings.particles, self.density.batch)
-        drawn = [self.density.prior_draws(jax.random.fold_in(key, count)) for count in counts]
-        return (np.nan_to_num(np.concatenate(drawn, dtype=np.float64)),)
+    def _temper(
+        self, state: ParticleState, request: Request, calls: Calls, random: np.random.Generator
+    ) -> np.ndarray | None:
+        """Returns the point nearest to being usable, if the search for a usable one has failed."""
+        tempering, is_rough = state.tempering, calls.approximation.is_in_use
+        if tempering is None:
+            key = jax.random.fold_in(request.key, state.steps)
+            drawn = calls.rough(self._prior_draws(PRIOR_BATCHES * self.settings.particles, key))
+            state.tempering, state.searched = Tempering.start(drawn, random), len(drawn.x)
+            return None
+        tempering.accept(proposed := calls.rough(tempering.propose(random)), random)
+        if tempering.power >= _TEACHING_POWER:
+            new = Lessons.of_values(proposed.x, proposed.log_density)
+            state.seen = state.seen.joined(new) if state.seen else new
+        if not tempering.has_mixed():
+            return None
+        if tempering.is_at_the_posterior:
+            self._begin_teaching(state, request, calls, random)
+            return None
+        tempering.next_stage(random)
+        if is_rough and tempering.stalls >= _MOST_ROUGH_STALLS:
+            # The way on may lie through samples that the subset lacks, so all starts again.
+            calls.renew(np.zeros((0, self.density.prior.size)), 0.0, 0)
+            state.tempering = None
+        elif tempering.stalls >= _MOST_STALLS:
+            walkers = tempering.walk.shaped(-1)
+            return walkers.x[np.argmin(walkers.distance)]
+        elif calls.account.recipe:
+            _keep_subsets_fit(tempering, calls, random)
+        return None
 
-    def _learn(
-        self, state: ParticleState, batch: Particles, random: np.random.Generator, *rest: Any
-    ) -> bool:
-        """Returns whether the search for a usable point has failed."""
-        # Before the tempering starts, every draw of the prior is needed.
-        seen, tempering = joined([state.seen, batch]) if state.seen else batch, state.tempering
-        state.seen = seen.at(np.s_[-TRAINING_POINTS:]) if tempering else seen
-        if state.importance:
-            state.importance.add(batch, *rest)
-        elif tempering:
-            tempering.accept(batch, random)
-            has_mixed = tempering.has_mixed()
-            if has_mixed and tempering.is_at_the_posterior:
-                state.importance = Importance.start(tempering.moved.shaped(-1), 2 * len(batch.x))
-            elif has_mixed:
-                tempering.next_stage(random)
-        elif state.calls == PRIOR_BATCHES * self.settings.particles:
-            state.tempering = Tempering.start(seen, random)
-        return state.tempering is not None and state.tempering.stalls >= _MOST_STALLS
+    def _begin_teaching(
+        self, state: ParticleState, request: Request, calls: Calls, random: np.random.Generator
+    ) -> None:
+        assert state.tempering and state.seen
+        moved, worth = state.tempering.moved.shaped(-1), 2 * self.settings.particles
+        x, log_density, weights = (
+            moved.x,
+            moved.log_density,
+            np.full(len(moved.x), 1 / len(moved.x)),
+        )
+        mixture = with_missed_modes(fit(x, weights, worth, 8), x, weights, log_density, worth)
+        mixture, known = mixture.evened(), [Lessons(x, log_density, worth * weights)]
+        if starts := affordable_starts(self.density.cost):
+            log_mass = float(np.median(log_density - mixture.log_density(x)))
+            drawn = self._prior_draws(starts, request.tuning_key)
+            mixture, modes, is_complete = search(drawn, mixture, log_mass, calls, random)
+            state.searched, state.modes_left = state.searched + starts, int(not is_complete)
+            known += [
+                mode._replace(weights=worth * mode.weights / max(mode.weights.sum(), 1))
+                for mode in modes
+            ]
+        state.teaching, state.seen = (
+            Teaching.start(mixture, state.seen.joined(*known), random),
+            None,
+        )
+
+    def _teach(
+        self, state: ParticleState, request: Request, calls: Calls, random: np.random.Generator
+    ) -> None:
+        assert state.teaching
+        teaching, approximation = state.teaching, calls.approximation
+        if approximation.is_possible and not state.strictness:
+            self._renew(state, calls, random)
+        trial, will_do = teaching.try_out(calls, random)
+        draws, ratio = Round.empty(self.density.prior.size, trial.unreached), 1.0
+        if not approximation.is_in_use:
+            draws = draws.extended(*trial[:3], np.ones(len(trial.x)), len(trial.x))
+        elif will_do and trial.log_weights.max() > -np.inf:
+            ratio = best_ratio(trial.log_weights, approximation.cost)
+            draws = sifted(
+                draws,
+                trial.x,
+                trial.log_proposal,
+                trial.log_density,
+                max(int(len(trial.x) / ratio), 1),
+                calls,
+                random,
+            )
+        if will_do:
+            state.earlier, state.latest = _better(state.earlier, state.latest), draws
+            state.ratio, state.review_at = ratio, max(state.review_at, len(draws.x) + 1)
+        else:
+            state.earlier = _better(state.earlier, draws)
+
+    def _renew(self, state: ParticleState, calls: Calls, random: np.random.Generator) -> None:
+        assert state.teaching
+        lessons, state.strictness = state.teaching.lessons, state.strictness + 1
+        weights = lessons.weights / lessons.weights.sum()
+        chosen = random.choice(len(weights), TRAINING + HELD_OUT, p=weights)
+        calls.renew(lessons.x[chosen], 1.0, state.strictness)
+
+    def _weigh(
+        self, state: ParticleState, request: Request, calls: Calls, random: np.random.Generator
+    ) -> None:
+        """Nothing here depends on the draws asked for, so an extended run is exactly a longer one."""
+        assert state.teaching and state.latest
+        teaching, latest = state.teaching, state.latest
+        if len(latest.x) < state.review_at:
+            sizes = [self._batch // 2] * 2
+            state.latest = weigh(latest, teaching.proposal, sizes, state.ratio, calls, random)
+            return
+        state.review_at = 2 * len(latest.x)
+        expected = _FAIR_EFFICIENCY if state.ratio > 1 else teaching.efficiency / 4
+        if latest.effective and latest.efficiency < expected:
+            # Exact calls have met weights that neither the subset nor the walkers foresaw.
+            teaching.lessons = teaching.lessons.joined(Lessons.of_draws(*latest[:3]))
+            teaching.refit(latest.log_evidence, True, random)
+            state.ratio, state.review_at = 0.0, 2 * state.review_at
+            if calls.approximation.is_in_use:
+                self._renew(state, calls, random)
+
+    @property
+    def _batch(self) -> int:
+        """The exact calls of a step of the last round."""
+        return max(_LEAST_BATCH, 2 * min(self.density.batch, LEAST_DRAWS))
+
+    def _most_calls(self, state: ParticleState) -> int:
+        """The most exact calls that the next step can make."""
+        renewal = TRAINING + 2 * HELD_OUT if state.account.recipe else 0
+        if state.ratio:
+            return self._batch
+        if state.teaching:
+            return renewal + state.teaching.draws + math.prod(effort(self.density))
+        return renewal + self.settings.particles * (2 if state.tempering else PRIOR_BATCHES)
 
     def progress(self, state: ParticleState, request: Request) -> Progress:
         def judged() -> tuple[bool, str]:
-            if importance := state.importance:
-                effective = importance.latest.effective_among(wanted)
-                return importance.is_enough(wanted), f"{effective:.0f} of {wanted} effective draws"
+            has_run_out = state.account.exact + self._most_calls(state) > self.settings.max_calls
+            is_finished = has_run_out or bool(state.latest and state.latest.is_enough(wanted))
+            if state.latest and state.ratio:
+                effective = state.latest.effective_among(wanted)
+                return is_finished, f"{effective:.0f} of {wanted} effective draws"
+            if state.teaching:
+                return is_finished, "refining the proposal"
             if state.tempering and state.tempering.power:
-                return False, f"tempering, at the power {state.tempering.power:.2g}"
-            return False, "exploring the prior"
+                return is_finished, f"tempering, at the power {state.tempering.power:.2g}"
+            return is_finished, "exploring the prior"
 
-        wanted, calls = request.chains * request.draws, state.calls_to_start + state.calls
-        is_enough, label = _distributed.ask(judged)
-        has_run_out = calls + self.settings.particles > self.settings.max_calls
-        return Progress(is_enough or has_run_out, calls, None, label)
+        wanted = request.chains * request.draws
+        is_finished, label = _distributed.ask(judged)
+        return Progress(is_finished, state.account.exact + state.account.subset, None, label)
 
     def visited(self, state: ParticleState) -> tuple[np.ndarray, np.ndarray]:
-        assert state.seen
-        return state.seen.x, state.seen.log_density
+        """What a subset gave is not the density, and does no more than guide."""
+        if draws := _better(state.earlier, state.latest):
+            return draws.x, draws.log_density
+        if state.tempering and not state.account.subset:
+            walk = state.tempering.walk.shaped(-1)
+            return walk.x, walk.log_density
+        return np.zeros((0, self.density.prior.size)), np.zeros(0)
 
     def finish(self, state: ParticleState, request: Request) -> Draws:
         wanted, dtype = request.chains * request.draws, self.density.likelihood.dtype
-        best = _distributed.as_leader(lambda: state.importance and state.importance.best(wanted))
+        best, account = state.latest, state.account
+        if not (best and best.is_enough(wanted)):
+            best = _better(state.earlier, best)
         if _distributed.ask(lambda: best is None):
             raise RuntimeError(
                 f"The {self.settings.max_calls:,} calls of max_calls ran out before the particles "
@@ -158,23 +302,28 @@ class ParticleSampler(Sampler[ParticleState]):
                 "use NUTS."
             )
         drawn, attrs = (np.zeros((wanted, self.density.prior.size)), np.zeros(wanted)), {}
-        if best and state.tempering:
+        if _distributed.is_leader() and best and state.tempering:
             chosen = resample(best.weights, wanted, np.random.default_rng(key_numbers(request.key)))
             drawn, by_one = (best.x[chosen], best.log_density[chosen]), state.tempering.found_by_one
             signs = {
                 "effective_draws": best.effective_among(wanted),
                 "efficiency": best.efficiency,
                 "pareto_k": best.pareto_k,
-                "unreached": best.unreached(),
+                "unreached": best.unreached,
                 "found_by_one_half": float(best.weights @ by_one(best.x)),
-                "nan_calls": state.faults,
+                "nan_calls": account.faults,
+                "searched": state.searched,
+                "search_calls": account.search,
+                "modes_left": bool(state.modes_left),
             }
             attrs = {
                 "log_evidence": best.log_evidence,
                 "log_evidence_error": best.log_evidence_error,
                 **state.tempering.prior_share(),
                 "smc": json.dumps(signs),
-                "likelihood_calls": state.calls_to_start + state.calls,
+                "likelihood_calls": account.exact,
+                "subset_calls": account.subset,
+                "device_seconds": account.seconds,
             }
         # The points are in the order of their independent draws, so each chain takes a stretch.
         # Repeats stay adjacent, where ArviZ sees them and lowers the effective size.
@@ -182,4 +331,22 @@ class ParticleSampler(Sampler[ParticleState]):
             x.reshape(request.chains, request.draws, *x.shape[1:]).swapaxes(0, 1).astype(dtype)
             for x in _distributed.from_leader(drawn)
         )
-        return Draws(position, {"lp": lp}, _distributed.gather(attrs)[0])
+        evaluate = state.calls.recall if state.calls else None
+        return Draws(position, {"lp": lp}, _distributed.gather(attrs)[0], evaluate)
+
+
+def _better(*rounds: Round | None) -> Round | None:
+    return max((x for x in rounds if x and x.effective), key=lambda x: x.effective, default=None)
+
+
+def _keep_subsets_fit(tempering: Tempering, calls: Calls, random: np.random.Generator) -> None:
+    """At the start of a stage, make them again if they no longer suit the walkers."""
+    walkers = tempering.walk.shaped(-1)
+    x = random.permutation(walkers.x)[: TRAINING // 2 + HELD_OUT]
+    if calls.approximation.is_in_use:
+        if calls.misfit(x[:HELD_OUT], tempering.power) <= ROUGH:
+            return
+    elif tempering.stages & (tempering.stages - 1):
+        return  # None was good enough, so the next tries come ever more seldom.
+    calls.renew(x, tempering.power, 0)
+    tempering.revalue(calls.rough(walkers.x))

@@ -41,6 +41,7 @@ class Tempering:
     step: float = 0.5
     level: float = np.inf
     power: float = 0.0
+    stages: int = 0
     stalls: int = 0
     """Stages in a row that found no point nearer to being usable."""
     repeats: int = 0
@@ -110,6 +111,11 @@ class Tempering:
         moved = proposed.where(accepted, current)
         self.walk = joined([self.walk, moved.at(np.s_[:, :, None])], axis=2)
 
+    def revalue(self, walkers: Particles) -> None:
+        """Take a new subset's values at the start of a stage, unless they rule a walker out."""
+        walkers = walkers.shaped(2, -1, 1)
+        self.walk = walkers.where(self._target(walkers) > -np.inf, self.walk)
+
     def _target(self, particles: Particles) -> np.ndarray:
         target = particles.log_prior + (self.power and self.power * particles.log_likelihood)
         # A taper leaves some weight beyond the limit, which the last stage must reach.
@@ -158,6 +164,7 @@ class Tempering:
     def next_stage(self, random: np.random.Generator) -> None:
         """Move the target on, and draw each population's walkers from its own particles."""
         walkers, particles = self.walk.x.shape[1], self.walk.shaped(2, -1)
+        self.stages += 1
         # The draws of the prior are independent. A walker's steps are worth about two.
         worth = 2 * walkers if self.first.weights.size else particles.distance.shape[1]
         log_weights = np.zeros(particles.distance.shape)

@@ -1,0 +1,187 @@
+"""A masked autoregressive flow (Papamakarios, Pavlakou and Murray, 2017).
+
+It is fitted to the log density's values, and only slightly to draws. Every call of the likelihood
+then teaches it something, even at a point of no weight. A fit to draws alone would need many times
+the calls, and could not tell the end of the posterior from the end of the draws.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._posterior import quick_jit
+from ..mixture import Mixture
+from .maps import DEGREES
+
+_LAYERS, _UNITS = 5, 64
+_PEAK = math.lgamma((DEGREES + 1) / 2) - math.lgamma(DEGREES / 2) - math.log(DEGREES * math.pi) / 2
+_WIDEST = 8.0
+"""One layer changes the log of a width by less than this."""
+_RIDGE = 0.25
+"""A coordinate is decorrelated at the start if the earlier ones leave it this share of its width."""
+_STEPS, _VALUES, _DRAWS = 250, 112, 16
+"""The steps of one compiled call, and the points of each kind in a step."""
+_RATE, _DECAY, _LONGEST_GRADIENT = 8e-3, 0.05, 3.0
+_TOO_HIGH, _OF_DRAWS = 0.15, 0.07
+"""Beside a value that the flow puts too low, what counts one that it puts too high, and a draw."""
+
+
+class Flow(NamedTuple):
+    """A ``Map``."""
+
+    centre: np.ndarray
+    whitening: np.ndarray
+    orders: np.ndarray
+    """How each layer first shuffles the coordinates."""
+    inner: np.ndarray
+    outer: np.ndarray
+    """Each layer's weights, for its hidden units and for its shifts and log widths."""
+
+    @classmethod
+    def untrained(cls, broad: Mixture, random: np.random.Generator) -> "Flow":
+        """Like one component, but with its coordinates kept apart where they can be."""
+        factor, size = broad.factors[0], broad.size
+        widths = np.linalg.norm(factor, axis=1)
+        is_ridge = np.diag(factor) < _RIDGE * widths
+        whitening = np.where(is_ridge[:, None], np.linalg.inv(factor), np.diag(1 / widths))
+        # Every second layer reverses the order of the one before.
+        orders = [
+            np.arange(size)[::-1] if x % 2 else random.permutation(size) for x in range(_LAYERS)
+        ]
+        inner, outer = _masks(size)
+        scales = np.append(1.0, np.full(size, np.sqrt(2 / size)))
+        weights = inner * scales * random.standard_normal((_LAYERS, *inner.shape))
+        blank = np.zeros((_LAYERS, *outer.shape))
+        return cls(broad.means[0], whitening, np.array(orders), weights, blank)
+
+    @property
+    def degrees(self) -> np.ndarray:
+        return np.full(len(self.centre), DEGREES)
+
+    @property
+    def _log_scale(self) -> float:
+        return float(np.log(np.diag(self.whitening)).sum())
+
+    def _white(self, x: np.ndarray) -> np.ndarray:
+        return self.whitening @ (x - self.centre).T
+
+    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        u, log_jacobian = self._white(x), np.full(len(x), self._log_scale)
+        for order, inner, outer in zip(self.orders, self.inner, self.outer):
+            u, log_widths = _layer(np, u[order], inner, outer)
+            log_jacobian -= log_widths
+        return u, log_jacobian
+
+    def inverse(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (size, count), log_jacobian = z.shape, np.full(z.shape[1], self._log_scale)
+        for order, inner, outer in zip(self.orders[::-1], self.inner[::-1], self.outer[::-1]):
+            each = len(inner) // size
+            u, units = np.ones((1 + size, count)), np.empty((len(inner), count))
+            for index in range(size):  # Each coordinate needs only those before it.
+                rows, known = outer[[index, size + index]], each * index
+                found = rows[:, : 1 + index] @ u[: 1 + index]
+                shift, free = found + rows[:, 1 + size : 1 + size + known] @ units[:known]
+                u[1 + index] = shift + np.exp(log_width := _bounded(free)) * z[index]
+                own = slice(known, known + each)
+                units[own] = _rectified(inner[own, : 2 + index] @ u[: 2 + index])
+                log_jacobian -= log_width
+            z = u[1:][np.argsort(order)]
+        return np.linalg.solve(self.whitening, z).T + self.centre, log_jacobian
+
+    def trained(
+        self,
+        values: tuple[np.ndarray, np.ndarray, np.ndarray],
+        priorities: np.ndarray,
+        draws: np.ndarray,
+        steps: int,
+        random: np.random.Generator,
+    ) -> "Flow":
+        """After that many more steps of Adam.
+
+        Args:
+            values: Points, the log density that the flow should have at each, and a floor. Where
+                the density is below its floor, the flow need only be below that too.
+            priorities: How often to study each of those.
+            draws: Of the posterior, with equal weights.
+        """
+        x, wanted, floors = values
+        rows = np.vstack(
+            [np.clip(self._white(x), -1e3, 1e3), [wanted, floors] - np.array(self._log_scale)]
+        )
+        table, drawn = (np.float32(np.maximum(x, -1e6)).T for x in (rows, self._white(draws)))
+        weights = [np.float32(self.inner), np.float32(self.outer)]
+        state = weights, *[list(map(np.zeros_like, weights))] * 2
+        shuffles = np.eye(len(self.centre), dtype=np.float32)[self.orders]
+        done = np.arange(1, 1 + -(-steps // _STEPS) * _STEPS)
+        rates = _RATE * np.minimum(done / 100, np.cos(np.pi / 2 * done / len(done)) ** 2)
+        for own in np.float32(rates).reshape(-1, _STEPS):
+            studied = random.choice(len(x), (_STEPS, _VALUES), p=priorities / priorities.sum())
+            batches = table[studied], drawn[random.integers(len(drawn), size=(_STEPS, _DRAWS))]
+            state = _train(state, shuffles, own, *batches)
+        inner, outer = (
+            np.asarray(x, np.float64) * mask for x, mask in zip(state[0], _masks(len(self.centre)))
+        )
+        return self._replace(inner=inner, outer=outer)
+
+
+def _masks(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which weights may differ from zero. Each coordinate has some units, which see up to it."""
+    inputs, units = np.arange(-1, size), np.repeat(np.arange(size), max(_UNITS // size, 2))
+    outputs = np.tile(np.arange(size), 2)
+    return inputs <= units[:, None], np.append(inputs, units) < outputs[:, None]
+
+
+def _rectified(x: Any) -> Any:
+    """A smooth ``max(x, 0)``. It goes on as a straight line, which is a sober guess far out."""
+    return 0.15 * (x + (x * x + 1) ** 0.5)
+
+
+def _bounded(x: Any) -> Any:
+    return x * (1 + x * x / _WIDEST**2) ** -0.5
+
+
+def _layer(xp: Any, u: Any, inner: Any, outer: Any) -> tuple[Any, Any]:
+    """Each coordinate less its shift, over its width. Also the sum of the log widths.
+
+    ``xp`` is NumPy or JAX's. The units see a one and the coordinates, and the outputs the units too.
+    """
+    size = len(u)
+    units = _rectified(inner[:, :1] + inner[:, 1:] @ u)
+    found = outer[:, :1] + outer[:, 1:] @ xp.concatenate([u, units])
+    log_widths = _bounded(found[size:])
+    return (u - found[:size]) * xp.exp(-log_widths), log_widths.sum(axis=0)
+
+
+def _loss(weights: list[jax.Array], shuffles: jax.Array, table: Any, draws: Any) -> jax.Array:
+    def layer(u: jax.Array, own: Any) -> tuple[jax.Array, jax.Array]:
+        return _layer(jnp, own[0] @ u, *own[1:])
+
+    masked = [x * mask for x, mask in zip(weights, _masks(draws.shape[1]))]
+    z, log_widths = lax.scan(layer, jnp.concatenate([table[:, :-2], draws]).T, [shuffles, *masked])
+    tails = (DEGREES + 1) / 2 * jnp.log1p(jnp.clip(z, -1e6, 1e6) ** 2 / DEGREES)
+    found = (_PEAK - tails).sum(axis=0) - log_widths.sum(axis=0)
+    wanted, floors = table[:, -2:].T
+    lack = jnp.maximum(wanted, floors) - found[:_VALUES]
+    # Where the flow is too low the importance weights are large, which is the worse fault.
+    counts = jnp.where(lack < 0, jnp.float32(_TOO_HIGH), wanted > floors)
+    return jnp.mean(counts * jnp.sqrt(1 + lack**2)) - _OF_DRAWS * found[_VALUES:].mean()
+
+
+@quick_jit
+def _train(state: Any, shuffles: jax.Array, *schedule: jax.Array) -> Any:
+    def step(state: Any, own: Any) -> tuple[Any, None]:
+        (weights, means, squares), (rate, *batches) = state, own
+        gradients = list(map(jnp.nan_to_num, jax.grad(_loss)(weights, shuffles, *batches)))
+        length = jnp.sqrt(sum(jnp.sum(x**2) for x in gradients))
+        gradients = [x / jnp.maximum(length / _LONGEST_GRADIENT, 1) for x in gradients]
+        means = [0.9 * x + 0.1 * y for x, y in zip(means, gradients)]
+        squares = [0.99 * x + 0.01 * y**2 for x, y in zip(squares, gradients)]
+        moves = [x * lax.rsqrt(y + 1e-16) for x, y in zip(means, squares)]
+        return ([x - rate * (y + _DECAY * x) for x, y in zip(weights, moves)], means, squares), None
+
+    with jax.default_matmul_precision("highest"):
+        return lax.scan(step, state, schedule)[0]

@@ -1,0 +1,33 @@
+"""What the transport and the flow share: each maps the posterior to independent Student-t's."""
+
+from typing import Protocol
+
+import numpy as np
+from scipy.special import gammaln
+
+DEGREES = 20
+"""Of freedom, as a rule."""
+
+
+class Map(Protocol):
+    """Points of the posterior are rows, and their images are columns."""
+
+    @property
+    def degrees(self) -> np.ndarray:
+        """Those of each coordinate's Student-t."""
+
+    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The images, and the log Jacobian of the map."""
+
+    def inverse(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The points that ``forward`` takes there, and its log Jacobian."""
+
+
+def log_density(own: Map, x: np.ndarray) -> np.ndarray:
+    (z, log_jacobian), degrees = own.forward(x), own.degrees
+    peaks = gammaln((degrees + 1) / 2) - gammaln(degrees / 2) - np.log(degrees * np.pi) / 2
+    return peaks.sum() - (degrees + 1) / 2 @ np.log1p(z * z / degrees[:, None]) + log_jacobian
+
+
+def draw(own: Map, count: int, random: np.random.Generator) -> np.ndarray:
+    return own.inverse(random.standard_t(own.degrees[:, None], (len(own.degrees), count)))[0]

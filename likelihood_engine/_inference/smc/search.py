@@ -1,0 +1,109 @@
+"""A search for modes that the tempering has missed, as far as cheap calls allow.
+
+A narrow mode holds almost none of a tempered target until the very end, so no walker finds it. But
+a point anywhere on its slopes can climb to it. Many draws of the prior climb by an evolution
+strategy (Rechenberg, 1973), and after every few steps the less promising half is dropped.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+from ..fitting import fit
+from ..mixture import Mixture, clipped
+from .calls import Calls
+from .lessons import Lessons
+
+_MOST_STARTS, _FINALISTS = 2**18, 2**10
+_BUDGET = 2**35
+"""In the units of ``Density.cost``, where it is about a second."""
+_CALLS_FOR_A_START = 7
+_STEPS, _LAST_STEPS, _FIRST_STEP = 3, 40, 0.1
+_MOST_MODES, _MOST_DUDS = 12, 2
+_STANDS_OUT, _NEGLIGIBLE = 3.0, 1e-3
+_SETTLING_ROUNDS, _SETTLING_DRAWS = 12, 512
+
+
+class Climbers(NamedTuple):
+    x: np.ndarray
+    log_density: np.ndarray
+    step: np.ndarray
+    """In widths of the prior."""
+
+
+class Found(NamedTuple):
+    anchor: Mixture
+    lessons: list[Lessons]
+    """Of each new mode. The weights add up to its mass, over that of the known ones."""
+    is_complete: bool
+
+
+def affordable_starts(cost: float) -> int:
+    """For calls of that cost. It is zero if they would be too few to be worth following."""
+    starts = _BUDGET / _CALLS_FOR_A_START / cost
+    return min(_MOST_STARTS, 2 ** int(np.log2(starts))) if starts >= 4 * _FINALISTS else 0
+
+
+def search(
+    starts: np.ndarray, anchor: Mixture, log_mass: float, calls: Calls, random: np.random.Generator
+) -> Found:
+    """``anchor`` covers the known modes, whose density adds up to ``exp(log_mass)``."""
+    widths = np.subtract(*np.quantile(starts[:_FINALISTS], [0.84, 0.16], axis=0)) / 2
+    climbers = Climbers(starts, calls.searching(starts), np.full(len(starts), _FIRST_STEP))
+
+    def excess() -> np.ndarray:
+        return climbers.log_density - anchor.log_density(climbers.x) - log_mass
+
+    while len(climbers.x) > _FINALISTS:
+        climbers = _climb(climbers, widths, _STEPS, calls, random)
+        better = np.argpartition(-excess(), len(climbers.x) // 2)[: len(climbers.x) // 2]
+        climbers = Climbers(*(array[better] for array in climbers))
+    climbers, lessons, duds = _climb(climbers, widths, _LAST_STEPS, calls, random), [], 0
+    while duds < _MOST_DUDS and excess().max() > _STANDS_OUT:
+        if len(lessons) == _MOST_MODES:
+            return Found(anchor, lessons, False)
+        best = np.argmax(excess())
+        mode = Mixture(np.ones(1), climbers.x[[best]], np.diag(climbers.step[best] * widths)[None])
+        mode, own = _settle(mode.widened(3), anchor, log_mass, calls, random)
+        if own.weights.sum() > _NEGLIGIBLE:
+            anchor = anchor.blended(mode, 1 / (1 + len(anchor.weights)))
+            lessons.append(own)
+        else:
+            duds += 1
+        # Those that have climbed the same mode have nothing more to show.
+        climbers.log_density[
+            mode.log_density(climbers.x) > anchor.log_density(climbers.x)
+        ] = -np.inf
+        climbers.log_density[best] = -np.inf
+    return Found(anchor, lessons, True)
+
+
+def _climb(
+    climbers: Climbers, widths: np.ndarray, steps: int, calls: Calls, random: np.random.Generator
+) -> Climbers:
+    x, log_density, step = climbers
+    for _ in range(steps):
+        tried = x + step[:, None] * widths * random.standard_normal(x.shape, np.float32)
+        found = calls.searching(tried)
+        is_better = found > log_density
+        x, log_density = np.where(is_better[:, None], tried, x), np.maximum(found, log_density)
+        step = step * np.where(is_better, 1.5, 0.8)
+    return Climbers(x, log_density, step)
+
+
+def _settle(
+    mode: Mixture, anchor: Mixture, log_mass: float, calls: Calls, random: np.random.Generator
+) -> tuple[Mixture, Lessons]:
+    """Fit a component to the part of the posterior that it has more of than the anchor."""
+    count = _SETTLING_DRAWS * (1 + mode.size // 16)
+    for _ in range(_SETTLING_ROUNDS):
+        x = mode.draw(count, random)
+        log_density = calls.searching(x)
+        log_weights = log_density - np.logaddexp(mode.log_density(x), anchor.log_density(x))
+        if not (log_weights > -np.inf).any():
+            mode = mode.widened(0.3)
+            continue
+        mode = fit(x, softmax(clipped(log_weights, count // 8)), count / 8, most=1).widened(1.1)
+    weights = np.exp(np.minimum(clipped(log_weights, 8) - log_mass, 300)) / count
+    return mode, Lessons(x, log_density, weights)

@@ -1,0 +1,106 @@
+"""Rounds that improve the proposal, until it is efficient and walkers find nothing that it lacks."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+from ..fitting import fit, grow, refine
+from ..mixture import Mixture, effective_size, log_mean_exp, resample
+from .calls import Calls
+from .flow import Flow
+from .lessons import Lessons
+from .polish import polished
+from .proposal import Proposal
+from .transport import Transport
+from .walkers import walk
+
+_FIRST_DRAWS, _PARTS = 2304, 3
+_HOPEFUL, _GOOD, _LITTLE_UNREACHED = 0.1, 0.35, 0.002
+"""The efficiency from which the flow may prove needless, and one that will do."""
+_PAYING = 6000
+"""Teaching stops once its draws would have been worth this many from the present proposal."""
+_MOST_ROUNDS, _MOST_COMPONENTS = 16, 16
+_TRAINING_STEPS, _FLOOR, _ROOM = 1250, -5.0, 0.1
+"""The flow is to leave that much room, in the log, for parts of the posterior not yet seen."""
+
+
+class Trial(NamedTuple):
+    """A round of draws from one proposal."""
+
+    x: np.ndarray
+    log_density: np.ndarray
+    log_weights: np.ndarray
+    log_proposal: np.ndarray
+    unreached: float = 1.0
+    """The share of the posterior whose weight is well above that of every draw."""
+
+
+@dataclasses.dataclass
+class Teaching:
+    proposal: Proposal
+    lessons: Lessons
+    rounds: int = 0
+    spent: int = 0
+    """The draws of all those."""
+    efficiency: float = 0.0
+    """That of the latest."""
+
+    @classmethod
+    def start(cls, mixture: Mixture, lessons: Lessons, random: np.random.Generator) -> "Teaching":
+        x, log_density, weights = lessons.draws(random)
+        return cls(
+            Proposal(
+                np.array([0.5, 0.5]),
+                mixture,
+                polished(Transport.fitted(x, weights), x, log_density),
+            ),
+            lessons,
+        )
+
+    @property
+    def draws(self) -> int:
+        """Of the next round. Rounds grow, as a posterior that needs many is a hard one."""
+        return _FIRST_DRAWS * (1 + self.proposal.mixture.size // 32) * (1 + self.rounds)
+
+    def try_out(self, calls: Calls, random: np.random.Generator) -> tuple[Trial, bool]:
+        """The round, and whether its proposal will do. If not, it is replaced."""
+        parts, is_rough = [], calls.approximation.is_in_use
+        for x, log_proposal in self.proposal.batches([self.draws // _PARTS] * _PARTS, random):
+            log_density = (calls.rough(x) if is_rough else calls.exact(x, True)).log_density
+            parts.append((x, log_density, log_density - log_proposal, log_proposal))
+        trial = Trial(*map(np.concatenate, zip(*parts)))
+        self.rounds, self.spent = self.rounds + 1, self.spent + len(trial.x)
+        if not (trial.log_weights > -np.inf).any():
+            return trial, self.rounds >= _MOST_ROUNDS
+        walked, unreached = walk(self.proposal, *trial[:3], calls, random)
+        self.efficiency = efficiency = effective_size(softmax(trial.log_weights)) / len(trial.x)
+        is_efficient = efficiency >= min(_GOOD, _PAYING / self.spent)
+        self.lessons = self.lessons.joined(*walked, Lessons.of_draws(*trial[:3]))
+        will_do = (is_efficient and unreached <= _LITTLE_UNREACHED) or self.rounds >= _MOST_ROUNDS
+        if not will_do:
+            # A funnel is followed a stretch at a time, and the transport does that best.
+            is_hopeful = self.rounds <= 3 and (efficiency >= _HOPEFUL or unreached > 0.02)
+            self.refit(log_mean_exp(trial.log_weights), not is_hopeful, random)
+        return trial._replace(unreached=unreached), will_do
+
+    def refit(self, log_evidence: float, needs_a_flow: bool, random: np.random.Generator) -> None:
+        shares, mixture, _, flow = self.proposal
+        x, log_density, weights = draws = self.lessons.draws(random)
+        mixture = refine(mixture, x, weights, weights.sum(), steps=3)
+        if flow or needs_a_flow:
+            flow = flow or Flow.untrained(fit(x, weights, weights.sum(), most=1), random)
+            values, wanted = self.lessons.x, self.lessons.log_density - log_evidence - _ROOM
+            # It studies most the points that the present proposal underrates.
+            priorities = 1 + np.clip(wanted - self.proposal.log_density(values), 0, 6)
+            table = values, wanted, mixture.log_density(values) + _FLOOR
+            steps = _TRAINING_STEPS * (1 + self.rounds // 3)
+            flow = flow.trained(
+                table, priorities, x[resample(weights, len(x), random)], steps, random
+            )
+        else:
+            mixture = grow(mixture, x, weights, weights.sum(), _MOST_COMPONENTS)
+        self.proposal = Proposal(
+            shares, mixture, polished(Transport.fitted(x, weights), x, log_density), flow
+        ).shared_out(draws)

@@ -1,0 +1,137 @@
+"""A few weighted samples of each event and of the injections, which stand in for them all.
+
+A kept sample has one multiplicity in the sum of weights and another in the sum of their squares.
+So the subset estimates the whole likelihood's variance, and not its own.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._data.params import Flat
+from .._engine import BY_CHAIN, EVERYWHERE, Sums, Weigher, on_mesh, quick_jit
+from .program import Program, summary_of
+
+_TOGETHER = 8
+"""So many chains' weights stay in a processor's cache."""
+
+
+class Kept(NamedTuple):
+    """Of one set of groups. Each group has as many samples, and every device holds them all."""
+
+    stored: list[jax.Array]
+    multiplicities: Any
+    """``(2, groups, samples)``"""
+    normalisers: Any
+
+
+class Subset(NamedTuple):
+    sets: list[Kept]
+    event_data: dict[str, Any]
+    log_time: Any
+    variance_scale: float = 1.0
+
+    def with_less_variance(self, margin: float) -> "Subset":
+        """One that puts the variance too low by that much in the log."""
+        return self._replace(variance_scale=self.variance_scale * math.exp(-margin))
+
+
+@dataclasses.dataclass(frozen=True)
+class SubsetProgram:
+    """The devices share out a batch, whose length must be a multiple of their number.
+
+    They exchange nothing, and every result stays on the device that made it.
+    """
+
+    program: Program
+    weighers: tuple[Weigher, ...]
+    """One for each set of groups."""
+
+    @classmethod
+    def of(cls, program: Program) -> "SubsetProgram":
+        reducers = [x for x, _ in program.engine.reductions for _ in x.groups]
+        return cls(program, tuple(map(Weigher.of, reducers)))
+
+    def _by_chain(self, function: Any, batch: Any, *shared: Any) -> Any:
+        """``function(some chains, how many, *shared)`` for each turn of a device's chains."""
+
+        def on_device(own: Any, *shared: Any) -> Any:
+            chains = len(jax.tree.leaves(own)[0])
+            together = _TOGETHER if self.weighers[0].reducer.planner.on_cpu else chains
+            shape = chains // together, together
+            turns = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), own)
+            found = lax.map(lambda turn: function(turn, together, *shared), turns)
+            return jax.tree.map(lambda x: x.reshape(chains, *x.shape[2:]), found)
+
+        specs = BY_CHAIN, *[EVERYWHERE] * len(shared)
+        return on_mesh(on_device, self.program.mesh, specs, BY_CHAIN)(batch, *shared)
+
+    @functools.partial(quick_jit, static_argnums=0)
+    def prepare(self, params: Flat) -> list[Any]:
+        """The work on parameters alone, for each set."""
+
+        def turn(params: Flat, _: int) -> list[Any]:
+            found = {x: x.prepare(params) for x in dict.fromkeys(self.weighers)}
+            return [found[x] for x in self.weighers]
+
+        return self._by_chain(turn, params)
+
+    @functools.partial(quick_jit, static_argnums=0)
+    def mean_squares(self, prepared: list[Any], log_sums: list[Any], placed: Any) -> list[Any]:
+        return [x.mean_squares(*own) for x, *own in zip(self.weighers, prepared, log_sums, placed)]
+
+    @functools.partial(quick_jit, static_argnums=0)
+    def log_weights(self, params: Flat, prepared: list[Any], stored: list[Any]) -> list[jax.Array]:
+        def turn(batch: Any, chains: int, stored: list[Any]) -> list[jax.Array]:
+            return [x(*own, chains) for x, *own in zip(self.weighers, batch[1], stored)]
+
+        return self._by_chain(turn, (params, prepared), stored)
+
+    @functools.partial(quick_jit, static_argnums=0)
+    def summaries(self, params: Flat, prepared: list[Any], subset: Subset) -> jax.Array:
+        """For each chain, the fields of a ``Summary``."""
+
+        def turn(batch: Any, chains: int, subset: Subset) -> jax.Array:
+            terms = [
+                _terms(weigher, weigher(own, kept.stored, chains), kept)
+                for weigher, own, kept in zip(self.weighers, batch[1], subset.sets)
+            ]
+            return jnp.stack(
+                jax.vmap(functools.partial(self._summary, subset))(batch[0], *terms), 1
+            )
+
+        return self._by_chain(turn, (params, prepared), subset)
+
+    def _summary(self, subset: Subset, params: Flat, events: Any, injections: Any = None) -> Any:
+        formula, scales = self.program.formula, jnp.array([1, subset.variance_scale])[:, None]
+        events, totals = (
+            events[:2] * scales,
+            None if injections is None else (injections[:2] * scales)[:, 0],
+        )
+        selection = formula.selection(totals, params, subset.log_time)
+        group = functools.partial(formula.group, params, selection)
+        added = jax.vmap(group, out_axes=1)(events[0], events[1], subset.event_data)
+        variances = jnp.zeros_like(added[1]) if formula.is_exact else added[1]
+        return summary_of(formula(added.sum(axis=1), selection), added[0], variances)
+
+
+def _terms(weigher: Weigher, log_weights: jax.Array, kept: Kept) -> jax.Array:
+    """``Sums.terms`` for each chain."""
+    first, second = kept.multiplicities
+
+    def by_group(slots: jax.Array) -> jax.Array:
+        return slots[..., : first.size].reshape(*slots.shape[:-1], *first.shape)
+
+    log_weights = by_group(log_weights)
+    shift = jnp.maximum(log_weights.max(axis=2), jnp.finfo(first.dtype).min)
+    weights, cross = jnp.exp(log_weights - shift[..., None]), None
+    if weigher.reducer.model.kind.is_weighted:
+        offsets = jnp.nan_to_num(by_group(kept.stored[-1].ravel()), posinf=0)
+        cross = (weights * first * offsets).sum(axis=2)
+    sums = Sums(shift, (weights * first).sum(axis=2), (weights**2 * second).sum(axis=2), cross)
+    return jax.vmap(Sums.terms, (0, None))(sums, kept.normalisers)

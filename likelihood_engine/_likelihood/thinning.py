@@ -1,0 +1,146 @@
+"""Choosing a subset of the samples that suits some parameter sets, and weighing it.
+
+A sample's chance of being kept follows the root mean square of its share of its group's sum, by
+priority sampling (Duffield, Lund and Thorup, 2007). The multiplicities are then raked (Deville and
+Särndal, 1992), until every group's sums are right at those parameter sets.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _distributed
+from .._data.params import Flat, default_dtype
+from .._engine import Packing
+from .diagnostics import Diagnostics
+from .host import Host
+from .program import Inputs
+from .subset import Kept, Subset, SubsetProgram
+
+_PASSES = 32
+"""So many of the parameter sets decide the chances. Each costs a pass over all the samples."""
+_DEFENCE = 0.15
+"""About this share is spread evenly, for samples that matter only at other parameters."""
+_RIDGE, _NEWTON_STEPS, _LARGEST_TILT = 2e-2, 3, 1.5
+
+
+class Thinning:
+    """All processes use it together. None reads any but its own samples, and the chosen ones.
+
+    Args:
+        params: A batch, as ``SubsetProgram`` takes it.
+        exact: The whole likelihood's diagnostics at the first of those.
+    """
+
+    def __init__(
+        self, program: SubsetProgram, host: Host, inputs: Inputs, params: Flat, exact: Diagnostics
+    ) -> None:
+        self._program, self._host, self._inputs, self._params = program, host, inputs, params
+        self._prepared, groups = program.prepare(params), host.catalogue.groups
+        means = exact.event_log_likelihood, exact.log_selection[:, None]
+        self._log_sums = [np.log(x.normalisers) + mean for x, mean in zip(groups, means)]
+        self._n_eff = exact.event_n_eff, exact.selection_n_eff[:, None]
+        first = jax.tree.map(
+            lambda x: np.resize(x, (_PASSES, *x.shape[1:])),
+            (
+                jax.tree.map(lambda x: _distributed.to_host(x)[: len(means[0])], self._prepared),
+                self._log_sums,
+            ),
+        )
+        self._squares = program.mean_squares(*self._everywhere(first), inputs.placed)
+
+    def _everywhere(self, arrays: Any) -> Any:
+        arrays = jax.tree.map(lambda x: x.astype(default_dtype(x.dtype)), arrays)
+        return self._host.plan.beside_the_samples(arrays)
+
+    def subset(self, sizes: Sequence[int]) -> Subset:
+        """With that many samples of each event, and then of the injections."""
+        host, stored, multiplicities, sets = self._host, [], [], []
+        for index, (packing, size) in enumerate(zip(host.placement.packings, sizes)):
+            slots, own = _chosen(self._squares[index], packing, size)
+            columns = self._inputs.placed[index].stored
+            stored.append(self._everywhere([_copies(x, packing, slots) for x in columns]))
+            multiplicities.append(own)
+        log_weights = self._program.log_weights(self._params, self._prepared, stored)
+        for index, (groups, own) in enumerate(zip(host.catalogue.groups, multiplicities)):
+            log_sums = self._log_sums[index]
+            logs = _distributed.to_host(log_weights[index])[: len(log_sums), : own.size]
+            both = zip(own, np.split(logs, len(own), axis=1), log_sums.T, self._n_eff[index].T)
+            raked = np.stack([_both_raked(*group) for group in both], axis=1)
+            sets.append(Kept(stored[index], *self._everywhere((raked, groups.normalisers * 1.0))))
+        term, data = self._program.program.formula.event_term, host.catalogue.groups[0].data
+        event_data = {name: data[name] for name in (term.used_columns if term else ())}
+        return Subset(sets, self._everywhere(event_data), self._inputs.log_time)
+
+
+def _own_shards(array: jax.Array, packing: Packing) -> Iterator[tuple[int, np.ndarray]]:
+    """Among all the processes, each shard comes up once."""
+    for piece in (x for x in array.addressable_shards if x.replica_id == 0):
+        yield (piece.index[0].start or 0) // packing.strips, np.asarray(piece.data)
+
+
+def _copies(stored: jax.Array, packing: Packing, slots: np.ndarray) -> np.ndarray:
+    """New strips of those slots. What belongs to an event is repeated for each of its samples."""
+    slots = np.resize(slots, (-(-slots.size // packing.width), packing.width))
+    shards, strips, columns = np.unravel_index(
+        slots, (packing.shards, packing.strips, packing.width)
+    )
+    copies = np.zeros((*slots.shape, *stored.shape[1:-1]), stored.dtype)
+    for shard, piece in _own_shards(stored, packing):
+        own = shards == shard
+        copies[own] = piece[strips[own], ..., np.minimum(columns[own], piece.shape[-1] - 1)]
+    return np.moveaxis(np.sum(_distributed.gather_array(copies), axis=0, dtype=stored.dtype), 1, -1)
+
+
+def _chosen(squares: jax.Array, packing: Packing, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's slots, counted over all shards, and how many samples each stands for.
+
+    Those of highest priority in all the shards are among the highest of their own shard.
+    """
+    best = np.zeros((3, len(packing.counts), size + 1))
+    for shard, piece in _own_shards(squares, packing):
+        scores, random = np.sqrt(piece.ravel()), np.random.default_rng([size, shard])
+        for group, start, stop in packing.stretches(shard):
+            own = scores[start:stop] + _DEFENCE / packing.counts[group]
+            priorities = own / (1 - random.random(len(own)))
+            top = np.argpartition(-priorities, min(size, len(own) - 1))[: size + 1]
+            found = [priorities[top], own[top], shard * packing.slots + start + top]
+            best[:, group] = _highest(np.hstack([best[:, group], found]), size + 1)
+    best = _highest(np.concatenate(_distributed.gather_array(best), axis=-1), size + 1)
+    (_, own, slots), threshold = best[..., :size], best[0, :, size:]
+    # A group with too few samples is kept whole, and filled up with copies that count for nothing.
+    multiplicities = np.where(own > 0, np.maximum(threshold / np.where(own > 0, own, 1), 1), 0)
+    return np.where(own > 0, slots, slots[:, :1]).astype(np.int64), multiplicities
+
+
+def _highest(candidates: np.ndarray, count: int) -> np.ndarray:
+    """Along the last axis, by the first row."""
+    order = np.argsort(-candidates[:1], axis=-1, kind="stable")[..., :count]
+    return np.take_along_axis(candidates, order, axis=-1)
+
+
+def _both_raked(
+    multiplicities: np.ndarray, log_weights: np.ndarray, log_sums: np.ndarray, n_eff: np.ndarray
+) -> np.ndarray:
+    """One group's multiplicities, for the sum of weights and for that of their squares."""
+    known = np.isfinite(log_sums)
+    shares = np.exp(np.fmin(log_weights[known] - log_sums[known, None], 0), dtype=np.float64)
+    # Exact events do not say how concentrated their weights are, and have no variance anyway.
+    squares = (shares**2 * np.nan_to_num(n_eff[known, None], posinf=0))[np.isfinite(n_eff[known])]
+    return np.stack([multiplicities * _tilt(multiplicities * x) for x in (shares, squares)])
+
+
+def _tilt(parts: np.ndarray) -> np.ndarray:
+    """Positive factors near 1, one for each column, with which every row adds up to nearly 1."""
+    rows, columns = parts.shape
+    logs, multipliers = np.zeros(columns), np.zeros(rows)
+    for _ in range(_NEWTON_STEPS if rows else 0):
+        tilted = parts * np.exp(logs)
+        curvature = columns * tilted @ parts.T + _RIDGE * np.eye(rows)
+        multipliers += np.linalg.solve(curvature, 1 - tilted.sum(axis=1) - _RIDGE * multipliers)
+        # The bound limits the harm at parameters that are unlike any of these.
+        logs = np.clip(columns * multipliers @ parts, -_LARGEST_TILT, _LARGEST_TILT)
+    # The bound and the last step leave an error that is common to all the rows.
+    return np.exp(logs) / ((parts @ np.exp(logs)).mean() if parts.any() else 1)

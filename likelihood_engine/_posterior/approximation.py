@@ -1,0 +1,173 @@
+"""The density with a weighted subset in place of each likelihood's samples, where that pays."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _distributed
+from .._engine import quick_jit
+from .._likelihood import Core, Subset, Summary
+from .density import Density, Evaluation
+
+TRAINING, HELD_OUT = 128, 32
+"""A subset is made from this many points, and judged at this many more."""
+ROUGH = 0.5
+"""The misfit that will do for a target on the way to the posterior."""
+_WORTH_A_SUBSET = 2**21
+"""A call of that cost takes a core about 0.1 ms. A run of cheaper ones is mostly other work."""
+_CHAINS_ON_A_DEVICE, _MOST_IN_FLIGHT = 8, 16
+
+
+class Approximation:
+    """All processes use it together."""
+
+    def __init__(self, density: Density) -> None:
+        self._density, cores = density, density.likelihood.cores
+        self._options = [
+            core.subset_sizes() if core.cost() >= _WORTH_A_SUBSET else [] for core in cores
+        ]
+        self._programs = [x and core.subset_program for core, x in zip(cores, self._options)]
+        self._subsets: list[Subset | None] = [None] * len(cores)
+        self.sizes: tuple[Any, ...] = (None,) * len(cores)
+        """Those of each likelihood's subset."""
+        unit = _CHAINS_ON_A_DEVICE * density.likelihood.mesh.size
+        self._batch = -(-max(TRAINING, density.batch) // unit) * unit
+
+    @property
+    def is_possible(self) -> bool:
+        return any(self._options)
+
+    @property
+    def is_in_use(self) -> bool:
+        return any(self.sizes)
+
+    @property
+    def cost(self) -> float:
+        """Of a call, over that of an exact one."""
+        cores = self._density.likelihood.cores
+        return sum(map(Core.cost, cores, self.sizes)) / sum(map(Core.cost, cores))
+
+    def _constrained(self, points: np.ndarray) -> Any:
+        padded = np.resize(points, (self._batch, points.shape[1]))
+        return _constrained(self._density, self._density.everywhere(padded))
+
+    def evaluate(self, points: np.ndarray) -> Evaluation:
+        """It has neither diagnostics nor values."""
+        batches: list[Any] = []
+        with jax.set_mesh(None):
+            for start in range(0, len(points), self._batch):
+                params, log_prior, factors = self._constrained(points[start : start + self._batch])
+                summaries = list(map(self._summaries, range(len(params)), params))
+                batches.append((summaries, factors, log_prior))
+                # JAX does not wait for the devices, so the host keeps only so far ahead of them.
+                jax.block_until_ready(batches[-_MOST_IN_FLIGHT : 1 - _MOST_IN_FLIGHT])
+        found = jax.tree.map(
+            lambda *x: np.concatenate(list(map(_distributed.to_host, x)))[: len(points)], *batches
+        )
+        columns, factors, log_prior = _distributed.from_leader(found)
+        summaries = [Summary(*x.T) for x in columns]
+        with np.errstate(invalid="ignore"):
+            total = sum([*(x.log_likelihood for x in summaries), *factors.values()])
+        return Evaluation(total, summaries, [], factors, log_prior, {})
+
+    def _summaries(self, index: int, params: Any) -> jax.Array:
+        program, subset = self._programs[index], self._subsets[index]
+        if not (program and subset):
+            return _exact_summaries(self._density.likelihood.cores[index], params)
+        return program.summaries(params, program.prepare(params), subset)
+
+    def misfit(self, exact: Evaluation, rough: Evaluation, power: float) -> float:
+        cores = self._density.likelihood.cores
+        return max(_misfit(*x, power) for x in zip(cores, exact.summaries, rough.summaries))
+
+    def renew(
+        self,
+        points: np.ndarray,
+        power: float,
+        strictness: int,
+        evaluate: Callable[[np.ndarray], Evaluation] | None = None,
+    ) -> None:
+        """Take the smallest subsets that fit at the last ``HELD_OUT`` points, or else none.
+
+        Args:
+            points: Draws of a target that has the likelihood to that ``power``.
+            strictness: Zero for subsets that only guide. From one on they are to choose the draws,
+                and each step halves their misfit.
+            evaluate: Makes the exact calls, in place of the density.
+        """
+        cores, count = self._density.likelihood.cores, len(self._subsets)
+        self._subsets, sizes = [None] * count, [None] * count
+        self.sizes = tuple(sizes)
+        if not (len(points) and self.is_possible):
+            return
+        points = points.astype(self._density.likelihood.dtype)
+        exact = (evaluate or self._density.evaluate)(points)
+        training, held = (
+            jax.tree.map(operator.itemgetter(part), exact)
+            for part in (np.s_[:-HELD_OUT], np.s_[-HELD_OUT:])
+        )
+        with jax.set_mesh(None):
+            params, tests = (self._constrained(x)[0] for x in np.split(points, [-HELD_OUT]))
+            for index, core in enumerate(cores):
+                options = self._options[index]
+                thinning = options and core.thinning(params[index], training.diagnostics[index])
+                for own in options:
+                    self._subsets[index] = subset = thinning.subset(own)
+                    found = _distributed.to_host(self._summaries(index, tests[index]))[:HELD_OUT]
+                    pair = held.summaries[index], Summary(*_distributed.from_leader(found).T)
+                    misfit, cost = _misfit(core, *pair, power), core.cost(own) / core.cost()
+                    # A misfit wastes its square's share of the exact calls, and each of those
+                    # needs a few candidates. Twice the samples pay while the first loss is larger.
+                    wanted = 2 * np.sqrt(cost) / 2 ** (strictness - 1) if strictness else ROUGH
+                    if misfit <= (ROUGH if own == options[-1] else min(wanted, ROUGH)):
+                        sizes[index] = own
+                        margin = _margin(core, *pair) if strictness else 0.0
+                        self._subsets[index] = subset.with_less_variance(margin)
+                        break
+                    self._subsets[index] = None
+        self.sizes = tuple(sizes)
+
+
+def _variance_errors(core: Core, exact: Summary, rough: Summary) -> np.ndarray:
+    """Relative ones. They matter only under a limit, and less where the variance is far below it."""
+    if core.formula.max_variance is None:
+        return np.zeros(1)
+    floor = core.formula.max_variance / 4
+    return np.log(np.fmax(rough.known_variance, floor) / np.fmax(exact.known_variance, floor))
+
+
+def _misfit(core: Core, exact: Summary, rough: Summary, power: float) -> float:
+    """About the standard deviation of the error in the log of the target."""
+    both = np.isfinite(exact.unlimited) & np.isfinite(rough.unlimited)
+    errors = exact.unlimited[both] - rough.unlimited[both] if both.any() else np.zeros(1)
+    parts = [
+        1.25 * power * np.abs(errors - np.median(errors)).mean(),
+        5 * np.abs(_variance_errors(core, exact, rough)).mean(),
+        2 * np.mean(exact.failures != rough.failures),
+    ]
+    return float(np.linalg.norm(parts))
+
+
+def _margin(core: Core, exact: Summary, rough: Summary) -> float:
+    """How much too low to put the variance, so that its error seldom rules out a usable point."""
+    errors = _variance_errors(core, exact, rough)
+    return float(errors.mean() + (0.5 if core.formula.taper else 2.5) * errors.std())
+
+
+@quick_jit
+def _constrained(density: Density, points: jax.Array) -> Any:
+    def one(x: jax.Array) -> Any:
+        (params, log_prior), product = density.prior.constrain(x), density.likelihood
+        flat = [core.structure.flatten(product.own(core, params)) for core in product.cores]
+        return flat, log_prior, product.log_factors(params)
+
+    return jax.vmap(one)(points)
+
+
+@quick_jit
+def _exact_summaries(core: Core, params: Any) -> jax.Array:
+    found = jax.vmap(lambda one: core.summary(core.structure.unflatten(one), False)[0])(params)
+    return jax.numpy.stack(found, axis=1)
