@@ -1,6 +1,7 @@
 """The ``likelihood-engine`` command."""
 
 import argparse
+import gc
 import pathlib
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from .. import __version__
 
 _REFUSED, _INTERRUPTED = 2, 130
+_SELDOM = 100_000, 50, 50
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,6 +82,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    # Importing and tracing make millions of objects that stay, and Python would search them all for
+    # garbage again and again.
+    gc.set_threshold(*_SELDOM)
     from . import cache, commands  # Slow to import, and --help needs none of it.
 
     if not getattr(arguments, "no_cache", True):

@@ -3,9 +3,10 @@
 The names here are all that the layers above may use.
 """
 
+from .compiling import compile_ahead, quick_jit
 from .engine import Engine, Results
 from .kernels import KERNELS
-from .layout.mesh import CHAINS, DATA, EVERYWHERE, offer_all_cores, on_mesh, quick_jit
+from .layout.mesh import CHAINS, DATA, EVERYWHERE, offer_all_cores, on_mesh
 from .layout.packing import Packing
 from .plan import Placement, Plan
 from .reduce.collectives import Reduced

@@ -17,7 +17,7 @@ _MOST_PRINTED = 60
 NEARLY_ALL = 0.8
 """The particle sampler stops once its draws are worth this share of their number."""
 MOST_PARETO_K = 0.7
-_MOST_UNREACHED, _MOST_FOUND_BY_ONE = 0.1, 0.1
+_MOST_UNREACHED, _MOST_FOUND_BY_ONE = 0.01, 0.1
 
 
 class ConvergenceWarning(UserWarning):
@@ -100,14 +100,19 @@ def _of_particles(result: xr.DataTree) -> list[str]:
         )
     if signs["unreached"] > _MOST_UNREACHED:
         found.append(
-            f"The proposal is poor: it does not reach {signs['unreached']:.0%} of the tempered "
-            f"particles, so the draws lack part of the posterior. Use more particles, {use_nuts}."
+            f"The proposal is poor: it does not reach {signs['unreached']:.0%} of the posterior "
+            f"that walkers found, so the draws lack that part. Use more particles, {use_nuts}."
         )
     if signs["found_by_one_half"] > _MOST_FOUND_BY_ONE:
         found.append(
             "The two independent halves of the particles disagree: only one found "
             f"{signs['found_by_one_half']:.0%} of the posterior, so both may have missed a mode. "
             f"Use more particles, {use_nuts}."
+        )
+    if signs.get("modes_left"):
+        found.append(
+            "The search found more modes than the proposal has room for, so the draws and the "
+            "evidence may lack some. Break the model's symmetry, or narrow the prior."
         )
     if signs["nan_calls"]:
         found.append(
@@ -172,6 +177,17 @@ def unit_lines(result: xr.DataTree) -> list[str]:
     return [f"{name} is {x['description']} ({x['units']})." for name, x in described]
 
 
+def search_lines(result: xr.DataTree) -> list[str]:
+    """What a particle run's search for modes can and cannot show."""
+    if not (starts := json.loads(result.attrs.get("smc", "{}")).get("searched")):
+        return []
+    # A region of that share holds none of the draws once in twenty times.
+    return [
+        f"The search for modes began at {starts:,} draws of the prior. It may not have met one "
+        f"whose slopes cover less than {3 / starts:.0e} of the prior."
+    ]
+
+
 def thinning_lines(result: xr.DataTree) -> list[str]:
     attrs = result["log_likelihood"].attrs if "log_likelihood" in result else {}
     if (stride := attrs.get("thinned_by", 1)) > 1:
@@ -197,13 +213,15 @@ def summary_lines(result: xr.DataTree, truth: dict[str, float]) -> list[str]:
     divergent = (
         f", {float(stats['diverging'].mean()):.1%} divergent" if "diverging" in stats else ""
     )
+    on_subsets = f" and {count:,} on a subset" if (count := attrs.get("subset_calls")) else ""
     return [
         _table(estimates, truth),
-        f"{seconds:.0f} s of sampling, {attrs['likelihood_calls']:,} likelihood calls, at least "
-        f"{fewest:.0f} effective draws ({fewest / seconds:.3g} a second){divergent}, likelihood "
-        f"variance up to {float(stats['likelihood_variance'].max()):.2g}",
+        f"{seconds:.0f} s of sampling, {attrs['likelihood_calls']:,} likelihood calls{on_subsets}, "
+        f"at least {fewest:.0f} effective draws ({fewest / seconds:.3g} a second){divergent}, "
+        f"likelihood variance up to {float(stats['likelihood_variance'].max()):.2g}",
         *unit_lines(result),
         *thinning_lines(result),
+        *search_lines(result),
         *([evidence_line(attrs)] if "log_evidence" in attrs else []),
         *(f"WARNING: {concern}" for concern in concerns(result, estimates)),
     ]

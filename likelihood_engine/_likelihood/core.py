@@ -29,7 +29,7 @@ from .thinning import Thinning
 Detail = Literal["few", "events", "all"]
 """Whose terms are wanted one by one: only of few events, of any events, or of rows too."""
 _FEW_EVENTS = 2**12
-_KEPT_OF_AN_EVENT, _LARGEST_SHARE = 96, 0.4
+_KEPT_OF_AN_EVENT, _LARGEST_SHARE = 48, 0.4
 _MOST_KEPT = 2**18
 """Every device and process holds all of a subset, so its size has a limit."""
 
@@ -139,9 +139,15 @@ class Core:
         counts, events = [x.source.counts for x in self.catalogue.groups], self.formula.events
         # The injections' error counts once for each event, so they need about as many as all those.
         first = _KEPT_OF_AN_EVENT, _KEPT_OF_AN_EVENT * max(2 * events // 3, 4)
+        width = max(packing.width for packing in self.host.placement.packings)
+
+        def filled(size: int, counts: np.ndarray) -> int:
+            """The last strip costs as much whether it is full or not."""
+            return min(-(-size * len(counts) // width) * width // len(counts), int(counts.max()))
+
         options = [
-            tuple(min(size * 2**doubling, int(x.max())) for size, x in zip(first, counts))
-            for doubling in range(6 * self.is_covered_by("few"))
+            tuple(filled(size * 2**doubling, x) for size, x in zip(first, counts))
+            for doubling in range(7 * self.is_covered_by("few"))
         ]
         return [
             sizes

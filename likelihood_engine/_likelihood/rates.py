@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from .._data.catalogue import Groups
 from .._data.params import Flat
-from .._engine import TracedModel
+from .._engine import TracedModel, quick_jit
 
 _MARK = "the log volume of a rate in "
 _TRIED = 64
@@ -37,7 +37,7 @@ def rate_volume(traced: TracedModel, groups: Groups, batch: Flat) -> RateVolume 
     if len(marks) != 1 or not _only_normalises(traced, marks[0][1], groups, batch):
         return None
     unit, mark = marks[0]
-    logs = jax.jit(jax.vmap(lambda one: traced.function.value_of(mark, *one)))(batch)
+    logs = quick_jit(jax.vmap(lambda one: traced.function.value_of(mark, *one)), effort=1)(batch)
     return RateVolume(np.exp(np.asarray(logs, np.float64)), unit)
 
 
@@ -53,5 +53,7 @@ def _only_normalises(traced: TracedModel, mark: Any, groups: Groups, batch: Flat
         )
 
     first = jax.tree.map(lambda x: x[0], batch)
-    found = np.asarray(jax.jit(jax.vmap(changes, (None, *[0] * len(columns))))(first, *columns))
+    found = np.asarray(
+        quick_jit(jax.vmap(changes, (None, *[0] * len(columns))), effort=0)(first, *columns)
+    )
     return bool(np.allclose(found[np.isfinite(found)], 1, atol=1e-3))

@@ -71,7 +71,7 @@ class SubsetProgram:
         specs = BY_CHAIN, *[EVERYWHERE] * len(shared)
         return on_mesh(on_device, self.program.mesh, specs, BY_CHAIN)(batch, *shared)
 
-    @functools.partial(quick_jit, static_argnums=0)
+    @functools.partial(quick_jit, effort=1, static_argnums=0)
     def prepare(self, params: Flat) -> list[Any]:
         """The work on parameters alone, for each set."""
 
@@ -81,18 +81,18 @@ class SubsetProgram:
 
         return self._by_chain(turn, params)
 
-    @functools.partial(quick_jit, static_argnums=0)
+    @functools.partial(quick_jit, effort=1, static_argnums=0)
     def mean_squares(self, prepared: list[Any], log_sums: list[Any], placed: Any) -> list[Any]:
         return [x.mean_squares(*own) for x, *own in zip(self.weighers, prepared, log_sums, placed)]
 
-    @functools.partial(quick_jit, static_argnums=0)
+    @functools.partial(quick_jit, effort=1, static_argnums=0)
     def log_weights(self, params: Flat, prepared: list[Any], stored: list[Any]) -> list[jax.Array]:
         def turn(batch: Any, chains: int, stored: list[Any]) -> list[jax.Array]:
             return [x(*own, chains) for x, *own in zip(self.weighers, batch[1], stored)]
 
         return self._by_chain(turn, (params, prepared), stored)
 
-    @functools.partial(quick_jit, static_argnums=0)
+    @functools.partial(quick_jit, effort=1, static_argnums=0)
     def summaries(self, params: Flat, prepared: list[Any], subset: Subset) -> jax.Array:
         """For each chain, the fields of a ``Summary``."""
 

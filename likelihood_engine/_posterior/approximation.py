@@ -1,5 +1,6 @@
 """The density with a weighted subset in place of each likelihood's samples, where that pays."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,8 @@ import jax
 import numpy as np
 
 from .. import _distributed
-from .._engine import quick_jit
-from .._likelihood import Core, Subset, Summary
+from .._engine import compile_ahead, quick_jit
+from .._likelihood import Core, Subset, SubsetProgram, Summary
 from .density import Density, Evaluation
 
 TRAINING, HELD_OUT = 128, 32
@@ -35,6 +36,20 @@ class Approximation:
         """Those of each likelihood's subset."""
         unit = _CHAINS_ON_A_DEVICE * density.likelihood.mesh.size
         self._batch = -(-max(TRAINING, density.batch) // unit) * unit
+
+    def compile_ahead(self) -> list[Any]:
+        """Begin on the programs that do not depend on a subset's size. See ``Density``'s."""
+        if not self.is_possible:
+            return []
+        with jax.set_mesh(None):
+            params = self._constrained(
+                np.zeros((1, self._density.prior.size), self._density.likelihood.dtype)
+            )[0]
+            return [
+                compile_ahead(SubsetProgram.prepare, *x)
+                for x in zip(self._programs, params)
+                if x[0]
+            ]
 
     @property
     def is_possible(self) -> bool:
@@ -121,7 +136,11 @@ class Approximation:
                     misfit, cost = _misfit(core, *pair, power), core.cost(own) / core.cost()
                     # A misfit wastes its square's share of the exact calls, and each of those
                     # needs a few candidates. Twice the samples pay while the first loss is larger.
-                    wanted = 2 * np.sqrt(cost) / 2 ** (strictness - 1) if strictness else ROUGH
+                    wanted = (
+                        min(2 * np.sqrt(cost), 0.35) / 2 ** (strictness - 1)
+                        if strictness
+                        else ROUGH
+                    )
                     if misfit <= (ROUGH if own == options[-1] else min(wanted, ROUGH)):
                         sizes[index] = own
                         margin = _margin(core, *pair) if strictness else 0.0
@@ -132,7 +151,7 @@ class Approximation:
 
 
 def _variance_errors(core: Core, exact: Summary, rough: Summary) -> np.ndarray:
-    """Relative ones. They matter only under a limit, and less where the variance is far below it."""
+    """Relative ones. They matter only under a limit, and not far below it."""
     if core.formula.max_variance is None:
         return np.zeros(1)
     floor = core.formula.max_variance / 4
@@ -157,7 +176,7 @@ def _margin(core: Core, exact: Summary, rough: Summary) -> float:
     return float(errors.mean() + (0.5 if core.formula.taper else 2.5) * errors.std())
 
 
-@quick_jit
+@functools.partial(quick_jit, effort=0)
 def _constrained(density: Density, points: jax.Array) -> Any:
     def one(x: jax.Array) -> Any:
         (params, log_prior), product = density.prior.constrain(x), density.likelihood

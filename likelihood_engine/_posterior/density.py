@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _distributed
-from .._engine import quick_jit
+from .._engine import compile_ahead, quick_jit
 from .._likelihood import Detail, Summary
 from .lockstep import leaders
 from .points import to_params
@@ -116,6 +116,12 @@ class Density(eqx.Module):
             named = [d and core.named(d) for core, d in zip(cores, evaluation.diagnostics)]
             yield evaluation._replace(diagnostics=named)
 
+    def compile_ahead(self) -> Any:
+        """Begin on the program of ``evaluate``. Ask for the ``result`` before using that."""
+        details = tuple(core.is_covered_by("few") for core in self.likelihood.cores)
+        points = np.zeros((self.batch, self.prior.size), self.likelihood.dtype)
+        return compile_ahead(_evaluate, self, self.everywhere(points), details)
+
     def evaluate(self, points: np.ndarray, detail: Detail = "few") -> Evaluation:
         return jax.tree.map(lambda *parts: np.concatenate(parts), *self.evaluations(points, detail))
 
@@ -143,7 +149,7 @@ class Density(eqx.Module):
         return np.concatenate([_drawn(self.prior, own) for own in keys])[:count]
 
 
-@functools.partial(quick_jit, static_argnums=2)
+@functools.partial(quick_jit, effort=1, static_argnums=2)
 def _evaluate(density: Density, points: jax.Array, details: tuple[bool, ...]) -> Evaluation:
     def one(x: jax.Array) -> Evaluation:
         (params, log_prior), product = density.prior.constrain(x), density.likelihood
@@ -166,6 +172,6 @@ def _prior_draws(prior: Prior, count: int, key: jax.Array) -> jax.Array:
     return jax.vmap(prior.draw)(jax.random.split(key, count))
 
 
-@functools.partial(quick_jit, static_argnums=0)
+@functools.partial(quick_jit, effort=0, static_argnums=0)
 def _drawn(prior: Prior, words: jax.Array) -> jax.Array:
     return jax.vmap(prior.draw_with)(words)

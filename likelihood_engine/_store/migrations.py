@@ -21,6 +21,7 @@ import xarray as xr
 from jax.scipy.special import log_ndtr, ndtri
 from jax.scipy.stats import norm
 from numpyro import distributions as dist
+from scipy.special import logsumexp
 
 from .._posterior import Prior
 from .checkpoint import NAME, Checkpoint, facts_of_the_data, unpack
@@ -115,8 +116,11 @@ def checkpoint(
     has_moved = probes["points"].shape[1] == prior.size and _have_moved(version, prior)
     if has_moved:
         _move(version, prior, stored)
-    if has_moved and has_particles:
-        _fit_mixtures_again(state)
+    if has_particles:
+        was_learning = "importance/spent" in state
+        stored.state = _particles(state, facts["particles"], has_moved)
+        if not (has_moved or was_learning):
+            return stored, None
     elif has_moved or (version == 1 and "draws/position" not in state):
         _tune_again(state)  # A warm-up of format 1 has not kept the gradients that are needed.
     else:
@@ -148,20 +152,27 @@ def _tune_again(state: Arrays) -> None:
     state["warmup_start"] = np.array(len(state.get("warmup/position", ())))
 
 
-def _fit_mixtures_again(state: Arrays) -> None:
-    """Each becomes one component that spans its points, which the sampler goes on to refine."""
-    fitted = {
-        f"importance/proposal/{x}": "importance/tempered/x" for x in ("fitted", "broad", "anchor")
-    }
-    points = {key: state[own] for key, own in fitted.items() if own in state}
-    points |= dict(zip(["tempering/first", "tempering/second"], state.get("tempering/walk/x", ())))
-    for key, x in points.items():
+def _particles(old: Arrays, particles: int, has_moved: bool) -> Arrays:
+    """The rounds and the walkers are kept. The calls that were seen teach a new proposal."""
+    state = {key: x for key, x in old.items() if key.startswith("tempering/")}
+    state["steps"], state["searched"] = old["calls"] // particles, np.array(4 * particles)
+    state["account/exact"] = old["calls"] + old["calls_to_start"]
+    state["account/faults"], state["is_split"] = old["faults"], np.array(True)
+    if "seen/x" in old and "tempering/power" in old:
+        state["seen/x"], state["seen/weights"] = old["seen/x"], np.zeros(len(old["seen/x"]))
+        state["seen/log_density"] = old["seen/log_prior"] + old["seen/log_likelihood"]
+    for name in ("latest", "earlier"):
+        if len((own := below(f"importance/{name}", old)).get("x", ())):
+            beyond = own["tempered_log_weights"] > own["log_weights"].max() + 1
+            own |= {"log_squares": logsumexp(2 * own["log_weights"]), "unreached": beyond.mean()}
+            state |= {f"{name}/{key}": np.asarray(x) for key, x in own.items()}
+    # In new coordinates each mixture becomes one component, which the next stage fits again.
+    for key, x in zip(["first", "second"], state.get("tempering/walk/x", ()) if has_moved else ()):
         x = x.reshape(-1, x.shape[-1])
         factor = np.linalg.cholesky(np.cov(x.T) + 1e-12 * np.eye(x.shape[1]))
         mixture = {"weights": np.ones(1), "means": x.mean(axis=0)[None], "factors": factor[None]}
-        state |= {f"{key}/{name}": value for name, value in mixture.items()}
-    for key in [key for key in state if "/emulator/" in key]:
-        del state[key]
+        state |= {f"tempering/{key}/{name}": value for name, value in mixture.items()}
+    return state
 
 
 def _have_moved(version: int, prior: Prior) -> bool:

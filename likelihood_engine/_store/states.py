@@ -71,7 +71,9 @@ _ROUND = {
     **_numbers("candidates", "log_squares", "unreached"),
 }
 SMC: Schema = {
-    **_numbers("steps", "ratio", "review_at", "strictness", "searched", "modes_left"),
+    **_numbers(
+        "steps", "ratio", "review_at", "strictness", "searched", "is_split", "has_modes_left"
+    ),
     "account": {
         **_numbers("exact", "subset", "search", "faults", "seconds"),
         "recipe": {"points": "point coordinate", **_numbers("power", "strictness")},
@@ -126,7 +128,7 @@ def from_arrays(schema: Schema, kind: type, arrays: Arrays) -> Any:
         if isinstance(own, str) and key in arrays:
             if own != "..." and arrays[key].ndim != len(own.split()):
                 raise ValueError(f"{key} has the shape {arrays[key].shape}")
-            fields[key] = hint(arrays[key]) if hint in (int, float) else arrays[key]
+            fields[key] = hint(arrays[key]) if hint in (bool, int, float) else arrays[key]
         elif not isinstance(own, str) and (inner := below(key, arrays)):
             fields[key] = from_arrays(own, hint, inner)  # type: ignore[arg-type]
     return kind(**fields)

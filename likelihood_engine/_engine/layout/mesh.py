@@ -1,7 +1,6 @@
 """The device mesh: chains along one axis and samples along the other."""
 
 import contextlib
-import functools
 import os
 import warnings
 from collections.abc import Callable
@@ -23,12 +22,6 @@ _LARGE_BATCH, _CORES_IN_AN_ACCELERATOR = 64, 256
 _WORTH_A_MESH_OF_CORES = 2**23
 COST_OF_A_PREPARED_NUMBER = 16
 """XLA passes over memory for each, forwards and backwards. The unit is a number of the loop's."""
-
-# JAX 0.10 has two code generators for the CPU. The older one compiles our programs in two thirds
-# of the time, and they run as fast.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-quick_jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
-"""``jit`` for a program that is only ever called from the host."""
 
 
 class Layout(NamedTuple):

@@ -17,6 +17,7 @@ from ... import _distributed
 from ..._data.catalogue import LOG_REF_PRIOR, OFFSET, Groups, Name, describe_column
 from ..._data.params import default_dtype
 from ..._messages import byte_size
+from ..compiling import quick_jit
 from ..trace.graph import Var
 from ..trace.staging import StagedModel
 from .mesh import BY_STRIP, DATA, free_memory, is_free, on_mesh
@@ -197,7 +198,7 @@ def _narrow(values: np.ndarray, dtype: Any, owner: Callable[[int], str], name: N
     return narrowed
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(quick_jit, effort=1, static_argnums=(0, 1, 2))
 def _derive(
     model: StagedModel, mesh: Mesh, width: int, columns: list[jax.Array]
 ) -> list[jax.Array]:

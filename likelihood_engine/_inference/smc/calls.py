@@ -3,6 +3,7 @@
 The leading process runs the sampler. It announces each call, and the others join in.
 """
 
+import concurrent.futures
 import dataclasses
 import functools
 import operator
@@ -59,10 +60,13 @@ class Calls:
 
     def __init__(self, density: Density, account: Account) -> None:
         self.density, self.account = density, account
+        self._compiling = [density.compile_ahead()]
         self.approximation = Approximation(density)
+        self._compiling += self.approximation.compile_ahead()
         self._remembered: list[tuple[np.ndarray, Evaluation]] = []
         self._compiled: set[Any] = set()
         if account.recipe:
+            concurrent.futures.wait(self._compiling)
             self.approximation.renew(*account.recipe)
 
     def lead(self, action: Callable[[], Any]) -> Any:
@@ -81,6 +85,7 @@ class Calls:
     def _timed(self, kind: Any, evaluate: Callable[..., Evaluation], x: np.ndarray) -> Evaluation:
         x = x.astype(self.density.likelihood.dtype)
         if kind not in self._compiled:  # The wait for the compiler is no part of a call.
+            concurrent.futures.wait(self._compiling)
             evaluate(x[:1])
             self._compiled.add(kind)
         began = time.monotonic()

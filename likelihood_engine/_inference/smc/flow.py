@@ -5,6 +5,7 @@ then teaches it something, even at a point of no weight. A fit to draws alone wo
 the calls, and could not tell the end of the posterior from the end of the draws.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -22,11 +23,11 @@ _PEAK = math.lgamma((DEGREES + 1) / 2) - math.lgamma(DEGREES / 2) - math.log(DEG
 _WIDEST = 8.0
 """One layer changes the log of a width by less than this."""
 _RIDGE = 0.25
-"""A coordinate is decorrelated at the start if the earlier ones leave it this share of its width."""
+"""A coordinate is decorrelated first if the earlier ones leave it this share of its width."""
 _STEPS, _VALUES, _DRAWS = 250, 112, 16
 """The steps of one compiled call, and the points of each kind in a step."""
 _RATE, _DECAY, _LONGEST_GRADIENT = 8e-3, 0.05, 3.0
-_TOO_HIGH, _OF_DRAWS = 0.15, 0.07
+_TOO_HIGH, _OF_DRAWS = 0.25, 0.01
 """Beside a value that the flow puts too low, what counts one that it puts too high, and a draw."""
 
 
@@ -147,7 +148,7 @@ def _bounded(x: Any) -> Any:
 def _layer(xp: Any, u: Any, inner: Any, outer: Any) -> tuple[Any, Any]:
     """Each coordinate less its shift, over its width. Also the sum of the log widths.
 
-    ``xp`` is NumPy or JAX's. The units see a one and the coordinates, and the outputs the units too.
+    ``xp`` is NumPy or JAX's. The units see the coordinates, and the outputs see both.
     """
     size = len(u)
     units = _rectified(inner[:, :1] + inner[:, 1:] @ u)
@@ -171,7 +172,7 @@ def _loss(weights: list[jax.Array], shuffles: jax.Array, table: Any, draws: Any)
     return jnp.mean(counts * jnp.sqrt(1 + lack**2)) - _OF_DRAWS * found[_VALUES:].mean()
 
 
-@quick_jit
+@functools.partial(quick_jit, effort=1)
 def _train(state: Any, shuffles: jax.Array, *schedule: jax.Array) -> Any:
     def step(state: Any, own: Any) -> tuple[Any, None]:
         (weights, means, squares), (rate, *batches) = state, own

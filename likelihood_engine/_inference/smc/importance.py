@@ -141,7 +141,7 @@ def sifted(
     calls: Calls,
     random: np.random.Generator,
 ) -> Round:
-    """The round with that many of the candidates more. ``guess`` is their log density on a subset."""
+    """The round with that many of the candidates more. ``guess`` is a subset's log density."""
     chances = _chances(guess - log_proposal, count)
     kept = resample(chances, count, random)  # No chance is above 1, so none comes up twice.
     log_density = calls.exact(x[kept], True).log_density

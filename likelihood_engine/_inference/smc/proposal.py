@@ -32,11 +32,8 @@ class Proposal(NamedTuple):
     def _parts(self, x: np.ndarray) -> np.ndarray:
         return np.stack([self.mixture.log_density(x), *(maps.log_density(y, x) for y in self.maps)])
 
-    def _blend(self, parts: np.ndarray) -> np.ndarray:
-        return np.logaddexp.reduce(parts + np.log(self.shares)[:, None], axis=0)
-
     def log_density(self, x: np.ndarray) -> np.ndarray:
-        return self._blend(self._parts(x))
+        return _blend(self.shares, self._parts(x))
 
     def shared_out(self, draws: Lessons) -> "Proposal":
         """With the shares at which the importance weights would vary least.
@@ -46,7 +43,7 @@ class Proposal(NamedTuple):
         parts = self._parts(draws.x)
         proposal = self._replace(shares=np.full(len(parts), 1 / len(parts)))
         for _ in range(_SHARING_STEPS):
-            whole = proposal._blend(parts)
+            whole = _blend(proposal.shares, parts)
             moments = softmax(clipped(np.log(draws.weights) + draws.log_density - whole, 8))
             shares = np.maximum(
                 proposal.shares * np.sqrt(np.exp(parts - whole) @ moments), _LEAST_SHARE
@@ -68,3 +65,7 @@ class Proposal(NamedTuple):
         """Draws that another thread makes, while the caller has the devices weigh earlier ones."""
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             yield from pool.map(self.draw, sizes, random.spawn(len(sizes)))
+
+
+def _blend(shares: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    return np.logaddexp.reduce(parts + np.log(shares)[:, None], axis=0)

@@ -1,8 +1,8 @@
 """Sequential Monte Carlo (Del Moral, Doucet and Jasra, 2006), finished by importance sampling.
 
-``Tempering`` leads walkers from the prior to the posterior, and ``search`` looks for modes that they
-have missed. ``Teaching`` makes a proposal of all that, and ``weigh`` draws from it. Only that last
-phase needs the whole likelihood. Where calls are costly, the others use a subset of the samples.
+``Tempering`` leads walkers from the prior to the posterior, and ``search`` looks for modes that
+they have missed. ``Teaching`` makes a proposal of all that, and ``weigh`` draws from it. Only that
+last phase needs all the samples. Where calls are costly, the others use a weighted subset.
 """
 
 import dataclasses
@@ -77,8 +77,10 @@ class ParticleState:
     """That of the subsets. See ``Approximation.renew``."""
     searched: int = 0
     """How many draws of the prior have been followed to a mode."""
-    modes_left: int = 0
-    """One if the search found more modes than it has room for."""
+    is_split: bool = False
+    """See ``Tempering.is_split``."""
+    has_modes_left: bool = False
+    """Whether the search found more modes than it has room for."""
     calls: Calls | None = None
     """It is not stored, but made again from the account."""
 
@@ -107,7 +109,7 @@ class ParticleSampler(Sampler[ParticleState]):
         calls = self._calls(state)
 
         def begin() -> np.ndarray:
-            # Most draws of a prior can have no likelihood at all, and would show no change of model.
+            # Most draws of a prior can have no likelihood, and would show no change of model.
             x = self._prior_draws(_FIRST_DRAWS, request.start_key)
             best = x[np.argsort(calls.exact(x).distance, kind="stable")[: _FIRST_DRAWS // 2]]
             if calls.approximation.is_possible:
@@ -173,6 +175,7 @@ class ParticleSampler(Sampler[ParticleState]):
         self, state: ParticleState, request: Request, calls: Calls, random: np.random.Generator
     ) -> None:
         assert state.tempering and state.seen
+        state.is_split = state.tempering.is_split(calls.rough)
         moved, worth = state.tempering.moved.shaped(-1), 2 * self.settings.particles
         x, log_density, weights = (
             moved.x,
@@ -185,7 +188,7 @@ class ParticleSampler(Sampler[ParticleState]):
             log_mass = float(np.median(log_density - mixture.log_density(x)))
             drawn = self._prior_draws(starts, request.tuning_key)
             mixture, modes, is_complete = search(drawn, mixture, log_mass, calls, random)
-            state.searched, state.modes_left = state.searched + starts, int(not is_complete)
+            state.searched, state.has_modes_left = state.searched + starts, not is_complete
             known += [
                 mode._replace(weights=worth * mode.weights / max(mode.weights.sum(), 1))
                 for mode in modes
@@ -233,7 +236,7 @@ class ParticleSampler(Sampler[ParticleState]):
     def _weigh(
         self, state: ParticleState, request: Request, calls: Calls, random: np.random.Generator
     ) -> None:
-        """Nothing here depends on the draws asked for, so an extended run is exactly a longer one."""
+        """Nothing here depends on the draws asked for, so an extension is exactly a longer run."""
         assert state.teaching and state.latest
         teaching, latest = state.teaching, state.latest
         if len(latest.x) < state.review_at:
@@ -310,11 +313,11 @@ class ParticleSampler(Sampler[ParticleState]):
                 "efficiency": best.efficiency,
                 "pareto_k": best.pareto_k,
                 "unreached": best.unreached,
-                "found_by_one_half": float(best.weights @ by_one(best.x)),
+                "found_by_one_half": state.is_split * float(best.weights @ by_one(best.x)),
                 "nan_calls": account.faults,
                 "searched": state.searched,
                 "search_calls": account.search,
-                "modes_left": bool(state.modes_left),
+                "modes_left": state.has_modes_left,
             }
             attrs = {
                 "log_evidence": best.log_evidence,

@@ -1,5 +1,6 @@
-"""Rounds that improve the proposal, until it is efficient and walkers find nothing that it lacks."""
+"""Rounds that improve the proposal, until it is efficient and walkers find no lack in it."""
 
+import concurrent.futures
 import dataclasses
 from typing import NamedTuple
 
@@ -17,12 +18,12 @@ from .transport import Transport
 from .walkers import walk
 
 _FIRST_DRAWS, _PARTS = 2304, 3
-_HOPEFUL, _GOOD, _LITTLE_UNREACHED = 0.1, 0.35, 0.002
+_HOPEFUL, _GOOD, _LITTLE_UNREACHED = 0.15, 0.4, 0.002
 """The efficiency from which the flow may prove needless, and one that will do."""
-_PAYING = 6000
+_PAYING = 8000
 """Teaching stops once its draws would have been worth this many from the present proposal."""
 _MOST_ROUNDS, _MOST_COMPONENTS = 16, 16
-_TRAINING_STEPS, _FLOOR, _ROOM = 1250, -5.0, 0.1
+_TRAINING_STEPS, _FLOOR, _ROOM = 1250, -5.0, 0.3
 """The flow is to leave that much room, in the log, for parts of the posterior not yet seen."""
 
 
@@ -49,15 +50,12 @@ class Teaching:
 
     @classmethod
     def start(cls, mixture: Mixture, lessons: Lessons, random: np.random.Generator) -> "Teaching":
-        x, log_density, weights = lessons.draws(random)
-        return cls(
-            Proposal(
-                np.array([0.5, 0.5]),
-                mixture,
-                polished(Transport.fitted(x, weights), x, log_density),
-            ),
-            lessons,
-        )
+        """Tempered particles are too narrow as a rule. So the first round is drawn more broadly,
+        and its draws soon outweigh them."""
+        x, _, weights = draws = lessons.draws(random)
+        mixture = mixture.blended(fit(x, weights, weights.sum(), most=1).widened(1.3), 0.5)
+        proposal = Proposal(np.array([0.75, 0.25]), mixture, _transport_of(draws))
+        return cls(proposal, lessons._replace(weights=lessons.weights / 4))
 
     @property
     def draws(self) -> int:
@@ -87,20 +85,28 @@ class Teaching:
 
     def refit(self, log_evidence: float, needs_a_flow: bool, random: np.random.Generator) -> None:
         shares, mixture, _, flow = self.proposal
-        x, log_density, weights = draws = self.lessons.draws(random)
-        mixture = refine(mixture, x, weights, weights.sum(), steps=3)
-        if flow or needs_a_flow:
-            flow = flow or Flow.untrained(fit(x, weights, weights.sum(), most=1), random)
-            values, wanted = self.lessons.x, self.lessons.log_density - log_evidence - _ROOM
-            # It studies most the points that the present proposal underrates.
-            priorities = 1 + np.clip(wanted - self.proposal.log_density(values), 0, 6)
-            table = values, wanted, mixture.log_density(values) + _FLOOR
-            steps = _TRAINING_STEPS * (1 + self.rounds // 3)
-            flow = flow.trained(
-                table, priorities, x[resample(weights, len(x), random)], steps, random
-            )
-        else:
-            mixture = grow(mixture, x, weights, weights.sum(), _MOST_COMPONENTS)
-        self.proposal = Proposal(
-            shares, mixture, polished(Transport.fitted(x, weights), x, log_density), flow
-        ).shared_out(draws)
+        x, _, weights = draws = self.lessons.draws(random)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            transport = pool.submit(_transport_of, draws)
+            mixture = refine(mixture, x, weights, weights.sum(), steps=3)
+            if flow or needs_a_flow:
+                flow = self._flow(mixture, draws, log_evidence, random)
+            else:
+                mixture = grow(mixture, x, weights, weights.sum(), _MOST_COMPONENTS)
+        self.proposal = Proposal(shares, mixture, transport.result(), flow).shared_out(draws)
+
+    def _flow(
+        self, mixture: Mixture, draws: Lessons, log_evidence: float, random: np.random.Generator
+    ) -> Flow:
+        (x, _, weights), (points, log_density, _) = draws, self.lessons
+        flow = self.proposal.flow or Flow.untrained(fit(x, weights, weights.sum(), most=1), random)
+        wanted = log_density - log_evidence - _ROOM
+        # It studies most the points that the present proposal underrates.
+        priorities = 1 + np.clip(wanted - self.proposal.log_density(points), 0, 6)
+        values = points, wanted, mixture.log_density(points) + _FLOOR
+        steps = _TRAINING_STEPS * (1 + self.rounds // 4)
+        return flow.trained(values, priorities, x[resample(weights, len(x), random)], steps, random)
+
+
+def _transport_of(draws: Lessons) -> Transport:
+    return polished(Transport.fitted(draws.x, draws.weights), draws.x, draws.log_density)
