@@ -31,6 +31,30 @@ def pytest_xdist_setupnodes():
         subprocess.run([sys.executable, "-c", "import arviz"], check=True, capture_output=True)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_particles():
+    """The search for modes is short, and the flow's training is optimised."""
+    from likelihood_engine._inference.smc import flow, search
+    from likelihood_engine._posterior import density
+
+    options = {"xla_backend_optimization_level": 1}
+    flow._train = jax.jit(flow._train.__wrapped__, compiler_options=options)
+    density._LARGEST_BATCH = 1024  # Unoptimised, the padding of a larger one would take long.
+    whole, search._MOST_STARTS = search._MOST_STARTS, 2**12
+    return whole
+
+
+@pytest.fixture
+def whole_search(quick_particles, monkeypatch):
+    monkeypatch.setattr("likelihood_engine._inference.smc.search._MOST_STARTS", quick_particles)
+
+
+@pytest.fixture
+def any_subset(monkeypatch):
+    """A subset is made however cheap the calls are."""
+    monkeypatch.setattr("likelihood_engine._posterior.approximation._WORTH_A_SUBSET", 0)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cpu_only") and jax.default_backend() != "cpu":
         pytest.skip("this needs the eight virtual CPU devices: set JAX_PLATFORMS=cpu")

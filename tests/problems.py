@@ -1,5 +1,7 @@
 """Small problems whose posteriors are known in closed form."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from arviz_stats.base import array_stats
@@ -12,7 +14,7 @@ from numpyro.distributions import (
     Uniform,
     transforms,
 )
-from oracle import likelihood
+from oracle import PARAMS, gaussian, gaussian_numpy, likelihood
 from scipy import stats
 from scipy.special import gammaln
 
@@ -90,7 +92,7 @@ def shifted_exponential():
 
 
 def curved_ridge():
-    """No mixture fits it well, so the particle sampler takes several rounds and an emulator."""
+    """No mixture fits it well."""
 
     def ridge(p):
         return -0.5 * jnp.sum(p["a"] ** 2 + ((p["b"] - p["a"] ** 2) / 0.1) ** 2)
@@ -115,3 +117,36 @@ def joint():
     )
     parts = {"it's sky": sky, "lab": le.Likelihood(location, le.Rows(X), {"mu": 0.0})}
     return le.Posterior(parts | {"gauge": lambda p: -(p["mu"] ** 2)}, {"mu": Uniform(-3.0, 3.0)})
+
+
+SOURCES = [x + 0.3 * i for i, x in enumerate(np.random.default_rng(5).normal(0, 0.7, (6, 3000)))]
+FOUND = np.random.default_rng(6).normal(1, 1.5, 6000)
+PRIOR = {"mu": Uniform(-2.0, 3.0), "sigma": Uniform(0.3, 2.0)}
+
+
+def many_samples(events=None, **options):
+    """Six events and some injections, of which a subset can drop nine tenths."""
+    found = le.Injections(FOUND, log_ref_prior=stats.norm.logpdf(FOUND, 0, 2), total=9000)
+    events = events or le.Events(SOURCES, log_ref_prior=0.0)
+    built = le.Likelihood(gaussian, events, PARAMS, selection=found, **options)
+    return le.Posterior(built, PRIOR)
+
+
+@functools.cache
+def many_samples_on_a_grid(limit=np.inf):
+    """The log evidence, each parameter's mean and width, and the prior's share within the limit."""
+    steps = (np.arange(90) + 0.5) / 90
+    grid = np.reshape(np.meshgrid(-2 + 5 * steps, 0.3 + 1.7 * steps), (2, -1))
+
+    def terms(samples, log_prior, count):
+        logs = gaussian_numpy({"mu": grid[0, :, None], "sigma": grid[1, :, None]}, samples)
+        weights = np.exp(logs - log_prior)
+        total = weights.sum(axis=1)
+        return np.stack([np.log(total / count), (weights**2).sum(axis=1) / total**2 - 1 / count])
+
+    events = sum(terms(x, 0, len(x)) for x in SOURCES)
+    values, variances = events + [[-6], [36]] * terms(FOUND, stats.norm.logpdf(FOUND, 0, 2), 9000)
+    weights = np.exp(values) * (variances <= limit)
+    means = grid @ weights / weights.sum()
+    widths = np.sqrt((grid - means[:, None]) ** 2 @ weights / weights.sum())
+    return np.log(weights.mean()), means, widths, np.mean(variances <= limit)

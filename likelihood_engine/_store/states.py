@@ -103,6 +103,7 @@ SMC: Schema = {
             },
         },
         "lessons": _LESSONS,
+        "anchor": _MIXTURE,
         **_numbers("rounds", "spent", "efficiency"),
     },
     **dict.fromkeys(["latest", "earlier"], _ROUND),

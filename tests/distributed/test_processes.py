@@ -13,6 +13,7 @@ import forms
 import numpy as np
 import pytest
 from oracle import PARAMS, assert_close, finite_gradient, gaussian_numpy, gaussian_reference
+from problems import many_samples_on_a_grid
 from scipy.special import logsumexp, softmax
 from worker import COUNTS, TABLES
 
@@ -53,7 +54,7 @@ def results(outcomes, task):
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    return workers("value,faults,joint,loops", 2, tmp_path_factory.mktemp("run"))
+    return workers("value,faults,joint,loops,subsets", 2, tmp_path_factory.mktemp("run"))
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +91,14 @@ def test_each_sampler_gives_every_process_the_same_draws(unlike_pair):
     assert np.shape(first) == (3, 2, 10)
     assert all(len(np.unique(draws)) > 5 for draws in first)
     assert ["sampling" in errors for _, errors, _ in unlike_pair] == [True, False]
+
+
+def test_a_subset_is_made_of_samples_that_no_process_holds_all_of(pair):
+    first, second = results(pair, "subsets")
+    log_evidence, error, later_calls, subset_calls, _ = first
+    assert first[:4] == second[:4] and later_calls > subset_calls > 0
+    assert abs(log_evidence - many_samples_on_a_grid()[0]) < 4 * error < 0.1
+    assert max(first[4], second[4]) < 0.6 * 18_000
 
 
 def test_the_leader_decides_loops_and_branches(pair):

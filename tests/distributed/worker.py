@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Uniform
 from oracle import PARAMS, gaussian, ragged
+from problems import SOURCES, many_samples
 
 import likelihood_engine as le
 from likelihood_engine._distributed import replicate
+from likelihood_engine._posterior import approximation
 from likelihood_engine._posterior.lockstep import in_lockstep, leaders
 
 COUNTS = [4000, *range(1, 90)]
@@ -80,6 +82,24 @@ def draws(index, folder):
         sample(likelihood, flow, draws=10),
         sample(likelihood, le.SMC(particles=256), draws=10, output=f"{folder}/smc"),
     ]
+
+
+def subsets(index, folder):
+    """Lazy samples, with a run that is extended from its checkpoint."""
+    approximation._WORTH_A_SUBSET, reads = 0, []
+
+    def read(event, start, stop):
+        reads.append(stop - start)
+        return SOURCES[event][start:stop]
+
+    events = le.Events.lazy([3000] * 6, read, log_ref_prior=0.0)
+    options = {"sampler": le.SMC(particles=256), "key": jax.random.key(0), "progress": False}
+    posterior = many_samples(events, mesh=jax.sharding.Mesh(np.array(jax.devices()), "all"))
+    first, read_at_first = le.sample(posterior, draws=100, **options), sum(reads)
+    le.sample(posterior, draws=100, output=f"{folder}/subsets", **options)
+    longer = le.sample(posterior, draws=500, output=f"{folder}/subsets", **options)
+    names = "log_evidence", "log_evidence_error", "subset_calls"
+    return [*(longer.attrs[name] for name in names), first.attrs["subset_calls"], read_at_first]
 
 
 def unlike(index, folder):

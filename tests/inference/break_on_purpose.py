@@ -14,6 +14,8 @@ ROOT = pathlib.Path(__file__).parents[2]
 MCMC, SMC = "_inference/mcmc/", "_inference/smc/"
 KNOWN = "test_sample.py::test_known_posterior_with_a_hard_edge"
 HONEST = "test_smc.py::test_the_effective_size_and_the_evidences_error_are_honest"
+SIFTING = "test_proposal.py::test_sifting_leaves_the_evidence_unbiased_and_its_error_honest"
+DENSITY = "test_proposal.py"
 # A name, the file, what stands there, what takes its place, and the test that must fail.
 FAULTS = [
     (
@@ -89,17 +91,31 @@ FAULTS = [
     ),
     (
         "SMC weight without its chance",
-        SMC + "proposal.py",
-        "(log_mixture + log_chance)[kept]",
-        "(log_mixture + 0.9 * log_chance)[kept]",
-        HONEST,
+        SMC + "importance.py",
+        "- np.log(chances)",
+        "- 0.95 * np.log(chances)",
+        SIFTING,
     ),
     (
         "SMC count of candidates",
-        SMC + "proposal.py",
-        "len(x) if count else int(kept[-1]) + 1",
-        "len(x)",
-        HONEST,
+        SMC + "importance.py",
+        "chances[kept], len(x))",
+        "chances[kept], count)",
+        "test_smc_subsets.py::test_a_subset_that_is_wrong_only_costs_time",
+    ),
+    (
+        "SMC transport's Jacobian",
+        SMC + "transport.py",
+        "= -log_widths.sum",
+        "= -0.98 * log_widths.sum",
+        DENSITY,
+    ),
+    (
+        "SMC flow's Jacobian",
+        SMC + "flow.py",
+        "log_jacobian -= log_widths",
+        "log_jacobian -= 0.98 * log_widths",
+        DENSITY,
     ),
     (
         "SMC mixture's volume",
@@ -121,7 +137,7 @@ FAULTS = [
         SMC + "tempering.py",
         "self._target(particles) - proposal",
         "self._target(particles) - 0 * np.array(proposal)",
-        "test_smc.py::test_the_share_that_a_limit_keeps_is_unbiased",
+        "test_smc.py::test_the_walkers_keep_to_their_target_under_a_mixture_that_fits_it_badly",
     ),
     (
         "SMC prior share",

@@ -12,13 +12,17 @@ from numpyro import distributions as dist
 from oracle import likelihood, mesh
 from problems import assert_normal_mean, of_function, with_hard_edge, with_selection
 from scipy import integrate, stats
+from scipy.special import gammaln
 
 import likelihood_engine as le
-from likelihood_engine._inference.convergence import ConvergenceWarning
+from likelihood_engine._inference.convergence import ConvergenceWarning, search_lines
 from likelihood_engine._inference.evidence import _prior_share
+from likelihood_engine._inference.mixture import Mixture
 from likelihood_engine._inference.protocol import Request
-from likelihood_engine._inference.smc.importance import Importance, Round
+from likelihood_engine._inference.smc.importance import Round
+from likelihood_engine._inference.smc.particles import Particles
 from likelihood_engine._inference.smc.sampler import ParticleSampler, ParticleState
+from likelihood_engine._inference.smc.tempering import Tempering
 from likelihood_engine._posterior import density_of
 
 pytestmark = pytest.mark.filterwarnings(
@@ -99,6 +103,93 @@ def test_dependent_and_array_priors():
     )
 
 
+def test_a_funnel_is_followed_to_its_neck():
+    def funnel(x):
+        return norm.logpdf(x[0], 0, 3) + norm.logpdf(x[1:], 0, jnp.exp(x[0] / 2)).sum()
+
+    def marginal(v):
+        prior = stats.norm.pdf(v, 0, 10) * stats.norm.pdf(0, 0, np.sqrt(100 + np.exp(v))) ** 9
+        return stats.norm.pdf(v, 0, 3) * prior * np.exp(32)
+
+    whole, neck = (integrate.quad(marginal, -20, top)[0] for top in (20, -4))
+    result = run(of_function(funnel, dist.Normal(0.0, 10.0), np.zeros(10)), draws=1000)
+    assert_evidence(result, np.log(whole) - 32)
+    assert abs(np.mean(result["posterior"]["params"].values[..., 0] < -4) - neck / whole) < 0.02
+
+
+def test_the_eight_schools_as_people_write_them():
+    y, errors = np.array([[28.0, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]])
+    mu, tau = np.meshgrid(np.linspace(-25, 30, 221), np.exp(np.linspace(-12, 5, 681)))
+    grid = stats.norm.pdf(y, mu[..., None], np.hypot(errors, tau[..., None])).prod(axis=2)
+    grid *= stats.norm.pdf(mu, 0, 5) * stats.halfcauchy.pdf(tau, 0, 5) * tau * 0.25 * 0.025
+    prior = {"mu": dist.Normal(0.0, 5.0), "tau": dist.HalfCauchy(5.0)}
+    prior["theta"] = lambda p: dist.Normal(p["mu"], p["tau"])
+    example = {"mu": 0.0, "tau": 1.0, "theta": y}
+    result = run(
+        of_function(lambda p: norm.logpdf(y, p["theta"], errors).sum(), prior, example), draws=1000
+    )
+    assert_evidence(result, np.log(grid.sum()))
+    assert (
+        abs(np.mean(result["posterior"]["tau"].values < 0.5) - grid[tau < 0.5].sum() / grid.sum())
+        < 0.02
+    )
+
+
+def test_a_narrow_mode_whose_slopes_are_a_twenty_thousandth_of_the_prior(whole_search):
+    centres, widths = np.array([[-4.0] * 4, [4] * 4, [4, -4] * 2]), np.array([[1], [0.3], [0.1]])
+
+    def modes(x):
+        return jax.nn.logsumexp(norm.logpdf(x, centres, widths).sum(axis=1))
+
+    result = run(of_function(modes, dist.Uniform(-10.0, 10.0), np.zeros(4)))
+    offsets = result["posterior"]["params"].values.reshape(-1, 1, 4) - centres
+    np.testing.assert_allclose(
+        np.bincount((offsets**2).sum(axis=2).argmin(axis=1)) / 2000, [1 / 3] * 3, atol=0.04
+    )
+    assert_evidence(result, np.log(3 / 20**4))
+    assert "264,192 draws of the prior" in search_lines(result)[0]
+
+
+def test_a_population_that_lags_in_the_one_mode_is_no_cause_for_a_warning():
+    counts = np.arange(200)
+    offsets = np.random.default_rng(0).normal(0.3, 0.002, 200)
+    rows = le.Rows({"n": counts, "t": 2459000 + 3.52474 * counts + offsets})
+
+    def model(p, row):
+        return norm.logpdf(row["t"], 2459000 + p["offset"] + 3.52474 * row["n"], p["scatter"])
+
+    prior = {"offset": dist.Uniform(0.0, 1.0), "scatter": dist.Uniform(1e-4, 0.5)}
+    posterior = le.Posterior(le.Likelihood(model, rows, dict.fromkeys(prior, 0.1)), prior)
+    squares = 200 * offsets.var()
+    expected = (
+        gammaln(99)
+        - 99 * np.log(squares / 2)
+        - 99.5 * np.log(2 * np.pi)
+        - np.log(0.9998 * 200**0.5)
+    )
+    for seed in range(4):
+        assert_evidence(run(posterior, seed), expected)
+
+
+@pytest.mark.parametrize("power", [0.3, 1.0])
+def test_the_walkers_keep_to_their_target_under_a_mixture_that_fits_it_badly(power):
+    random, mixture = (
+        np.random.default_rng(0),
+        Mixture(np.ones(1), np.ones((1, 1)), 2 * np.ones((1, 1, 1))),
+    )
+
+    def at(x):
+        return Particles(x, -0.5 * x[:, 0] ** 2, -2 * x[:, 0] ** 2, 0 * x[:, 0])
+
+    target = stats.norm(0, (1 + 4 * power) ** -0.5)
+    walk = at(target.rvs((8000, 1), random)).shaped(2, -1, 1)
+    tempering = Tempering(walk, mixture, mixture, level=0.0, power=power)
+    for _ in range(12):
+        tempering.accept(at(tempering.propose(random)), random)
+    assert np.mean(tempering.walk.x[:, :, -1] != walk.x[:, :, 0]) > 0.9
+    assert stats.kstest(tempering.walk.x[:, :, -1].ravel(), target.cdf).pvalue > 1e-3
+
+
 def limited(of_radius, reach):
     """With two samples the variance is tanh(a)^2 / 2, and the likelihood cosh(a)."""
     model = lambda point, x: of_radius(jnp.hypot(*point)) * x  # noqa: E731
@@ -127,15 +218,15 @@ def test_a_limit_that_keeps_a_millionth_where_nothing_points_the_way():
 
 
 def test_the_effective_size_and_the_evidences_error_are_honest():
-    """Over many last rounds from one proposal, whose emulator chooses among its candidates."""
+    """Over many last rounds from one proposal."""
     posterior, expected = twisted()
     sampler, key = ParticleSampler(density_of(posterior), le.SMC()), jax.random.key(0)
     state, request = ParticleState(), Request(4, 100, None, key, key, key)
-    while not (state.importance and state.importance.proposal.emulator):
+    while not state.ratio:
         sampler.step(state, request)
-    scores, pulls, misses = [], [], []
+    scores, pulls, misses, state.review_at = [], [], [], 10**6
     for seed in range(1, 61):
-        state.importance.latest = Round.empty(state.importance.proposal, state.importance.tempered)
+        state.latest = Round.empty(4, unreached=0.0)
         request = request._replace(key=jax.random.key(seed))
         while not sampler.progress(state, request).is_finished:
             sampler.step(state, request)
@@ -167,22 +258,26 @@ def test_the_evidences_error_is_its_spread_over_many_seeds():
 @pytest.mark.slow
 def test_a_broken_capped_and_extended_run_ends_as_an_unbroken_one(tmp_path):
     posterior, step = twisted()[0], ParticleSampler.step
-    whole = run(posterior, draws=900)
-    for calls in (512, 3072, whole.attrs["likelihood_calls"] // 1024 * 512):
+    whole = run(posterior, draws=2000)
+    for is_due in (
+        lambda state: state.steps == 4,
+        lambda state: state.teaching,
+        lambda state: state.ratio,
+    ):
 
-        def watched(self, *arguments, calls=calls):
-            if (state := step(self, *arguments)).calls == calls:
+        def watched(self, *arguments, is_due=is_due):
+            if is_due(state := step(self, *arguments)):
                 os.kill(os.getpid(), signal.SIGTERM)
             return state
 
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
             patch.setattr(ParticleSampler, "step", watched)
-            run(posterior, output=tmp_path, draws=900)
-    cap = whole.attrs["likelihood_calls"] - 1024
+            run(posterior, output=tmp_path, draws=2000)
+    cap = whole.attrs["likelihood_calls"] - 4096
     with pytest.warns(ConvergenceWarning, match="calls ran out.*max_calls, or use NUTS"):
-        capped = run(posterior, output=tmp_path, draws=900, sampler=le.SMC(max_calls=cap))
+        capped = run(posterior, output=tmp_path, draws=2000, sampler=le.SMC(max_calls=cap))
     assert capped.attrs["likelihood_calls"] <= cap
-    run(posterior, output=tmp_path, draws=900)
+    run(posterior, output=tmp_path, draws=2000)
     stored = le.io.read_result(tmp_path / "posterior.nc")
     assert stored["posterior"].equals(whole["posterior"])
     assert stored.attrs["log_evidence"] == whole.attrs["log_evidence"]
@@ -191,7 +286,8 @@ def test_a_broken_capped_and_extended_run_ends_as_an_unbroken_one(tmp_path):
 @pytest.fixture
 def warnings_of(monkeypatch):
     """What a run says if it stops after its first round, as when its calls run out."""
-    monkeypatch.setattr(Importance, "is_enough", lambda self, _: len(self.latest.x) >= 1024)
+    monkeypatch.setattr("likelihood_engine._inference.smc.teaching._MOST_ROUNDS", 1)
+    monkeypatch.setattr(Round, "is_enough", lambda self, _: len(self.x) >= 1024)
 
     def said(posterior, seed):
         with pytest.warns(ConvergenceWarning) as caught:
@@ -216,8 +312,7 @@ def test_more_modes_than_the_particles_can_hold_are_reported(warnings_of):
     needles = of_function(log_likelihood, dist.Uniform(-10.0, 10.0), np.zeros(3))
     said = [warnings_of(needles, seed) for seed in range(4)]
     assert all("halves of the particles disagree" in x for x in said)
-    # Whether the proposal has room for all the modes that the halves have found varies by seed.
-    assert any("The proposal is poor" in x for x in said)
+    assert all("more modes than the proposal has room for" in x for x in said)
 
 
 def test_a_likelihood_that_is_sometimes_nan_is_reported():

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import threadpoolctl
 
 from ... import _distributed
 from ..._posterior import Approximation, Density, Evaluation
@@ -43,6 +44,14 @@ class Account:
     recipe: Recipe | None = None
 
 
+_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
+
+
+def _one_thread() -> Any:
+    """NumPy's idle threads would spin on the cores that the devices need."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
 def _announced(method: Callable[..., Any]) -> Callable[..., Any]:
     """For a method that takes points, and then numbers."""
 
@@ -67,11 +76,12 @@ class Calls:
         self._compiled: set[Any] = set()
         if account.recipe:
             concurrent.futures.wait(self._compiling)
-            self.approximation.renew(*account.recipe)
+            with _one_thread():
+                self.approximation.renew(*account.recipe)
 
     def lead(self, action: Callable[[], Any]) -> Any:
         """Its result in the leading process, and None in the others."""
-        with _distributed.failing_together():
+        with _distributed.failing_together(), _one_thread():
             if _distributed.is_leader():
                 try:
                     return action()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from arviz_stats.base import array_stats
+from scipy.optimize import brentq
 from scipy.special import logsumexp, softmax
 
 from ..convergence import MOST_PARETO_K, NEARLY_ALL
@@ -21,6 +22,8 @@ _NEGLIGIBLE = 0.05
 """A share of the posterior."""
 _BLIND = 0.03
 """This share of the calls ignores the subset, so that it rules no point out for good."""
+_AIM = 0.9
+"""Above ``NEARLY_ALL``, since a long round meets larger weights than a short one has shown."""
 _COST_OF_A_DRAW = 0.002
 """That of the host's work on a candidate, in exact calls. No decision may depend on a clock."""
 
@@ -89,8 +92,7 @@ class Round(NamedTuple):
         """What that many equally weighted draws are worth, once their repeats are allowed for."""
         if not self.effective:
             return 0.0
-        part, whole = np.modf(count * self.weights)
-        return count**2 / float(np.sum(whole**2 + (2 * whole + 1) * part))
+        return count**2 / float(_mean_squares(count * self.weights).sum())
 
     @property
     def pareto_k(self) -> float:
@@ -110,6 +112,12 @@ class Round(NamedTuple):
             return False
         # A heavy tail means that larger weights are still to come, so it is worth going on a while.
         return self.effective >= 3 * max(wanted, 1000) or self.pareto_k <= MOST_PARETO_K
+
+
+def _mean_squares(expected: np.ndarray) -> np.ndarray:
+    """Of the number of a point's copies, which is the expected number rounded up or down."""
+    part, whole = np.modf(expected)
+    return whole**2 + (2 * whole + 1) * part
 
 
 def weigh(
@@ -167,6 +175,11 @@ def best_ratio(log_weights: np.ndarray, cost: float) -> float:
 
     def price(ratio: float) -> float:
         chances = _chances(log_weights, int(len(weights) / ratio))
-        return (cost + _COST_OF_A_DRAW + 1 / ratio) * np.sum(weights**2 / chances)
 
-    return float(min(2 ** np.arange(0.5, 7.5, 0.25), key=price))
+        def repeats(count: float) -> float:
+            return float(chances @ _mean_squares(count * weights / chances)) / count - 1 / _AIM
+
+        # The root is the number of nearly independent draws that these candidates would give.
+        return (cost + _COST_OF_A_DRAW + 1 / ratio) / brentq(repeats, 1e-9, 2 * len(weights))
+
+    return float(min(2 ** np.arange(0.5, 8, 0.25), key=price))

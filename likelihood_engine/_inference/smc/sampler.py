@@ -11,7 +11,6 @@ import math
 
 import jax
 import numpy as np
-import threadpoolctl
 
 from ... import _distributed
 from ..._arguments import whole_number
@@ -131,8 +130,7 @@ class ParticleSampler(Sampler[ParticleState]):
         calls, state.steps = self._calls(state), state.steps + 1
         random = np.random.default_rng([*key_numbers(request.key), state.steps])
         phase = self._weigh if state.ratio else self._teach if state.teaching else self._temper
-        with threadpoolctl.threadpool_limits(1, "blas"):
-            nearest = calls.lead(lambda: phase(state, request, calls, random))
+        nearest = calls.lead(lambda: phase(state, request, calls, random))
         if _distributed.gather(nearest is not None)[0]:
             blank = np.zeros(self.density.prior.size)
             point = _distributed.from_leader(blank if nearest is None else nearest)
@@ -185,9 +183,8 @@ class ParticleSampler(Sampler[ParticleState]):
         mixture = with_missed_modes(fit(x, weights, worth, 8), x, weights, log_density, worth)
         mixture, known = mixture.evened(), [Lessons(x, log_density, worth * weights)]
         if starts := affordable_starts(self.density.cost):
-            log_mass = float(np.median(log_density - mixture.log_density(x)))
             drawn = self._prior_draws(starts, request.tuning_key)
-            mixture, modes, is_complete = search(drawn, mixture, log_mass, calls, random)
+            mixture, modes, is_complete = search(drawn, mixture, calls, random)
             state.searched, state.has_modes_left = state.searched + starts, not is_complete
             known += [
                 mode._replace(weights=worth * mode.weights / max(mode.weights.sum(), 1))

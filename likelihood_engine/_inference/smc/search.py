@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import softmax
 
 from ..fitting import fit
-from ..mixture import Mixture, clipped
+from ..mixture import Mixture, clipped, log_mean_exp
 from .calls import Calls
 from .lessons import Lessons
 
@@ -20,8 +20,10 @@ _BUDGET = 2**35
 """In the units of ``Density.cost``, where it is about a second."""
 _CALLS_FOR_A_START = 7
 _STEPS, _LAST_STEPS, _FIRST_STEP = 3, 40, 0.1
-_MOST_MODES, _MOST_DUDS = 12, 2
-_STANDS_OUT, _NEGLIGIBLE = 3.0, 1e-3
+_MOST_RACES, _MOST_MODES, _MOST_DUDS = 3, 16, 2
+_STANDS_OUT = 3.0
+_NEGLIGIBLE, _LARGE = 1e-3, 1e-2
+"""Shares of the known mass."""
 _SETTLING_ROUNDS, _SETTLING_DRAWS = 12, 512
 
 
@@ -35,7 +37,7 @@ class Climbers(NamedTuple):
 class Found(NamedTuple):
     anchor: Mixture
     lessons: list[Lessons]
-    """Of each new mode. The weights add up to its mass, over that of the known ones."""
+    """Of each new mode. The weights add up to its mass, over that of those known before."""
     is_complete: bool
 
 
@@ -45,38 +47,56 @@ def affordable_starts(cost: float) -> int:
     return min(_MOST_STARTS, 2 ** int(np.log2(starts))) if starts >= 4 * _FINALISTS else 0
 
 
-def search(
-    starts: np.ndarray, anchor: Mixture, log_mass: float, calls: Calls, random: np.random.Generator
-) -> Found:
-    """``anchor`` covers the known modes, whose density adds up to ``exp(log_mass)``."""
+def search(starts: np.ndarray, anchor: Mixture, calls: Calls, random: np.random.Generator) -> Found:
+    """``anchor`` covers the known modes."""
+    # If it fits them badly their mass comes out low, and no new mode is passed over for that.
+    x = anchor.draw(4 * _FINALISTS, random)
+    log_mass = max(log_mean_exp(calls.searching(x) - anchor.log_density(x)), -1e300)
     widths = np.subtract(*np.quantile(starts[:_FINALISTS], [0.84, 0.16], axis=0)) / 2
-    climbers = Climbers(starts, calls.searching(starts), np.full(len(starts), _FIRST_STEP))
-
-    def excess() -> np.ndarray:
-        return climbers.log_density - anchor.log_density(climbers.x) - log_mass
-
-    while len(climbers.x) > _FINALISTS:
-        climbers = _climb(climbers, widths, _STEPS, calls, random)
-        better = np.argpartition(-excess(), len(climbers.x) // 2)[: len(climbers.x) // 2]
-        climbers = Climbers(*(array[better] for array in climbers))
-    climbers, lessons, duds = _climb(climbers, widths, _LAST_STEPS, calls, random), [], 0
-    while duds < _MOST_DUDS and excess().max() > _STANDS_OUT:
-        if len(lessons) == _MOST_MODES:
-            return Found(anchor, lessons, False)
-        best = np.argmax(excess())
-        mode = Mixture(np.ones(1), climbers.x[[best]], np.diag(climbers.step[best] * widths)[None])
-        mode, own = _settle(mode.widened(3), anchor, log_mass, calls, random)
-        if own.weights.sum() > _NEGLIGIBLE:
-            anchor = anchor.blended(mode, 1 / (1 + len(anchor.weights)))
-            lessons.append(own)
-        else:
-            duds += 1
-        # Those that have climbed the same mode have nothing more to show.
-        climbers.log_density[
-            mode.log_density(climbers.x) > anchor.log_density(climbers.x)
-        ] = -np.inf
-        climbers.log_density[best] = -np.inf
+    first = Climbers(starts, calls.searching(starts), np.full(len(starts), _FIRST_STEP))
+    lessons: list[Lessons] = []
+    # A high mode takes all the finalists, so once it is known the race is run again.
+    for _ in range(_MOST_RACES):
+        (x, log_density, step), known, duds = (
+            _race(first, widths, anchor, calls, random),
+            len(lessons),
+            0,
+        )
+        while (
+            duds < _MOST_DUDS
+            and (excess := log_density - anchor.log_density(x)).max() > log_mass + _STANDS_OUT
+        ):
+            if len(lessons) == _MOST_MODES:
+                return Found(anchor, lessons, lessons[-1].weights.sum() < _LARGE)
+            best = np.argmax(excess)
+            mode = Mixture(np.ones(1), x[[best]], np.diag(3 * step[best] * widths)[None])
+            mode, own = _settle(mode, anchor, log_mass, calls, random)
+            # Those that have climbed the same mode have nothing more to show.
+            log_density[mode.log_density(x) > anchor.log_density(x)] = log_density[best] = -np.inf
+            if own.weights.sum() > _NEGLIGIBLE:
+                anchor = anchor.blended(mode, 1 / (1 + len(anchor.weights)))
+                lessons.append(own)
+                log_mass += np.log1p(own.weights.sum())
+            else:
+                duds += 1
+        if len(lessons) == known:
+            break
     return Found(anchor, lessons, True)
+
+
+def _race(
+    climbers: Climbers,
+    widths: np.ndarray,
+    anchor: Mixture,
+    calls: Calls,
+    random: np.random.Generator,
+) -> Climbers:
+    """The finalists, which stand highest above the known modes' mixture."""
+    while len(climbers.x) > _FINALISTS:
+        x, log_density, _ = climbers = _climb(climbers, widths, _STEPS, calls, random)
+        better = np.argpartition(anchor.log_density(x) - log_density, len(x) // 2)[: len(x) // 2]
+        climbers = Climbers(*(array[better] for array in climbers))
+    return _climb(climbers, widths, _LAST_STEPS, calls, random)
 
 
 def _climb(

@@ -20,9 +20,9 @@ from .walkers import walk
 _FIRST_DRAWS, _PARTS = 2304, 3
 _HOPEFUL, _GOOD, _LITTLE_UNREACHED = 0.15, 0.4, 0.002
 """The efficiency from which the flow may prove needless, and one that will do."""
-_PAYING = 8000
+_PAYING = 14_000
 """Teaching stops once its draws would have been worth this many from the present proposal."""
-_MOST_ROUNDS, _MOST_COMPONENTS = 16, 16
+_MOST_ROUNDS, _MOST_COMPONENTS, _DEFENCE = 16, 16, 0.15
 _TRAINING_STEPS, _FLOOR, _ROOM = 1250, -5.0, 0.3
 """The flow is to leave that much room, in the log, for parts of the posterior not yet seen."""
 
@@ -42,6 +42,8 @@ class Trial(NamedTuple):
 class Teaching:
     proposal: Proposal
     lessons: Lessons
+    anchor: Mixture
+    """It has every mode that has been found. Each refit starts from it and keeps a share of it."""
     rounds: int = 0
     spent: int = 0
     """The draws of all those."""
@@ -49,13 +51,13 @@ class Teaching:
     """That of the latest."""
 
     @classmethod
-    def start(cls, mixture: Mixture, lessons: Lessons, random: np.random.Generator) -> "Teaching":
+    def start(cls, anchor: Mixture, lessons: Lessons, random: np.random.Generator) -> "Teaching":
         """Tempered particles are too narrow as a rule. So the first round is drawn more broadly,
         and its draws soon outweigh them."""
         x, _, weights = draws = lessons.draws(random)
-        mixture = mixture.blended(fit(x, weights, weights.sum(), most=1).widened(1.3), 0.5)
+        mixture = anchor.blended(fit(x, weights, weights.sum(), most=1).widened(1.3), 0.5)
         proposal = Proposal(np.array([0.75, 0.25]), mixture, _transport_of(draws))
-        return cls(proposal, lessons._replace(weights=lessons.weights / 4))
+        return cls(proposal, lessons._replace(weights=lessons.weights / 4), anchor)
 
     @property
     def draws(self) -> int:
@@ -84,22 +86,30 @@ class Teaching:
         return trial._replace(unreached=unreached), will_do
 
     def refit(self, log_evidence: float, needs_a_flow: bool, random: np.random.Generator) -> None:
-        shares, mixture, _, flow = self.proposal
+        shares, _, _, flow = self.proposal
         x, _, weights = draws = self.lessons.draws(random)
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             transport = pool.submit(_transport_of, draws)
-            mixture = refine(mixture, x, weights, weights.sum(), steps=3)
+            broad = fit(x, weights, weights.sum(), most=1)
+            mixture = refine(self.anchor.blended(broad, 0.3), x, weights, weights.sum(), steps=5)
             if flow or needs_a_flow:
-                flow = self._flow(mixture, draws, log_evidence, random)
+                flow = self._flow(
+                    flow or Flow.untrained(broad, random), mixture, draws, log_evidence, random
+                )
             else:
                 mixture = grow(mixture, x, weights, weights.sum(), _MOST_COMPONENTS)
+        mixture = mixture.blended(self.anchor.blended(broad.widened(1.3), 0.4), _DEFENCE)
         self.proposal = Proposal(shares, mixture, transport.result(), flow).shared_out(draws)
 
     def _flow(
-        self, mixture: Mixture, draws: Lessons, log_evidence: float, random: np.random.Generator
+        self,
+        flow: Flow,
+        mixture: Mixture,
+        draws: Lessons,
+        log_evidence: float,
+        random: np.random.Generator,
     ) -> Flow:
         (x, _, weights), (points, log_density, _) = draws, self.lessons
-        flow = self.proposal.flow or Flow.untrained(fit(x, weights, weights.sum(), most=1), random)
         wanted = log_density - log_evidence - _ROOM
         # It studies most the points that the present proposal underrates.
         priorities = 1 + np.clip(wanted - self.proposal.log_density(points), 0, 6)

@@ -17,7 +17,7 @@ FEATURES = 1 + len(_KNOTS)
 _STEPS, _MOST_ADMITTED = 6, 5
 _SIGNIFICANT = 12.0
 """A chi-squared of one degree of freedom, which noise passes once in 2,000 times."""
-_CLEAR_LEAD = 0.2
+_CLEAR_LEAD = 0.3
 _HANDICAP = 0.8
 """That of a curve against a straight line, which is the safer guess beyond the draws."""
 _BEYOND_THE_DRAWS = np.array([-5.0, 0.5])
@@ -120,7 +120,7 @@ def pruned(found: np.ndarray, covariance: np.ndarray, doubtful: np.ndarray, leas
 
 
 def _causes_first(u: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """A coordinate is early if it tells more of the others' means and widths than they of its."""
+    """A coordinate comes first if it tells unusually much of the others' means and widths."""
 
     def centred(rows: np.ndarray) -> np.ndarray:
         return rows - (rows @ weights)[..., None]
@@ -137,8 +137,10 @@ def _causes_first(u: np.ndarray, weights: np.ndarray) -> np.ndarray:
     of_widths = np.sum((tests @ standard(_sizes(residuals)).T) ** 2, axis=1)
     gains = of_widths - np.log1p(-np.minimum(of_means, 0.9999)) / 2
     # The others keep their order, in which a prior has its hyperparameters first.
-    leads = (gains - gains.T).sum(axis=1)
-    return np.argsort(-leads * (leads > _CLEAR_LEAD * max(leads.max(), 0.1)), kind="stable")
+    np.fill_diagonal(gains, 0)
+    leads = (gains - gains.T / 2).sum(axis=1)
+    leads -= np.median(leads)
+    return np.argsort(-leads * (leads > _CLEAR_LEAD * max(leads.max(), 0.03)), kind="stable")
 
 
 class _Regression(NamedTuple):

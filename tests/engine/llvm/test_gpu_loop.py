@@ -11,9 +11,10 @@ from emulated_gpu import Driver
 from oracle import assert_close, flat_gradient, mesh, ragged, reference, terms
 
 import likelihood_engine as le
-from likelihood_engine._engine import kernels, plan, verify
+from likelihood_engine._engine import kernels, plan, verify, weigher
 from likelihood_engine._engine.llvm import ir, kernel
 from likelihood_engine._engine.llvm.targets import cuda, ffi, warp
+from likelihood_engine._likelihood import core_of
 
 pytestmark = pytest.mark.cpu_only
 POINT = {"mu": 2.0, "sigma": 0.2, "heights": np.linspace(0.3, -0.5, 9)}
@@ -140,3 +141,22 @@ def test_every_card_is_verified(card, monkeypatch):
             model, le.Events(ragged([70, 40]), log_ref_prior=0.0), POINT, mesh=mesh(2)
         )
     assert built.kernel == "portable"
+
+
+@pytest.mark.parametrize("width", [40, 64])
+def test_every_samples_own_weight(card, monkeypatch, width):
+    """At a width of 40, a strip's second tile has lanes with no sample."""
+    monkeypatch.setattr(plan, "best_width", lambda *_: width)
+    monkeypatch.setattr(weigher, "machine_for", kernels.machine_for)
+    samples = np.linspace(-1, 3, 3 * width)
+    core = core_of(
+        le.Likelihood(model, le.Events([samples], log_ref_prior=0.0), POINT, mesh=mesh(1))
+    )
+    points, program = [POINT | {"mu": mu} for mu in range(8)], core.subset_program
+    flat, before = (
+        jax.vmap(core.structure.flatten)(jax.tree.map(np.float64, le.stack(points))),
+        card.launches,
+    )
+    (found,) = program.log_weights(flat, program.prepare(flat), [core._inputs.placed[0].stored])
+    assert_close(found, np.array([model(p, samples, np) for p in points]))
+    assert card.launches > before

@@ -1,0 +1,94 @@
+"""The parts of the particle sampler's proposal, against finite differences and closed forms."""
+
+import numpy as np
+import pytest
+from oracle import assert_close
+from scipy import stats
+from scipy.special import softmax
+
+from likelihood_engine._inference.fitting import fit
+from likelihood_engine._inference.mixture import resample
+from likelihood_engine._inference.smc import maps
+from likelihood_engine._inference.smc.flow import Flow
+from likelihood_engine._inference.smc.importance import Round, _chances
+from likelihood_engine._inference.smc.polish import polished
+from likelihood_engine._inference.smc.proposal import Proposal
+from likelihood_engine._inference.smc.transport import Transport
+
+
+def funnel(x):
+    """The last coordinate sets the others' widths."""
+    widths = np.exp(x[:, 3:] / 2)
+    return stats.norm.logpdf(x[:, 3], 0, 2) + stats.norm.logpdf(x[:, :3], 1, widths).sum(axis=1)
+
+
+def draws(random, count, least=-np.inf):
+    v = stats.truncnorm.rvs(least / 2, np.inf, 0, 2, (count, 1), random_state=random)
+    return np.hstack([random.normal(1, np.exp(v / 2), (count, 3)), v])
+
+
+@pytest.fixture(scope="module")
+def proposal():
+    random = np.random.default_rng(0)
+    x, weights = draws(random, 3000), np.ones(3000)
+    values = x, funnel(x), funnel(x) - 5
+    flow = Flow.untrained(fit(x, weights, 3000, 1), random).trained(values, weights, x, 500, random)
+    return Proposal(
+        np.array([0.2, 0.3, 0.5]), fit(x, weights, 3000, 4), Transport.fitted(x, weights), flow
+    )
+
+
+@pytest.mark.parametrize("part", ["transport", "flow"])
+def test_a_map_is_undone_by_its_inverse_and_knows_its_jacobian(proposal, part):
+    own, x = getattr(proposal, part), draws(np.random.default_rng(1), 20)
+    if part == "transport":
+        own = own._replace(coefficients=own.coefficients + 0.2 * own.coefficients[:, [1, 1, 1]])
+    z, log_jacobian = own.forward(x)
+    assert_close(own.inverse(z), (x, log_jacobian))
+    slopes = [(own.forward(x + h)[0] - own.forward(x - h)[0]).T / 2e-6 for h in 1e-6 * np.eye(4)]
+    assert_close(np.linalg.slogdet(np.stack(slopes, axis=2))[1], log_jacobian, 1e-6)
+
+
+def test_the_density_is_that_of_the_draws(proposal):
+    x, log_density = proposal.draw(100_000, np.random.default_rng(1))
+    weights = np.exp(funnel(x) - log_density)
+    assert abs(weights.mean() - 1) < 4 * stats.sem(weights) < 0.01
+
+
+def test_the_flow_learns_from_values(proposal):
+    x = draws(np.random.default_rng(1), 3000)
+    assert np.mean(funnel(x) - maps.log_density(proposal.flow, x)) < 0.4
+
+
+def test_a_funnels_mouth_shows_the_transport_its_neck():
+    random = np.random.default_rng(2)
+    x, neck = (
+        draws(random, 2000, least=1.0),
+        np.hstack([random.normal(1, np.exp(-4), (500, 3)), np.full((500, 1), -8)]),
+    )
+    transport = polished(Transport.fitted(x, np.ones(len(x))), x, funnel(x))
+    assert transport.order[0] == 3
+    np.testing.assert_allclose(np.sqrt(np.mean(transport.forward(neck)[0][1:] ** 2)), 1, atol=0.15)
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.7])
+def test_sifting_leaves_the_evidence_unbiased_and_its_error_honest(noise):
+    """The weights are log-normal with a mean of 1, and the guesses are off by ``noise``."""
+    random, pulls = np.random.default_rng(3), []
+    for _ in range(400):
+        found = Round.empty(0, unreached=0.0)
+        for log_weights in random.normal(-0.32, 0.8, (3, 1200)):
+            chances = _chances(log_weights + random.normal(0, noise, 1200), 300)
+            assert_close(chances.sum(), 300)
+            kept = resample(chances, 300, random)
+            own = log_weights[kept]
+            found = found.extended(np.zeros((300, 0)), own, own, chances[kept], 1200)
+        pulls.append(found.log_evidence / found.log_evidence_error)
+    assert abs(np.mean(pulls)) < 3.3 / 20 and abs(np.std(pulls) - 1) < 3.3 / np.sqrt(800)
+
+
+def test_no_candidate_is_ruled_out_or_more_than_certain():
+    log_weights = np.append([9.0, 8.0, -np.inf], np.zeros(97))
+    chances = _chances(log_weights, 10)
+    assert list(chances[:2]) == [1, 1] and 0 < chances[2] < chances[3] < 1
+    assert_close(softmax(np.log(_chances(np.full(4, -np.inf), 2))), np.full(4, 0.25))

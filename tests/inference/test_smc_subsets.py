@@ -1,0 +1,137 @@
+"""The particle sampler gives the posterior of all the samples, whatever its subset does."""
+
+import json
+import os
+import signal
+
+import jax
+import numpy as np
+import pytest
+from oracle import PARAMS, assert_close, gaussian, mesh
+from problems import PRIOR, SOURCES, many_samples, many_samples_on_a_grid
+
+import likelihood_engine as le
+from likelihood_engine._inference.smc.sampler import ParticleSampler
+from likelihood_engine._posterior import Approximation, Density, approximation, density_of
+
+pytestmark = pytest.mark.filterwarnings(
+    "error::RuntimeWarning", "ignore:.*press on the variance limit"
+)
+
+
+def run(posterior, **options):
+    options = {"sampler": le.SMC(particles=256), "draws": 400, "progress": False} | options
+    return le.sample(posterior, key=jax.random.key(0), **options)
+
+
+def assert_exact(result, limit=np.inf):
+    log_evidence, means, widths, _ = many_samples_on_a_grid(limit)
+    assert (
+        abs(result.attrs["log_evidence"] - log_evidence)
+        < 4 * result.attrs["log_evidence_error"]
+        < 0.12
+    )
+    drawn = np.array([result["posterior"][name].values.ravel() for name in ("mu", "sigma")])
+    np.testing.assert_array_less(np.abs(drawn.mean(axis=1) - means), 0.12 * widths)
+    np.testing.assert_allclose(drawn.std(axis=1), widths, rtol=0.08)
+
+
+def test_few_calls_read_all_the_samples_and_the_result_needs_no_more(any_subset, monkeypatch):
+    posterior, evaluated, evaluate = (
+        many_samples(max_variance=0.015, mesh=mesh(2, 2)),
+        [],
+        Density.evaluations,
+    )
+    monkeypatch.setattr(
+        Density, "evaluations", lambda *x: evaluated.append(len(x[1])) or evaluate(*x)
+    )
+    result = run(posterior)
+    assert_exact(result, limit=0.015)
+    attrs, share = result.attrs, many_samples_on_a_grid(0.015)[3]
+    assert abs(attrs["prior_share_kept"] - share) < 4 * attrs["prior_share_error"] < 0.3 * share
+    assert (
+        sum(evaluated) - json.loads(attrs["smc"])["search_calls"] - 2 <= attrs["likelihood_calls"]
+    )
+    assert attrs["likelihood_calls"] < 3000 < attrs["subset_calls"] / 2
+    assert attrs["device_seconds"] > 0
+    last = {name: result["posterior"][name].values[-1, -1] for name in PARAMS}
+    exact = posterior.likelihood.diagnostics(last)
+    assert_close(result["sample_stats"]["likelihood_variance"].values[-1, -1], exact.variance)
+    assert_close(
+        result["log_likelihood"]["events"].values[-1, -1],
+        exact.event_log_likelihood - exact.log_selection,
+    )
+
+
+def test_a_subset_that_is_wrong_only_costs_time(any_subset, monkeypatch):
+    """Unseen by its own checks, it has a tilt and rules out a tenth of the posterior."""
+    evaluate, posterior = Approximation.evaluate, many_samples()
+
+    def misleading(self, x):
+        found = evaluate(self, x)
+        error = np.where(x[:, 1] > 1.0, -np.inf, 0.7 * x[:, 0])
+        return found._replace(log_likelihood=found.log_likelihood + error)
+
+    monkeypatch.setattr(Approximation, "evaluate", misleading)
+    assert_exact(run(posterior))
+
+
+def test_a_poor_subset_is_made_larger_or_given_up(any_subset, monkeypatch):
+    subsets = Approximation(density_of(many_samples()))
+    points, sizes = np.random.default_rng(0).normal(0, 0.5, (96, 2)), []
+    for strictness in (1, 7):
+        subsets.renew(points, 1.0, strictness)
+        sizes.append(subsets.sizes[0])
+    assert sizes[1][0] > sizes[0][0] and sizes[1][1] > sizes[0][1]
+    monkeypatch.setattr(approximation, "ROUGH", 1e-9)
+    subsets.renew(points, 1.0, 0)
+    assert not subsets.is_in_use
+
+
+def test_cheap_calls_need_no_subset():
+    assert not Approximation(density_of(many_samples())).is_possible
+
+
+def test_rows_and_small_events_have_nothing_to_drop(any_subset):
+    small = le.Events(np.concatenate(SOURCES).reshape(-1, 30), log_ref_prior=0.0)
+    for samples in (small, le.Rows(np.concatenate(SOURCES))):
+        posterior = le.Posterior(le.Likelihood(gaussian, samples, PARAMS), PRIOR)
+        assert not Approximation(density_of(posterior)).is_possible
+
+
+@pytest.mark.slow
+def test_lazy_samples_in_float32_beside_rows_and_a_factor(any_subset):
+    """The rows and the factor cancel."""
+    with jax.enable_x64(False):
+        lazy = le.Events.lazy(
+            [3000] * 6, lambda i, *rows: SOURCES[i][slice(*rows)], log_ref_prior=0.0
+        )
+        sky = many_samples(lazy)
+        rows = le.Likelihood(lambda p, x: p["mu"] * x, le.Rows([1.0, 2.0]), {"mu": 0.0})
+        parts = {"sky": sky.likelihood, "lab": rows, "gauge": lambda p: -3 * p["mu"]}
+        result = run(le.Posterior(parts, PRIOR))
+    assert_exact(result)
+    assert result.attrs["subset_calls"] > result.attrs["likelihood_calls"]
+
+
+@pytest.mark.slow
+def test_a_run_that_is_stopped_at_every_second_step_ends_as_an_unbroken_one(any_subset, tmp_path):
+    posterior, step = many_samples(max_variance=0.015), ParticleSampler.step
+    whole = run(posterior)
+
+    def watched(self, *arguments):
+        if (state := step(self, *arguments)).steps % 2 == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return state
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ParticleSampler, "step", watched)
+        for stops in range(100):  # noqa: B007
+            try:
+                resumed = run(posterior, output=tmp_path)
+                break
+            except SystemExit:
+                continue
+    assert stops > 3 and resumed["posterior"].equals(whole["posterior"])
+    for name in ("log_evidence", "likelihood_calls", "subset_calls"):
+        assert resumed.attrs[name] == whole.attrs[name]
