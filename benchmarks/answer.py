@@ -1,12 +1,14 @@
-"""Time to an answer on the real catalogue: each sampler as a whole command, with a cold cache."""
+"""Time to an answer, on real data or at full size: each sampler as a whole, cold command."""
 
 import argparse
+import itertools
 import json
 import os
 import pathlib
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from typing import Any
 
@@ -17,16 +19,22 @@ from arviz_stats.base import array_stats
 import likelihood_engine as le
 from likelihood_engine._cli.config import read_config
 from likelihood_engine._cli.problem import build_posterior, start_jax
+from likelihood_engine._posterior import density_of, from_result
 
 from . import rivals, timing, workloads
 
 Row = dict[str, Any]
+_FULL_SIZE = ["--events", 150, "--samples", 10_000, "--injections", 1_000_000]
 _COLUMNS = {
     "sampler": "{}",
     "seed": "{}",
+    "cores": "{}",
     "calls": "{:,}",
+    "subset calls": "{:,}",
     "gradients": "{:,}",
     "seconds": "{:,.0f}",
+    "in calls": "{:,.0f}",
+    "peak MB": "{:,.0f}",
     "effective": "{:,.0f}",
     "a second": "{:.3g}",
     "log evidence": "{:.3f}",
@@ -39,34 +47,47 @@ def posterior_of(config: pathlib.Path, data: pathlib.Path) -> le.Posterior:
     return build_posterior(section, data)
 
 
-def timed(command: list[Any], checkout: pathlib.Path) -> float:
+def timed(command: list[Any], checkout: pathlib.Path) -> Row:
+    """It runs on the cores that this process has just now."""
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    began = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-m", *map(str, command)],
-        cwd=checkout,
-        env=environment,
-        capture_output=True,
-    )
-    if done.returncode:
-        raise SystemExit(done.stderr.decode())
-    return time.perf_counter() - began
+    with tempfile.TemporaryFile("w+") as log:
+        began, options = time.perf_counter(), {"env": environment, "stdout": log, "stderr": log}
+        child = subprocess.Popen(
+            [sys.executable, "-m", *map(str, command)], cwd=checkout, **options
+        )
+        _, child.returncode, usage = os.wait4(child.pid, 0)
+        if child.returncode:
+            log.seek(0)
+            raise SystemExit(log.read())
+    return {"seconds": time.perf_counter() - began, "peak MB": usage.ru_maxrss / 1024}
+
+
+def seconds_of_a_call(config: pathlib.Path, data: pathlib.Path, result: Any) -> float:
+    """In a batch of draws. It stands in where a checkout does not time its own calls."""
+    density = density_of(posterior_of(config, data)).in_large_batches()
+    points = from_result(density.prior, result).reshape(-1, density.prior.size)[:64]
+    return timing.interleaved({0: lambda: density.evaluate(points).log_prior}, 3)[0] / len(points)
 
 
 def ours(sampler: str, checkout: pathlib.Path, config: pathlib.Path, data: pathlib.Path) -> Row:
     folder = config.parent
     command = ["likelihood_engine", "run", config, "--data", data, "--output", folder]
-    seconds = timed([*command, "--sampler", sampler, "--overwrite", "--no-report"], checkout)
+    row = timed([*command, "--sampler", sampler, "--overwrite", "--no-report"], checkout)
     result = le.io.read_result(folder / "posterior.nc")
     drawn = {name: x.values for name, x in result["posterior"].data_vars.items()}
-    row = {
-        "seconds": seconds,
+    row |= {
         "effective": min(float(array_stats.ess(x)) for x in drawn.values()),
         "medians": {name: float(np.median(x)) for name, x in drawn.items()},
     }
     if "likelihood_calls" in result.attrs:
         row["calls"] = int(result.attrs["likelihood_calls"])
         row["gradients"] = int(result.attrs.get("gradient_calls", 0))
+    if "device_seconds" in result.attrs:
+        row["subset calls"] = int(result.attrs["subset_calls"])
+        row["in calls"] = float(result.attrs["device_seconds"])
+    elif sampler == "smc":  # It called the likelihood once more for each distinct draw.
+        again = len(np.unique(result["sample_stats"]["lp"]))
+        row["in calls"] = (row["calls"] + again) * seconds_of_a_call(config, data, result)
     if "log_evidence" in result.attrs:
         found = result.attrs["log_evidence"], result.attrs["log_evidence_error"]
     else:  # An older checkout stores none for chains, so its seconds do not include it.
@@ -88,7 +109,7 @@ def nested(config: pathlib.Path, data: pathlib.Path) -> None:
         spent.append(time.perf_counter() - began)
         return values
 
-    seed = read_config(config).section("sampler")["seed"]
+    seed = read_config(config).sampler.seed
     options = {"n_dim": posterior.dim, "vectorized": True, "n_live": 1000, "seed": seed}
     sampler = nautilus.Sampler(lambda u: u, log_likelihood, **options)
     sampler.run(n_eff=4000)
@@ -131,16 +152,31 @@ def measure(name: str, seed: int, arguments: argparse.Namespace) -> dict[str, Ro
     config.write_text(re.sub(r"(?m)^seed = \d+", f"seed = {seed}", text))
     if sampler != "nautilus":
         return {name: ours(sampler, checkout, config, data)}
-    seconds = timed([__spec__.name, "--nested", "--config", config, "--data", data], checkout)
-    row = json.loads((folder / "nautilus.json").read_text()) | {"seconds": seconds}
-    if read_config(config).section("model")["function"] != "gwtc3":
+    spent = timed([__spec__.name, "--nested", "--config", config, "--data", data], checkout)
+    row = json.loads((folder / "nautilus.json").read_text()) | spent
+    if read_config(config).model.function != "gwtc3" or arguments.full_size:
         return {name: row}
     return {name: row, "nautilus on gwpopulation (estimated)": with_gwpopulation(row, data)}
 
 
+def full_size(model: str, output: pathlib.Path) -> tuple[pathlib.Path, pathlib.Path]:
+    """The config and the folder of a mock catalogue, which is made once."""
+    folder = (output / f"full-{model}").resolve()
+    if not (config := folder / "config.toml").exists():
+        command = ["likelihood_engine", "simulate", "--population", model, "--output", folder]
+        timed([*command, *_FULL_SIZE], pathlib.Path())
+        config.write_text(re.sub(r"(?m)^draws = \d+", "draws = 1000", config.read_text()))
+    return config, folder
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=pathlib.Path, required=True, help="the catalogue's folder")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--data", type=pathlib.Path, help="the real catalogue's folder")
+    source.add_argument(
+        "--full-size", choices=["gwtc3", "gwtc4"], help="a mock of 2.5 million samples"
+    )
+    parser.add_argument("--cores", type=int, nargs="+", default=[len(os.sched_getaffinity(0))])
     parser.add_argument("--config", type=pathlib.Path, default="configs/gwtc3.toml")
     parser.add_argument(
         "--samplers",
@@ -154,24 +190,25 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.nested:
         return nested(arguments.config, arguments.data)
+    if arguments.full_size:
+        arguments.config, arguments.data = full_size(arguments.full_size, arguments.output)
     start_jax(read_config(arguments.config), {})
     print(timing.machine(), f"| {' | '.join(_COLUMNS)} |", "|---" * len(_COLUMNS) + "|", sep="\n")
-    rows = []
-    for seed in arguments.seeds:  # The samplers take turns, so a slow spell is shared out.
-        for asked in arguments.samplers:
-            for name, row in measure(asked, seed, arguments).items():
-                row |= {
-                    "sampler": name,
-                    "seed": seed,
-                    "a second": row["effective"] / row["seconds"],
-                }
-                cells = (
-                    form.format(row[key]) if key in row else "" for key, form in _COLUMNS.items()
-                )
-                print(f"| {' | '.join(cells)} |", flush=True)
-                rows.append(row)
-            record = {"format_version": 1, "machine": timing.machine(), "rows": rows}
-            (arguments.output / "results.json").write_text(json.dumps(record, indent=1))
+    rows, usable = [], sorted(os.sched_getaffinity(0))
+    # The samplers take turns, so a slow spell is shared out.
+    for seed, cores, asked in itertools.product(
+        arguments.seeds, arguments.cores, arguments.samplers
+    ):
+        os.sched_setaffinity(0, usable[:cores])
+        for name, row in measure(asked, seed, arguments).items():
+            rate = row["effective"] / row["seconds"]
+            rows.append(
+                row := row | {"sampler": name, "seed": seed, "cores": cores, "a second": rate}
+            )
+            cells = (form.format(row[key]) if key in row else "" for key, form in _COLUMNS.items())
+            print(f"| {' | '.join(cells)} |", flush=True)
+        record = {"format_version": 1, "machine": timing.machine(), "rows": rows}
+        (arguments.output / "results.json").write_text(json.dumps(record, indent=1))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from .tempering import PRIOR_BATCHES, Tempering
 from .walkers import effort
 
 MOST_COORDINATES = 100
-_FIRST_DRAWS, _PROBES = 192, 16
+_FIRST_DRAWS, _PROBES = 128, 16
 _MOST_STALLS, _MOST_ROUGH_STALLS = 40, 10
 _TEACHING_POWER = 0.25
 _LEAST_BATCH, _FAIR_EFFICIENCY = 256, 0.3
@@ -110,7 +110,7 @@ class ParticleSampler(Sampler[ParticleState]):
         def begin() -> np.ndarray:
             # Most draws of a prior can have no likelihood, and would show no change of model.
             x = self._prior_draws(_FIRST_DRAWS, request.start_key)
-            best = x[np.argsort(calls.exact(x).distance, kind="stable")[: _FIRST_DRAWS // 2]]
+            best = x[np.argsort(calls.exact(x).distance, kind="stable")[: 2 * HELD_OUT]]
             if calls.approximation.is_possible:
                 calls.renew(np.random.default_rng(0).permutation(best), 0.0, 0)
             return best[:_PROBES]
@@ -165,7 +165,7 @@ class ParticleSampler(Sampler[ParticleState]):
         elif tempering.stalls >= _MOST_STALLS:
             walkers = tempering.walk.shaped(-1)
             return walkers.x[np.argmin(walkers.distance)]
-        elif calls.account.recipe:
+        elif calls.account.recipe and tempering.power < 1:  # The teaching will make its own.
             _keep_subsets_fit(tempering, calls, random)
         return None
 
