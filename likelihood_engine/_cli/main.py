@@ -1,6 +1,7 @@
 """The ``likelihood-engine`` command."""
 
 import argparse
+import atexit
 import gc
 import pathlib
 import sys
@@ -83,8 +84,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # Importing and tracing make millions of objects that stay, and Python would search them all for
-    # garbage again and again.
+    # garbage again and again, and once more as it exits.
     gc.set_threshold(*_SELDOM)
+    atexit.register(gc.freeze)
     from . import cache, commands  # Slow to import, and --help needs none of it.
 
     if not getattr(arguments, "no_cache", True):

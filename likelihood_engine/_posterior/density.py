@@ -141,11 +141,9 @@ class Density(eqx.Module):
     def prior_draws(self, key: jax.Array) -> np.ndarray:
         return np.asarray(_prior_draws(self.prior, self.batch, key))
 
-    def many_prior_draws(self, count: int, key: jax.Array) -> np.ndarray:
-        words = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-        keys = words.integers(
-            2**32, size=(-(-count // _DRAWN_TOGETHER), _DRAWN_TOGETHER, 2), dtype=np.uint32
-        )
+    def many_prior_draws(self, count: int, random: np.random.Generator) -> np.ndarray:
+        shape = -(-count // _DRAWN_TOGETHER), _DRAWN_TOGETHER, 2
+        keys = random.integers(2**32, size=shape, dtype=np.uint32)
         return np.concatenate([_drawn(self.prior, own) for own in keys])[:count]
 
 

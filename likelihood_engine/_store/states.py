@@ -72,7 +72,14 @@ _ROUND = {
 }
 SMC: Schema = {
     **_numbers(
-        "steps", "ratio", "review_at", "strictness", "searched", "is_split", "has_modes_left"
+        "steps",
+        "ratio",
+        "review_at",
+        "cheap_draws",
+        "strictness",
+        "searched",
+        "is_split",
+        "has_modes_left",
     ),
     "account": {
         **_numbers("exact", "subset", "search", "faults", "seconds"),

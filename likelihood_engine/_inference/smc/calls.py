@@ -59,7 +59,7 @@ def _announced(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: "Calls", x: np.ndarray, *options: Any) -> Any:
         if _distributed.is_leader():
             _distributed.gather([method.__name__, len(x), options])
-        return method(self, _distributed.from_leader(x), *options)
+        return method(self, _distributed.from_leader(x) if len(x) else x, *options)
 
     return call
 

@@ -18,8 +18,11 @@ from .transport import Transport
 from .walkers import walk
 
 _FIRST_DRAWS, _PARTS = 2304, 3
-_HOPEFUL, _GOOD, _LITTLE_UNREACHED = 0.15, 0.4, 0.002
+_HOPEFUL, _GOOD = 0.15, 0.4
 """The efficiency from which the flow may prove needless, and one that will do."""
+_LITTLE_UNREACHED, _IN_A_FUNNEL = 0.002, 0.02
+_PLAIN_ROUNDS = 3
+"""So many may go by without a flow, whose training takes seconds."""
 _PAYING = 14_000
 """Teaching stops once its draws would have been worth this many from the present proposal."""
 _MOST_ROUNDS, _MOST_COMPONENTS, _DEFENCE = 16, 16, 0.15
@@ -64,6 +67,10 @@ class Teaching:
         """Of the next round. Rounds grow, as a posterior that needs many is a hard one."""
         return _FIRST_DRAWS * (1 + self.proposal.mixture.size // 32) * (1 + self.rounds)
 
+    @property
+    def is_hopeful(self) -> bool:
+        return self.efficiency >= _HOPEFUL
+
     def try_out(self, calls: Calls, random: np.random.Generator) -> tuple[Trial, bool]:
         """The round, and whether its proposal will do. If not, it is replaced."""
         parts, is_rough = [], calls.approximation.is_in_use
@@ -81,8 +88,10 @@ class Teaching:
         will_do = (is_efficient and unreached <= _LITTLE_UNREACHED) or self.rounds >= _MOST_ROUNDS
         if not will_do:
             # A funnel is followed a stretch at a time, and the transport does that best.
-            is_hopeful = self.rounds <= 3 and (efficiency >= _HOPEFUL or unreached > 0.02)
-            self.refit(log_mean_exp(trial.log_weights), not is_hopeful, random)
+            can_wait = self.rounds <= _PLAIN_ROUNDS and (
+                self.is_hopeful or unreached > _IN_A_FUNNEL
+            )
+            self.refit(log_mean_exp(trial.log_weights), not can_wait, random)
         return trial._replace(unreached=unreached), will_do
 
     def refit(self, log_evidence: float, needs_a_flow: bool, random: np.random.Generator) -> None:

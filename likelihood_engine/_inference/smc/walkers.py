@@ -18,12 +18,13 @@ _FAVOUR = 0.5
 """The walkers' target is the posterior times the importance weight to this power."""
 _SHORTEST, _LONGEST = 0.5, 3.0
 """Of a step, in widths of its coordinate."""
-_CHEAP_BATCH = 1024
+_FEW, _MANY, _CHEAP_BATCH = (256, 6), (512, 16), 1024
+"""Walkers and their steps, and the batch from which calls count as cheap."""
 
 
-def effort(density: Density) -> tuple[int, int]:
-    """The number of walkers, and of their steps."""
-    return (512, 16) if density.batch >= _CHEAP_BATCH else (256, 6)
+def counted_calls(density: Density) -> int:
+    """Where calls are cheap the walkers make many, which then count as the search's do."""
+    return 0 if density.batch >= _CHEAP_BATCH else _FEW[0] * _FEW[1]
 
 
 def walk(
@@ -35,7 +36,8 @@ def walk(
     random: np.random.Generator,
 ) -> tuple[list[Lessons], float]:
     """What the walkers met, and the share of the posterior that outweighs every draw by far."""
-    (walkers, steps), beyond = effort(calls.density), log_weights.max() + 1
+    is_cheap = not (counted_calls(calls.density) or calls.approximation.is_in_use)
+    (walkers, steps), beyond = _MANY if is_cheap else _FEW, log_weights.max() + 1
     starts = resample(softmax((1 + _FAVOUR) * clipped(log_weights, 8)), walkers, random)
     here, tried, path = [array[starts] for array in (x, log_density, log_weights)], [], []
     # The coordinates that set others' widths are the ones that a funnel makes slow.
@@ -48,7 +50,7 @@ def walk(
         moved = random.choice(len(z), walkers, p=chances / chances.sum() if is_transport else None)
         z[moved, np.arange(walkers)] += lengths * random.standard_normal(walkers)
         x, new_log_jacobian = own.inverse(z)
-        log_density = calls.rough(x).log_density
+        log_density = calls.searching(x) if is_cheap else calls.rough(x).log_density
         there = [x, log_density, log_density - proposal.log_density(x)]
         gain = there[1] - here[1] + _FAVOUR * (there[2] - here[2]) + log_jacobian - new_log_jacobian
         accepted = gain > -random.standard_exponential(walkers)
