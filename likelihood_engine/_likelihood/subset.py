@@ -88,7 +88,7 @@ class SubsetProgram:
     @functools.partial(quick_jit, effort=1, static_argnums=0)
     def log_weights(self, params: Flat, prepared: list[Any], stored: list[Any]) -> list[jax.Array]:
         def turn(batch: Any, chains: int, stored: list[Any]) -> list[jax.Array]:
-            return [x(*own, chains) for x, *own in zip(self.weighers, batch[1], stored)]
+            return [x(y, z, chains) for x, y, z in zip(self.weighers, batch[1], stored)]
 
         return self._by_chain(turn, (params, prepared), stored)
 

@@ -15,8 +15,8 @@ from .density import Density, Evaluation
 
 TRAINING, HELD_OUT = 128, 32
 """A subset is made from this many points, and judged at this many more."""
-ROUGH = 0.5
-"""The misfit that will do for a target on the way to the posterior."""
+ROUGH, _CLOSE = 0.5, 0.35
+"""The largest misfit of a subset that only guides, and of one that chooses the draws."""
 _WORTH_A_SUBSET = 2**21
 """A call of that cost takes a core about 0.1 ms. A run of cheaper ones is mostly other work."""
 _CHAINS_ON_A_DEVICE, _MOST_IN_FLIGHT = 8, 16
@@ -75,8 +75,8 @@ class Approximation:
         with jax.set_mesh(None):
             for start in range(0, len(points), self._batch):
                 params, log_prior, factors = self._constrained(points[start : start + self._batch])
-                summaries = list(map(self._summaries, range(len(params)), params))
-                batches.append((summaries, factors, log_prior))
+                tables = list(map(self._summaries, range(len(params)), params))
+                batches.append((tables, factors, log_prior))
                 # JAX does not wait for the devices, so the host keeps only so far ahead of them.
                 jax.block_until_ready(batches[-_MOST_IN_FLIGHT : 1 - _MOST_IN_FLIGHT])
         found = jax.tree.map(
@@ -113,9 +113,7 @@ class Approximation:
                 and each step halves their misfit.
             evaluate: Makes the exact calls, in place of the density.
         """
-        cores, count = self._density.likelihood.cores, len(self._subsets)
-        self._subsets, sizes = [None] * count, [None] * count
-        self.sizes = tuple(sizes)
+        self._subsets, self.sizes = [None] * len(self.sizes), (None,) * len(self.sizes)
         if not (len(points) and self.is_possible):
             return
         points = points.astype(self._density.likelihood.dtype)
@@ -126,28 +124,31 @@ class Approximation:
         )
         with jax.set_mesh(None):
             params, tests = (self._constrained(x)[0] for x in np.split(points, [-HELD_OUT]))
-            for index, core in enumerate(cores):
-                options = self._options[index]
-                thinning = options and core.thinning(params[index], training.diagnostics[index])
-                for own in options:
-                    self._subsets[index] = subset = thinning.subset(own)
-                    found = _distributed.to_host(self._summaries(index, tests[index]))[:HELD_OUT]
-                    pair = held.summaries[index], Summary(*_distributed.from_leader(found).T)
-                    misfit, cost = _misfit(core, *pair, power), core.cost(own) / core.cost()
-                    # A misfit wastes its square's share of the exact calls, and each of those
-                    # needs a few candidates. Twice the samples pay while the first loss is larger.
-                    wanted = (
-                        min(2 * np.sqrt(cost), 0.35) / 2 ** (strictness - 1)
-                        if strictness
-                        else ROUGH
-                    )
-                    if misfit <= (ROUGH if own == options[-1] else min(wanted, ROUGH)):
-                        sizes[index] = own
-                        margin = _margin(core, *pair) if strictness else 0.0
-                        self._subsets[index] = subset.with_less_variance(margin)
-                        break
-                    self._subsets[index] = None
-        self.sizes = tuple(sizes)
+            each = zip(params, training.diagnostics, tests, held.summaries)
+            self.sizes = tuple(
+                self._smallest(index, own, power, strictness) if self._options[index] else None
+                for index, own in enumerate(each)
+            )
+
+    def _smallest(self, index: int, own: Any, power: float, strictness: int) -> Any:
+        """Give one likelihood its subset, and return the sizes of that."""
+        (params, diagnostics, tests, exact), core = own, self._density.likelihood.cores[index]
+        thinning, options = core.thinning(params, diagnostics), self._options[index]
+        for sizes in options:
+            self._subsets[index] = subset = thinning.subset(sizes)
+            table = _distributed.to_host(self._summaries(index, tests))[:HELD_OUT]
+            rough, allowed = Summary(*_distributed.from_leader(table).T), ROUGH
+            if strictness and sizes != options[-1]:
+                # A misfit wastes its square's share of the exact calls, and each of those needs a
+                # few candidates. Twice the samples pay while the first loss is the larger.
+                balanced = 2 * np.sqrt(core.cost(sizes) / core.cost())
+                allowed = min(balanced, _CLOSE) / 2 ** (strictness - 1)
+            if _misfit(core, exact, rough, power) <= allowed:
+                margin = _margin(core, exact, rough) if strictness else 0.0
+                self._subsets[index] = subset.with_less_variance(margin)
+                return sizes
+        self._subsets[index] = None
+        return None
 
 
 def _variance_errors(core: Core, exact: Summary, rough: Summary) -> np.ndarray:

@@ -97,7 +97,7 @@ def subsets(index, folder):
     posterior = many_samples(events, mesh=jax.sharding.Mesh(np.array(jax.devices()), "all"))
     first, read_at_first = le.sample(posterior, draws=100, **options), sum(reads)
     le.sample(posterior, draws=100, output=f"{folder}/subsets", **options)
-    longer = le.sample(posterior, draws=500, output=f"{folder}/subsets", **options)
+    longer = le.sample(posterior, draws=1500, output=f"{folder}/subsets", **options)
     names = "log_evidence", "log_evidence_error", "subset_calls"
     return [*(longer.attrs[name] for name in names), first.attrs["subset_calls"], read_at_first]
 

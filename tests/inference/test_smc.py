@@ -258,7 +258,7 @@ def test_the_evidences_error_is_its_spread_over_many_seeds():
 @pytest.mark.slow
 def test_a_broken_capped_and_extended_run_ends_as_an_unbroken_one(tmp_path):
     posterior, step = twisted()[0], ParticleSampler.step
-    whole = run(posterior, draws=2000)
+    whole, made = run(posterior, draws=2000), []
     for is_due in (
         lambda state: state.steps == 4,
         lambda state: state.teaching,
@@ -267,13 +267,14 @@ def test_a_broken_capped_and_extended_run_ends_as_an_unbroken_one(tmp_path):
 
         def watched(self, *arguments, is_due=is_due):
             if is_due(state := step(self, *arguments)):
+                made.append(state.account.exact)
                 os.kill(os.getpid(), signal.SIGTERM)
             return state
 
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
             patch.setattr(ParticleSampler, "step", watched)
             run(posterior, output=tmp_path, draws=2000)
-    cap = whole.attrs["likelihood_calls"] - 4096
+    cap = made[-1] + 2500
     with pytest.warns(ConvergenceWarning, match="calls ran out.*max_calls, or use NUTS"):
         capped = run(posterior, output=tmp_path, draws=2000, sampler=le.SMC(max_calls=cap))
     assert capped.attrs["likelihood_calls"] <= cap

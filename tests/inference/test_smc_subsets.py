@@ -52,7 +52,7 @@ def test_few_calls_read_all_the_samples_and_the_result_needs_no_more(any_subset,
     assert (
         sum(evaluated) - json.loads(attrs["smc"])["search_calls"] - 2 <= attrs["likelihood_calls"]
     )
-    assert attrs["likelihood_calls"] < 3000 < attrs["subset_calls"] / 2
+    assert attrs["likelihood_calls"] < attrs["subset_calls"] / 4
     assert attrs["device_seconds"] > 0
     last = {name: result["posterior"][name].values[-1, -1] for name in PARAMS}
     exact = posterior.likelihood.diagnostics(last)

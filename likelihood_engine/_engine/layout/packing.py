@@ -104,7 +104,7 @@ class Packing:
         """Each table that has samples on a shard, and the range of the shard's slots they fill."""
         starts = self.first_strips[:-1] * self.width - shard * self.slots
         first, last = (np.clip(x, 0, self.slots) for x in (starts, starts + self.counts))
-        return ((table, first[table], last[table]) for table in np.flatnonzero(last > first))
+        return ((x, first[x], last[x]) for x in np.flatnonzero(last > first).tolist())
 
     def spans(self, shard: int) -> Iterator[Span]:
         """The reads that fill a shard, in order."""

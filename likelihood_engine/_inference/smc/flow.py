@@ -109,23 +109,21 @@ class Flow(NamedTuple):
             priorities: How often to study each of those.
             draws: Of the posterior, with equal weights.
         """
-        x, wanted, floors = values
-        rows = np.vstack(
-            [np.clip(self._white(x), -1e3, 1e3), [wanted, floors] - np.array(self._log_scale)]
+        (x, wanted, floors), size = values, len(self.centre)
+        rows = [*self._white(x).clip(-1e3, 1e3), wanted - self._log_scale, floors - self._log_scale]
+        table, drawn = (
+            np.maximum(x, -1e6).T.astype(np.float32) for x in (np.array(rows), self._white(draws))
         )
-        table, drawn = (np.float32(np.maximum(x, -1e6)).T for x in (rows, self._white(draws)))
-        weights = [np.float32(self.inner), np.float32(self.outer)]
-        state = weights, *[list(map(np.zeros_like, weights))] * 2
-        shuffles = np.eye(len(self.centre), dtype=np.float32)[self.orders]
+        weights = [self.inner.astype(np.float32), self.outer.astype(np.float32)]
+        state: Any = weights, *[list(map(np.zeros_like, weights))] * 2
+        shuffles = np.eye(size, dtype=np.float32)[self.orders]
         done = np.arange(1, 1 + -(-steps // _STEPS) * _STEPS)
         rates = _RATE * np.minimum(done / 100, np.cos(np.pi / 2 * done / len(done)) ** 2)
-        for own in np.float32(rates).reshape(-1, _STEPS):
+        for own in rates.astype(np.float32).reshape(-1, _STEPS):
             studied = random.choice(len(x), (_STEPS, _VALUES), p=priorities / priorities.sum())
-            batches = table[studied], drawn[random.integers(len(drawn), size=(_STEPS, _DRAWS))]
+            batches = table[studied], random.choice(drawn, (_STEPS, _DRAWS))
             state = _train(state, shuffles, own, *batches)
-        inner, outer = (
-            np.asarray(x, np.float64) * mask for x, mask in zip(state[0], _masks(len(self.centre)))
-        )
+        inner, outer = (np.asarray(x, np.float64) * y for x, y in zip(state[0], _masks(size)))
         return self._replace(inner=inner, outer=outer)
 
 

@@ -60,7 +60,9 @@ class Round(NamedTuple):
         usual = doubts @ weights / max(doubts.sum(), 1e-300)
         squares = chances @ weights**2 + doubts @ (weights - usual) ** 2
         return Round(
-            *map(np.concatenate, zip(self, (x, log_density, log_weights))),
+            np.concatenate([self.x, x]),
+            np.append(self.log_density, log_density),
+            np.append(self.log_weights, log_weights),
             self.candidates + candidates,
             np.logaddexp(self.log_squares, 2 * top + np.log(squares) if squares else -np.inf),
             self.unreached,

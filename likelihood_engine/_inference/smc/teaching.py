@@ -37,7 +37,7 @@ class Trial(NamedTuple):
     log_density: np.ndarray
     log_weights: np.ndarray
     log_proposal: np.ndarray
-    unreached: float = 1.0
+    unreached: float
     """The share of the posterior whose weight is well above that of every draw."""
 
 
@@ -77,7 +77,7 @@ class Teaching:
         for x, log_proposal in self.proposal.batches([self.draws // _PARTS] * _PARTS, random):
             log_density = (calls.rough(x) if is_rough else calls.exact(x, True)).log_density
             parts.append((x, log_density, log_density - log_proposal, log_proposal))
-        trial = Trial(*map(np.concatenate, zip(*parts)))
+        trial = Trial._make([*map(np.concatenate, zip(*parts)), 1.0])
         self.rounds, self.spent = self.rounds + 1, self.spent + len(trial.x)
         if not (trial.log_weights > -np.inf).any():
             return trial, self.rounds >= _MOST_ROUNDS
