@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
 
 
 def truth_of(config, posterior):
-    known = config.get("truth", {}) | config.get("fixed", {})
+    known = config.truth | config.fixed
     drawn = posterior.to_params(np.zeros(posterior.dim))
     return {name: float(known[name]) if name in known else x for name, x in drawn.items()}
 

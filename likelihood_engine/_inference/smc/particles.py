@@ -1,11 +1,16 @@
 """Points, with what the likelihood gave there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from ..._posterior import Density, Evaluation, distance_from_usable
+
+Valued = tuple[np.ndarray, np.ndarray]
+"""Points, and the log density at each."""
+_VALLEY = 10.0
 
 
 class Particles(NamedTuple):
@@ -46,3 +51,12 @@ class Particles(NamedTuple):
 
 def joined(parts: Sequence[Particles], axis: int = 0) -> Particles:
     return Particles(*(np.concatenate(arrays, axis) for arrays in zip(*parts)))
+
+
+def are_parted(
+    some: Valued, others: Valued, widths: np.ndarray, evaluate: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """For each point, whether the log density has a deep valley half way to the nearest other."""
+    nearest = cdist(some[0] / widths, others[0] / widths).argmin(axis=1)
+    middles = evaluate((some[0] + others[0][nearest]) / 2)
+    return middles < np.minimum(some[1], others[1][nearest]) - _VALLEY

@@ -96,12 +96,12 @@ class Step:
     def _search(self, tempering: Tempering, seen: Lessons) -> Teaching:
         """Look for modes that the tempering has missed, and make a first proposal of them all."""
         state, moved, worth = self.state, tempering.moved.shaped(-1), 2 * self.particles
-        state.is_split = tempering.is_split(self.calls.rough)
+        state.is_split = tempering.is_split(lambda x: self.calls.rough(x).log_density)
         x, weights = moved.x, np.full(len(moved.x), 1 / len(moved.x))
         mixture = with_missed_modes(fit(x, weights, worth, 8), x, weights, moved.log_density, worth)
         anchor, modes = mixture.evened(), list[Lessons]()
         if starts := affordable_starts(self.calls.density.cost):
-            found = search(self._prior_draws(starts), anchor, self.calls, self.random)
+            found = search(self._prior_draws(starts), moved, anchor, self.calls, self.random)
             anchor, modes, state.has_modes_left = found.anchor, found.lessons, not found.is_complete
             state.searched += starts
         parts = [Lessons(x, moved.log_density, weights), *modes]

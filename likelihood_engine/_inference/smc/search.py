@@ -14,6 +14,7 @@ from ..fitting import fit
 from ..mixture import Mixture, clipped, log_mean_exp
 from .calls import Calls
 from .lessons import Lessons
+from .particles import Particles, are_parted
 
 _MOST_STARTS, _FINALISTS = 2**18, 2**10
 _BUDGET = 2**35
@@ -22,8 +23,8 @@ _CALLS_FOR_A_START = 7
 _STEPS, _LAST_STEPS, _FIRST_STEP = 3, 40, 0.1
 _MOST_RACES, _MOST_MODES, _MOST_DUDS = 3, 16, 2
 _STANDS_OUT = 3.0
-_NEGLIGIBLE, _LARGE = 1e-3, 1e-2
-"""Shares of the known mass."""
+_NEGLIGIBLE = 1e-3
+"""A share of the known mass."""
 _SETTLING_ROUNDS, _SETTLING_DRAWS = 12, 512
 
 
@@ -47,39 +48,42 @@ def affordable_starts(cost: float) -> int:
     return min(_MOST_STARTS, 2 ** int(np.log2(starts))) if starts >= 4 * _FINALISTS else 0
 
 
-def search(starts: np.ndarray, anchor: Mixture, calls: Calls, random: np.random.Generator) -> Found:
-    """``anchor`` covers the known modes."""
+def search(
+    starts: np.ndarray, known: Particles, anchor: Mixture, calls: Calls, random: np.random.Generator
+) -> Found:
+    """``known`` are draws of the known modes, and ``anchor`` is a mixture that covers them."""
     # If it fits them badly their mass comes out low, and no new mode is passed over for that.
     x = anchor.draw(4 * _FINALISTS, random)
     log_mass = max(log_mean_exp(calls.searching(x) - anchor.log_density(x)), -1e300)
     widths = np.subtract(*np.quantile(starts[:_FINALISTS], [0.84, 0.16], axis=0)) / 2
     first = Climbers(starts, calls.searching(starts), np.full(len(starts), _FIRST_STEP))
-    lessons: list[Lessons] = []
+    met, lessons, modes = (known.x, known.log_density), list[Lessons](), 0
     # A high mode takes all the finalists, so once it is known the race is run again.
     for _ in range(_MOST_RACES):
-        (x, log_density, step), known, duds = (
-            _race(first, widths, anchor, calls, random),
-            len(lessons),
-            0,
-        )
-        while (
-            duds < _MOST_DUDS
-            and (excess := log_density - anchor.log_density(x)).max() > log_mass + _STANDS_OUT
-        ):
-            if len(lessons) == _MOST_MODES:
-                return Found(anchor, lessons, lessons[-1].weights.sum() < _LARGE)
-            best = np.argmax(excess)
-            mode = Mixture(np.ones(1), x[[best]], np.diag(3 * step[best] * widths)[None])
+        (x, log_density, step), before, duds = _race(first, widths, anchor, calls, random), modes, 0
+        while duds < _MOST_DUDS:
+            best = np.argmax(excess := log_density - anchor.log_density(x))
+            if not excess[best] > log_mass + _STANDS_OUT:
+                break
+            top = x[[best]], log_density[[best]]
+            mode = Mixture(np.ones(1), top[0], np.diag(3 * step[best] * widths)[None])
             mode, own = _settle(mode, anchor, log_mass, calls, random)
             # Those that have climbed the same mode have nothing more to show.
             log_density[mode.log_density(x) > anchor.log_density(x)] = log_density[best] = -np.inf
-            if own.weights.sum() > _NEGLIGIBLE:
-                anchor = anchor.blended(mode, 1 / (1 + len(anchor.weights)))
-                lessons.append(own)
+            has_mass = own.weights.sum() > _NEGLIGIBLE
+            # A part of a known mode, such as a funnel's neck, is kept but calls for no more search.
+            is_new = bool(has_mass and are_parted(top, met, widths, calls.searching)[0])
+            if is_new and modes == _MOST_MODES:
+                return Found(anchor, lessons, False)
+            if has_mass:
+                anchor, lessons = (
+                    anchor.blended(mode, 1 / (1 + len(anchor.weights))),
+                    [*lessons, own],
+                )
                 log_mass += np.log1p(own.weights.sum())
-            else:
-                duds += 1
-        if len(lessons) == known:
+                met = np.concatenate([met[0], top[0]]), np.append(met[1], top[1])
+            modes, duds = modes + is_new, duds + (not is_new)
+        if modes == before:
             break
     return Found(anchor, lessons, True)
 

@@ -9,6 +9,7 @@ for the next stage, as in waste-free SMC (Dau and Chopin, 2022).
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -19,7 +20,7 @@ from scipy.stats import rankdata
 from ..._posterior import COST_OF_A_FAILURE
 from ..fitting import fit, refine, reweighted, with_missed_modes
 from ..mixture import Mixture, effective_size, resample
-from .particles import Particles, joined
+from .particles import Particles, are_parted, joined
 
 PRIOR_BATCHES = 4
 _KEPT = 0.35
@@ -29,8 +30,7 @@ _MEMORY = 0.45
 """A stage ends once no coordinate has more than this correlation with where its walker began."""
 _MOST_COMPONENTS = 8
 _REGROWING_STAGES = 2
-_PAIRS, _VALLEY = 32, 10.0
-"""The second is a depth in the log density."""
+_PAIRS = 32
 
 
 @dataclasses.dataclass
@@ -164,23 +164,18 @@ class Tempering:
         gap = np.abs(self.first.log_density(x) - self.second.log_density(x))
         return gap > 0.7 * (self.first.degrees + self.first.size)
 
-    def is_split(self, evaluate: Callable[[np.ndarray], Particles]) -> bool:
+    def is_split(self, evaluate: Callable[[np.ndarray], np.ndarray]) -> bool:
         """Whether a valley parts some particles of one population from all of the other's.
 
         If none does, one has merely lagged behind the other in the same mode.
         """
-        moved, pairs = self.moved, []
-        for half in (0, 1):
-            own, other = moved.at(half), moved.at(1 - half)
-            lone = np.flatnonzero(self.found_by_one(own.x))
-            for point in (own.at(index) for index in lone[:: 1 + len(lone) // _PAIRS]):
-                offsets = (other.x - point.x) / (own.x.std(axis=0) + 1e-300)
-                pairs.append((point, other.at(np.argmin(np.sum(offsets**2, axis=1)))))
-        if not pairs:
-            return False
-        middles = evaluate(np.array([(a.x + b.x) / 2 for a, b in pairs])).log_density
-        depths = [min(a.log_density, b.log_density) for a, b in pairs] - middles
-        return bool(np.mean(depths > _VALLEY) > 0.25)
+        parted = list[bool]()
+        for own, other in itertools.permutations(map(self.moved.at, (0, 1))):
+            if len(lone := np.flatnonzero(self.found_by_one(own.x))):
+                some, widths = own.at(lone[:: 1 + len(lone) // _PAIRS]), own.x.std(axis=0) + 1e-150
+                ends = (some.x, some.log_density), (other.x, other.log_density)
+                parted += list(are_parted(*ends, widths, evaluate))
+        return bool(sum(parted) > len(parted) / 4)
 
     def next_stage(self, random: np.random.Generator) -> None:
         """Move the target on, and draw each population's walkers from its own particles."""
