@@ -19,7 +19,7 @@ _FIRST_DRAWS = 128
 _MOST_STALLS, _MOST_ROUGH_STALLS = 40, 10
 _TEACHING_POWER = 0.25
 """From here on the tempering's calls are near enough to the posterior to teach the proposal."""
-_EARLY_ROUNDS = 2
+_EARLY_ROUNDS, _FAR_WIDER = 2, 16
 _LEAST_BATCH, _FAIR_EFFICIENCY = 256, 0.3
 _SOME_SECONDS = 2**38
 """In the units of ``Density.cost``."""
@@ -103,6 +103,8 @@ class Step:
         if starts := affordable_starts(self.calls.density.cost):
             found = search(self._prior_draws(starts), moved, anchor, self.calls, self.random)
             anchor, modes, state.has_modes_left = found.anchor, found.lessons, not found.is_complete
+            # A search that is far wider than the tempering's has settled the populations' dispute.
+            state.is_split &= starts < _FAR_WIDER * state.searched or state.has_modes_left
             state.searched += starts
         parts = [Lessons(x, moved.log_density, weights), *modes]
         parts = [x._replace(weights=worth * x.weights / max(x.weights.sum(), 1)) for x in parts]
