@@ -125,11 +125,19 @@ def _both_raked(
     multiplicities: np.ndarray, log_weights: np.ndarray, log_sums: np.ndarray, n_eff: np.ndarray
 ) -> np.ndarray:
     """One group's multiplicities, for the sum of weights and for that of their squares."""
-    known = np.isfinite(log_sums)
-    shares = np.exp(np.fmin(log_weights[known] - log_sums[known, None], 0), dtype=np.float64)
-    # Exact events do not say how concentrated their weights are, and have no variance anyway.
-    squares = (shares**2 * np.nan_to_num(n_eff[known, None], posinf=0))[np.isfinite(n_eff[known])]
-    return np.stack([multiplicities * _tilt(multiplicities * x) for x in (shares, squares)])
+
+    def raked(power: int, scales: np.ndarray) -> np.ndarray:
+        # Exact events do not say how concentrated their weights are, and have no variance anyway.
+        known = np.isfinite(log_sums) & np.isfinite(scales)
+        parts = np.asarray(log_weights[known], np.float64)  # It is large, so it changes in place.
+        parts -= log_sums[known, None]
+        np.exp(np.fmin(parts, 0, out=parts), out=parts)
+        parts **= power
+        parts *= scales[known, None]
+        parts *= multiplicities
+        return multiplicities * _tilt(parts)
+
+    return np.stack([raked(1, np.ones(len(n_eff))), raked(2, n_eff)])
 
 
 def _tilt(parts: np.ndarray) -> np.ndarray:
@@ -137,9 +145,9 @@ def _tilt(parts: np.ndarray) -> np.ndarray:
     rows, columns = parts.shape
     logs, multipliers = np.zeros(columns), np.zeros(rows)
     for _ in range(_NEWTON_STEPS if rows else 0):
-        tilted = parts * np.exp(logs)
-        curvature = columns * tilted @ parts.T + _RIDGE * np.eye(rows)
-        multipliers += np.linalg.solve(curvature, 1 - tilted.sum(axis=1) - _RIDGE * multipliers)
+        factors = np.exp(logs)
+        curvature = columns * ((parts * factors) @ parts.T) + _RIDGE * np.eye(rows)
+        multipliers += np.linalg.solve(curvature, 1 - parts @ factors - _RIDGE * multipliers)
         # The bound limits the harm at parameters that are unlike any of these.
         logs = np.clip(columns * multipliers @ parts, -_LARGEST_TILT, _LARGEST_TILT)
     # The bound and the last step leave an error that is common to all the rows.

@@ -141,7 +141,7 @@ class Approximation:
             if strictness and sizes != options[-1]:
                 # A misfit wastes its square's share of the exact calls, and each of those needs a
                 # few candidates. Twice the samples pay while the first loss is the larger.
-                balanced = 2 * np.sqrt(core.cost(sizes) / core.cost())
+                balanced = 3 * np.sqrt(core.cost(sizes) / core.cost())
                 allowed = min(balanced, _CLOSE) / 2 ** (strictness - 1)
             if _misfit(core, exact, rough, power) <= allowed:
                 margin = _margin(core, exact, rough) if strictness else 0.0
