@@ -131,7 +131,7 @@ class Core:
     def cost(self, sizes: Sequence[int] | None = None) -> float:
         """A call's time, as the numbers that a core computes in it. See ``Thinning.subset``."""
         counts = [groups.source.counts for groups in self.catalogue.groups]
-        kept = [len(x) * size for x, size in zip(counts, sizes)] if sizes else map(sum, counts)
+        kept = [len(x) * size for x, size in zip(counts, sizes)] if sizes else map(np.sum, counts)
         return self.host.plan.cost(list(kept))
 
     def subset_sizes(self) -> list[tuple[int, ...]]:

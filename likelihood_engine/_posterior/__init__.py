@@ -1,6 +1,6 @@
 """The posterior. The layers above use ``Posterior``, ``density_of`` one, and starting points."""
 
-from .._engine import compile_ahead, quick_jit
+from .._engine import quick_jit
 from .approximation import HELD_OUT, ROUGH, TRAINING, Approximation
 from .blame import blame
 from .density import Density, Evaluation

@@ -146,7 +146,7 @@ class Calls:
     def renew(self, x: np.ndarray, power: float, strictness: int) -> None:
         """New subsets for a target like these points, or none if there are no points."""
         self.account.recipe = Recipe(x, power, strictness) if len(x) else None
-        self.approximation.renew(x, power, strictness, self._exact if len(x) else None)
+        self.approximation.renew(x, power, strictness, self._exact)
 
     def recall(self, x: np.ndarray) -> Evaluation:
         """In all processes, everything about the points. Only those not remembered cost a call."""

@@ -41,7 +41,7 @@ class Round(NamedTuple):
     """See ``Trial``."""
 
     @classmethod
-    def empty(cls, size: int, unreached: float = 1.0) -> "Round":
+    def empty(cls, size: int, unreached: float) -> "Round":
         return cls(np.zeros((0, size)), np.zeros(0), np.zeros(0), 0, -np.inf, unreached)
 
     def extended(
