@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
 
+from .._engine import quick_jit
 from .._messages import choices
 from .config import Config, as_numbers
 from .functions import named_function
@@ -144,14 +145,16 @@ def _argument(entry: dict[str, Any], at: Place, key: str, default: Any) -> Build
 
 
 def example_params(prior: dict[str, Any]) -> dict[str, Any]:
-    example: dict[str, Any] = {}
-    for name, entry in prior.items():
-        law = (
-            entry if isinstance(entry, dist.Distribution) or not callable(entry) else entry(example)
-        )
-        example[name] = (
-            law.support.feasible_like(np.zeros(law.shape()))
-            if isinstance(law, dist.Distribution)
-            else law
-        )
-    return example
+    """A value within each parameter's prior. One program finds them all, which is quickest."""
+    example = {n: x for n, x in prior.items() if not callable(x)}
+
+    def of_the_rest() -> dict[str, Any]:
+        found = dict(example)
+        for name, entry in prior.items():
+            law = entry if isinstance(entry, dist.Distribution) or name in example else entry(found)
+            is_law = isinstance(law, dist.Distribution)
+            found[name] = law.support.feasible_like(np.zeros(law.shape())) if is_law else law
+        return {name: x for name, x in found.items() if name not in example}
+
+    found = example | jax.device_get(quick_jit(of_the_rest, effort=0)())
+    return {name: found[name] for name in prior}

@@ -11,7 +11,7 @@ from .layout.packing import Packing
 from .plan import Placement, Plan
 from .reduce.collectives import Reduced
 from .reduce.meshes import enter, on_own_mesh
-from .reduce.reduction import Placed
+from .reduce.reduction import Placed, in_turns
 from .reduce.sums import Sums
 from .reduce.transforms import array_function, scalar_function
 from .task import Task

@@ -4,4 +4,4 @@ from .core import Core, Detail
 from .diagnostics import Diagnostics, Summary, added_terms, pointwise
 from .likelihood import Likelihood, core_of
 from .rates import TOTAL, as_rate_volume
-from .subset import Subset, SubsetProgram
+from .subset import TOGETHER, Subset, SubsetProgram

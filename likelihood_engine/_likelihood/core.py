@@ -15,7 +15,7 @@ from .._data.catalogue import Catalogue
 from .._data.events import Events
 from .._data.facts import facts_of
 from .._data.params import Flat, Structure
-from .._engine import Model, Plan, Task, disagreement, log_weight_of
+from .._engine import Model, Plan, Task, disagreement, log_weight_of, quick_jit
 from . import program as programs
 from .diagnostics import Diagnostics, Summary
 from .formulas import Formula
@@ -125,8 +125,8 @@ class Core:
     def rate_volume(self, values: Mapping[str, Any]) -> RateVolume | None:
         """For a batch of parameters by name, if the model knows it."""
         structure, task = self.structure, self.host.plan.tasks[-1]
-        batch = jax.vmap(lambda one: structure.flatten(structure.from_names(one)))(dict(values))
-        return rate_volume(task.model, task.groups, batch)
+        flatten = quick_jit(jax.vmap(lambda x: structure.flatten(structure.from_names(x))), 0)
+        return rate_volume(task.model, task.groups, jax.device_get(flatten(dict(values))))
 
     def cost(self, sizes: Sequence[int] | None = None) -> float:
         """A call's time, as the numbers that a core computes in it. See ``Thinning.subset``."""

@@ -37,7 +37,7 @@ def rate_volume(traced: TracedModel, groups: Groups, batch: Flat) -> RateVolume 
     if len(marks) != 1 or not _only_normalises(traced, marks[0][1], groups, batch):
         return None
     unit, mark = marks[0]
-    logs = quick_jit(jax.vmap(lambda one: traced.function.value_of(mark, *one)), effort=1)(batch)
+    logs = quick_jit(jax.vmap(lambda one: traced.function.value_of(mark, *one)), effort=0)(batch)
     return RateVolume(np.exp(np.asarray(logs, np.float64)), unit)
 
 
@@ -46,14 +46,16 @@ def _only_normalises(traced: TracedModel, mark: Any, groups: Groups, batch: Flat
     count, function = min(_TRIED, int(groups.source.starts[-1])), traced.function
     columns = traced.arguments(groups.read_with_data(0, count), count)[1:]
 
-    def changes(one: Flat, *sample: jax.Array) -> jax.Array:
-        inputs = *one, jnp.zeros(()), *sample
-        return function(*inputs) - function.with_value(
-            mark, function.value_of(mark, *one) + 1, *inputs
+    def with_slope(one: Flat, *sample: jax.Array) -> tuple[jax.Array, jax.Array]:
+        volume, inputs = function.value_of(mark, *one), (*one, jnp.zeros(()), *sample)
+        return jax.jvp(
+            lambda x: function.with_value(mark, x, *inputs), [volume], [jnp.ones_like(volume)]
         )
 
-    first = jax.tree.map(lambda x: x[0], batch)
-    found = np.asarray(
-        quick_jit(jax.vmap(changes, (None, *[0] * len(columns))), effort=0)(first, *columns)
-    )
-    return bool(np.allclose(found[np.isfinite(found)], 1, atol=1e-3))
+    def tried(part: int) -> np.ndarray:
+        each = jax.vmap(lambda *x: with_slope(*x)[part], (None, *[0] * len(columns)))
+        return np.asarray(quick_jit(each, effort=0)(jax.tree.map(lambda x: x[0], batch), *columns))
+
+    # The slopes as a rule need none of the model to be compiled. A sample with no weight has any.
+    is_whole = np.isclose(tried(1), -1, atol=1e-3)
+    return bool(is_whole.all() or is_whole[np.isfinite(tried(0))].all())

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from .._data.params import Flat
-from .._engine import BY_CHAIN, EVERYWHERE, Sums, Weigher, on_mesh, quick_jit
+from .._engine import BY_CHAIN, EVERYWHERE, Sums, Weigher, in_turns, on_mesh, quick_jit
 from .program import Program, summary_of
 
-_TOGETHER = 8
+TOGETHER = 8
 """So many chains' weights stay in a processor's cache."""
 
 
@@ -43,7 +42,7 @@ class Subset(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SubsetProgram:
-    """The devices share out a batch, whose length must be a multiple of their number.
+    """The devices share out a batch, whose length must be a multiple of ``TOGETHER`` for each.
 
     They exchange nothing, and every result stays on the device that made it.
     """
@@ -62,11 +61,10 @@ class SubsetProgram:
 
         def on_device(own: Any, *shared: Any) -> Any:
             chains = len(jax.tree.leaves(own)[0])
-            together = _TOGETHER if self.weighers[0].reducer.planner.on_cpu else chains
+            together = TOGETHER if self.weighers[0].reducer.planner.on_cpu else chains
             shape = chains // together, together
             turns = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), own)
-            found = lax.map(lambda turn: function(turn, together, *shared), turns)
-            return jax.tree.map(lambda x: x.reshape(chains, *x.shape[2:]), found)
+            return in_turns(lambda turn: function(turn, together, *shared), turns)
 
         specs = BY_CHAIN, *[EVERYWHERE] * len(shared)
         return on_mesh(on_device, self.program.mesh, specs, BY_CHAIN)(batch, *shared)

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _distributed
 from .._engine import compile_ahead, quick_jit
-from .._likelihood import Core, Subset, SubsetProgram, Summary
+from .._likelihood import TOGETHER, Core, Subset, SubsetProgram, Summary
 from .density import Density, Evaluation
 
 TRAINING, HELD_OUT = 128, 32
@@ -19,7 +19,7 @@ ROUGH, _CLOSE = 0.5, 0.35
 """The largest misfit of a subset that only guides, and of one that chooses the draws."""
 _WORTH_A_SUBSET = 2**21
 """A call of that cost takes a core about 0.1 ms. A run of cheaper ones is mostly other work."""
-_CHAINS_ON_A_DEVICE, _MOST_IN_FLIGHT = 8, 16
+_MOST_IN_FLIGHT = 16
 
 
 class Approximation:
@@ -34,7 +34,7 @@ class Approximation:
         self._subsets: list[Subset | None] = [None] * len(cores)
         self.sizes: tuple[Any, ...] = (None,) * len(cores)
         """Those of each likelihood's subset."""
-        unit = _CHAINS_ON_A_DEVICE * density.likelihood.mesh.size
+        unit = TOGETHER * density.likelihood.mesh.size
         self._batch = -(-max(TRAINING, density.batch) // unit) * unit
 
     def compile_ahead(self) -> list[Any]:

@@ -23,7 +23,7 @@ BATCH, _LARGEST_BATCH = 32, 2**13
 """Points are evaluated a batch at a time, so that one compiled program serves every count."""
 _COST_OF_A_LAUNCH = 2**26
 """A batch of this cost takes a few milliseconds, beside which its launch is short."""
-_COST_OF_A_COORDINATE, _DRAWN_TOGETHER = 2**10, 2**11
+_COST_OF_A_COORDINATE = 2**10
 _MOST_EVENT_TERMS = 2**22
 
 
@@ -138,13 +138,11 @@ class Density(eqx.Module):
         """The program behind ``gradients``, which takes the density and such points."""
         return _gradients.lower(self, points).compile()
 
-    def prior_draws(self, key: jax.Array) -> np.ndarray:
-        return np.asarray(_prior_draws(self.prior, self.batch, key))
-
-    def many_prior_draws(self, count: int, random: np.random.Generator) -> np.ndarray:
-        shape = -(-count // _DRAWN_TOGETHER), _DRAWN_TOGETHER, 2
-        keys = random.integers(2**32, size=shape, dtype=np.uint32)
-        return np.concatenate([_drawn(self.prior, own) for own in keys])[:count]
+    def prior_draws(self, count: int, random: np.random.Generator) -> np.ndarray:
+        words = random.integers(
+            2**32, size=(-(-count // self.batch), self.batch, 2), dtype=np.uint32
+        )
+        return np.concatenate([_prior_draws(self.prior, own) for own in words])[:count]
 
 
 @functools.partial(quick_jit, effort=1, static_argnums=2)
@@ -165,11 +163,6 @@ def _gradients(density: Density, points: jax.Array) -> jax.Array:
     return jax.vmap(jax.grad(lambda x: density(x)))(points)
 
 
-@functools.partial(quick_jit, static_argnums=(0, 1))
-def _prior_draws(prior: Prior, count: int, key: jax.Array) -> jax.Array:
-    return jax.vmap(prior.draw)(jax.random.split(key, count))
-
-
 @functools.partial(quick_jit, effort=0, static_argnums=0)
-def _drawn(prior: Prior, words: jax.Array) -> jax.Array:
+def _prior_draws(prior: Prior, words: jax.Array) -> jax.Array:
     return jax.vmap(prior.draw_with)(words)

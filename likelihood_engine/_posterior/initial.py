@@ -50,7 +50,7 @@ def find_starts(
     distance, score, rough = np.zeros(0), np.zeros(0), None
     from_prior = -(-2 * chains // BATCH)
     for round_ in range(from_prior + _ROUNDS):
-        new = np.nan_to_num(density.prior_draws(jax.random.fold_in(key, round_)))
+        new = np.nan_to_num(density.prior_draws(BATCH, random))
         if round_ >= from_prior and round_ % 4:
             new = _offspring(points[: max(_PARENTS, np.sum(distance == 0))], new, random)
         evaluation = density.evaluate(new)

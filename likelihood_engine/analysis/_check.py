@@ -12,10 +12,18 @@ import numpy as np
 from .. import _distributed
 from .._likelihood import Core, Diagnostics, Summary, added_terms, pointwise
 from .._messages import byte_size, listing
-from .._posterior import Density, Evaluation, Posterior, by_name, density_of, find_starts
+from .._posterior import (
+    Density,
+    Evaluation,
+    Posterior,
+    by_name,
+    density_of,
+    find_starts,
+    key_numbers,
+)
 from .._store.result import DataSet
 
-_PRIOR_BATCHES, _POINTS = 4, 4
+_PRIOR_DRAWS, _POINTS = 128, 4
 _STEP = 0.2
 """A realistic step, as a share of the prior's width."""
 _ELEMENTS_PER_PARAMETER = 4
@@ -51,7 +59,7 @@ def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = (
     """Try the model on draws from the prior. ``hard_edges`` are those already known."""
     density = density_of(posterior)
     known = density.prior.coordinates_of_edges(hard_edges)
-    draws = np.concatenate([density.prior_draws(k) for k in jax.random.split(key, _PRIOR_BATCHES)])
+    draws = density.prior_draws(_PRIOR_DRAWS, np.random.default_rng(key_numbers(key)))
     product, findings = density.likelihood, list[Finding]()
     evaluation = density.evaluate(draws, "events")
     likelihoods = by_name(posterior.likelihood)

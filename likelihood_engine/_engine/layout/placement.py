@@ -198,7 +198,7 @@ def _narrow(values: np.ndarray, dtype: Any, owner: Callable[[int], str], name: N
     return narrowed
 
 
-@functools.partial(quick_jit, effort=1, static_argnums=(0, 1, 2))
+@functools.partial(quick_jit, effort=0, static_argnums=(0, 1, 2))
 def _derive(
     model: StagedModel, mesh: Mesh, width: int, columns: list[jax.Array]
 ) -> list[jax.Array]:

@@ -17,7 +17,7 @@ import threadpoolctl
 
 from ... import _distributed
 from ..._posterior import Approximation, Density, Evaluation
-from .particles import Particles
+from .particles import Particles, usable_parts
 
 _IMPLAUSIBLE = 200.0
 _MOST_REMEMBERED = 2**27
@@ -73,7 +73,6 @@ class Calls:
         self.approximation = Approximation(density)
         self._compiling += self.approximation.compile_ahead()
         self._remembered: list[tuple[np.ndarray, Evaluation]] = []
-        self._compiled: set[Any] = set()
         if account.recipe:
             concurrent.futures.wait(self._compiling)
             with _one_thread():
@@ -92,19 +91,15 @@ class Calls:
                 getattr(self, name)(np.zeros((count, self.density.prior.size)), *options)
             return None
 
-    def _timed(self, kind: Any, evaluate: Callable[..., Evaluation], x: np.ndarray) -> Evaluation:
-        x = x.astype(self.density.likelihood.dtype)
-        if kind not in self._compiled:  # The wait for the compiler is no part of a call.
-            concurrent.futures.wait(self._compiling)
-            evaluate(x[:1])
-            self._compiled.add(kind)
+    def _timed(self, evaluate: Callable[..., Evaluation], x: np.ndarray) -> Evaluation:
+        concurrent.futures.wait(self._compiling)  # The wait for the compiler is no part of a call.
         began = time.monotonic()
-        evaluation = evaluate(x)
+        evaluation = evaluate(x.astype(self.density.likelihood.dtype))
         self.account.seconds += time.monotonic() - began
         return evaluation
 
     def _exact(self, x: np.ndarray) -> Evaluation:
-        found = self._timed("exact", self.density.evaluate, x)
+        found = self._timed(self.density.evaluate, x)
         self.account.exact += len(x)
         # The tails of a proposal reach absurd points, where a NaN says nothing about the model.
         usual = np.median(np.nan_to_num(found.log_prior, nan=-np.inf))
@@ -114,7 +109,7 @@ class Calls:
 
     def _rough(self, x: np.ndarray) -> Evaluation:
         self.account.subset += len(x)
-        return self._timed(self.approximation.sizes, self.approximation.evaluate, x)
+        return self._timed(self.approximation.evaluate, x)
 
     @_announced
     def exact(self, x: np.ndarray, remember: bool = False) -> Particles:
@@ -134,9 +129,7 @@ class Calls:
     def searching(self, x: np.ndarray) -> np.ndarray:
         """The exact log density, for calls so cheap that no limit need count them."""
         self.account.search += len(x)
-        return Particles.of(
-            self.density, x, self._timed("exact", self.density.evaluate, x)
-        ).log_density
+        return np.add(*usable_parts(self._timed(self.density.evaluate, x)))
 
     @_announced
     def misfit(self, x: np.ndarray, power: float) -> float:

@@ -6,27 +6,29 @@ the calls, and could not tell the end of the posterior from the end of the draws
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
 from ..._posterior import quick_jit
 from ..mixture import Mixture
-from .maps import DEGREES
+from .maps import DEGREES, log_student
 
 _LAYERS, _UNITS = 5, 64
-_PEAK = math.lgamma((DEGREES + 1) / 2) - math.lgamma(DEGREES / 2) - math.log(DEGREES * math.pi) / 2
 _WIDEST = 8.0
 """One layer changes the log of a width by less than this."""
 _RIDGE = 0.25
 """A coordinate is decorrelated first if the earlier ones leave it this share of its width."""
 _STEPS, _VALUES, _DRAWS = 250, 112, 16
 """The steps of one compiled call, and the points of each kind in a step."""
-_RATE, _DECAY, _LONGEST_GRADIENT = 8e-3, 0.05, 3.0
+_RATE = 8e-3
+_ADAM = optax.chain(
+    optax.clip_by_global_norm(3.0), optax.adamw(1.0, b2=0.99, eps_root=1e-16, weight_decay=0.05)
+)
 _TOO_HIGH, _OF_DRAWS = 0.25, 0.01
 """Beside a value that the flow puts too low, what counts one that it puts too high, and a draw."""
 
@@ -86,9 +88,9 @@ class Flow(NamedTuple):
                 rows, known = outer[[index, size + index]], each * index
                 found = rows[:, : 1 + index] @ u[: 1 + index]
                 shift, free = found + rows[:, 1 + size : 1 + size + known] @ units[:known]
-                u[1 + index] = shift + np.exp(log_width := _bounded(free)) * z[index]
+                u[1 + index] = shift + np.exp(log_width := _bounded(np, free)) * z[index]
                 own = slice(known, known + each)
-                units[own] = _rectified(inner[own, : 2 + index] @ u[: 2 + index])
+                units[own] = _rectified(np, inner[own, : 2 + index] @ u[: 2 + index])
                 log_jacobian -= log_width
             z = u[1:][np.argsort(order)]
         return np.linalg.solve(self.whitening, z).T + self.centre, log_jacobian
@@ -115,7 +117,10 @@ class Flow(NamedTuple):
             np.maximum(x, -1e6).T.astype(np.float32) for x in (np.array(rows), self._white(draws))
         )
         weights = [self.inner.astype(np.float32), self.outer.astype(np.float32)]
-        state: Any = weights, *[list(map(np.zeros_like, weights))] * 2
+        blank = jax.tree.map(
+            lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(_ADAM.init, weights)
+        )
+        state: Any = weights, blank
         shuffles = np.eye(size, dtype=np.float32)[self.orders]
         done = np.arange(1, 1 + -(-steps // _STEPS) * _STEPS)
         rates = _RATE * np.minimum(done / 100, np.cos(np.pi / 2 * done / len(done)) ** 2)
@@ -134,13 +139,13 @@ def _masks(size: int) -> tuple[np.ndarray, np.ndarray]:
     return inputs <= units[:, None], np.append(inputs, units) < outputs[:, None]
 
 
-def _rectified(x: Any) -> Any:
+def _rectified(xp: Any, x: Any) -> Any:
     """A smooth ``max(x, 0)``. It goes on as a straight line, which is a sober guess far out."""
-    return 0.15 * (x + (x * x + 1) ** 0.5)
+    return 0.15 * (x + xp.sqrt(x * x + 1))
 
 
-def _bounded(x: Any) -> Any:
-    return x * (1 + x * x / _WIDEST**2) ** -0.5
+def _bounded(xp: Any, x: Any) -> Any:
+    return x / xp.sqrt(1 + x * x / _WIDEST**2)
 
 
 def _layer(xp: Any, u: Any, inner: Any, outer: Any) -> tuple[Any, Any]:
@@ -149,9 +154,9 @@ def _layer(xp: Any, u: Any, inner: Any, outer: Any) -> tuple[Any, Any]:
     ``xp`` is NumPy or JAX's. The units see the coordinates, and the outputs see both.
     """
     size = len(u)
-    units = _rectified(inner[:, :1] + inner[:, 1:] @ u)
+    units = _rectified(xp, inner[:, :1] + inner[:, 1:] @ u)
     found = outer[:, :1] + outer[:, 1:] @ xp.concatenate([u, units])
-    log_widths = _bounded(found[size:])
+    log_widths = _bounded(xp, found[size:])
     return (u - found[:size]) * xp.exp(-log_widths), log_widths.sum(axis=0)
 
 
@@ -161,8 +166,7 @@ def _loss(weights: list[jax.Array], shuffles: jax.Array, table: Any, draws: Any)
 
     masked = [x * mask for x, mask in zip(weights, _masks(draws.shape[1]))]
     z, log_widths = lax.scan(layer, jnp.concatenate([table[:, :-2], draws]).T, [shuffles, *masked])
-    tails = (DEGREES + 1) / 2 * jnp.log1p(jnp.clip(z, -1e6, 1e6) ** 2 / DEGREES)
-    found = (_PEAK - tails).sum(axis=0) - log_widths.sum(axis=0)
+    found = log_student(jnp, jnp.clip(z, -1e6, 1e6), np.float32([DEGREES])) - log_widths.sum(axis=0)
     wanted, floors = table[:, -2:].T
     lack = jnp.maximum(wanted, floors) - found[:_VALUES]
     # Where the flow is too low the importance weights are large, which is the worse fault.
@@ -173,14 +177,10 @@ def _loss(weights: list[jax.Array], shuffles: jax.Array, table: Any, draws: Any)
 @functools.partial(quick_jit, effort=1)
 def _train(state: Any, shuffles: jax.Array, *schedule: jax.Array) -> Any:
     def step(state: Any, own: Any) -> tuple[Any, None]:
-        (weights, means, squares), (rate, *batches) = state, own
+        (weights, moments), (rate, *batches) = state, own
         gradients = list(map(jnp.nan_to_num, jax.grad(_loss)(weights, shuffles, *batches)))
-        length = jnp.sqrt(sum(jnp.sum(x**2) for x in gradients))
-        gradients = [x / jnp.maximum(length / _LONGEST_GRADIENT, 1) for x in gradients]
-        means = [0.9 * x + 0.1 * y for x, y in zip(means, gradients)]
-        squares = [0.99 * x + 0.01 * y**2 for x, y in zip(squares, gradients)]
-        moves = [x * lax.rsqrt(y + 1e-16) for x, y in zip(means, squares)]
-        return ([x - rate * (y + _DECAY * x) for x, y in zip(weights, moves)], means, squares), None
+        moves, moments = _ADAM.update(gradients, moments, weights)
+        return ([x + rate * y for x, y in zip(weights, moves)], moments), None
 
     with jax.default_matmul_precision("highest"):
         return lax.scan(step, state, schedule)[0]

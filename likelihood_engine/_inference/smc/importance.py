@@ -22,7 +22,7 @@ _NEGLIGIBLE = 0.05
 """A share of the posterior."""
 _BLIND = 0.03
 """This share of the calls ignores the subset, so that it rules no point out for good."""
-_AIM = 0.9
+_AIM = 0.95
 """Above ``NEARLY_ALL``, since a long round meets larger weights than a short one has shown."""
 _COST_OF_A_DRAW = 0.002
 """That of the host's work on a candidate, in exact calls. No decision may depend on a clock."""

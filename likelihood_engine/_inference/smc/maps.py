@@ -1,6 +1,6 @@
 """What the transport and the flow share: each maps the posterior to independent Student-t's."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from scipy.special import gammaln
@@ -23,10 +23,16 @@ class Map(Protocol):
         """The points that ``forward`` takes there, and its log Jacobian."""
 
 
+def log_student(xp: Any, z: Any, degrees: np.ndarray) -> Any:
+    """The log density of each image. ``xp`` is NumPy or JAX's."""
+    nu = degrees[:, None]
+    peaks = gammaln((nu + 1) / 2) - gammaln(nu / 2) - np.log(nu * np.pi) / 2
+    return (peaks - (nu + 1) / 2 * xp.log1p(z * z / nu)).sum(axis=0)
+
+
 def log_density(own: Map, x: np.ndarray) -> np.ndarray:
-    (z, log_jacobian), degrees = own.forward(x), own.degrees
-    peaks = gammaln((degrees + 1) / 2) - gammaln(degrees / 2) - np.log(degrees * np.pi) / 2
-    return peaks.sum() - (degrees + 1) / 2 @ np.log1p(z * z / degrees[:, None]) + log_jacobian
+    z, log_jacobian = own.forward(x)
+    return log_student(np, z, own.degrees) + log_jacobian
 
 
 def draw(own: Map, count: int, random: np.random.Generator) -> np.ndarray:

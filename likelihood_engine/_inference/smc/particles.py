@@ -22,15 +22,8 @@ class Particles(NamedTuple):
 
     @classmethod
     def of(cls, density: Density, x: np.ndarray, evaluation: Evaluation) -> "Particles":
-        """A likelihood that is NaN counts as zero."""
-        log_prior, value = evaluation.log_prior, evaluation.log_likelihood
-        possible = np.isfinite(log_prior)
-        found = [
-            np.where(possible, log_prior, -np.inf),
-            np.where(possible & (value < np.inf), value, -np.inf),
-            distance_from_usable(density, evaluation),
-        ]
-        return cls(x, *np.array(found, np.float64))
+        distance = distance_from_usable(density, evaluation).astype(np.float64)
+        return cls(x, *usable_parts(evaluation), distance)
 
     @property
     def log_density(self) -> np.ndarray:
@@ -47,6 +40,13 @@ class Particles(NamedTuple):
     def shaped(self, *shape: int) -> "Particles":
         rest = (array.reshape(shape) for array in self[1:])
         return Particles(self.x.reshape(*shape, self.x.shape[-1]), *rest)
+
+
+def usable_parts(evaluation: Evaluation) -> np.ndarray:
+    """The log prior and the log likelihood. A likelihood that is NaN counts as zero."""
+    log_prior, value = parts = np.array([evaluation.log_prior, evaluation.log_likelihood], float)
+    possible = np.isfinite(log_prior)
+    return np.where([possible, possible & (value < np.inf)], parts, -np.inf)
 
 
 def joined(parts: Sequence[Particles], axis: int = 0) -> Particles:

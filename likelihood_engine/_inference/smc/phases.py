@@ -19,7 +19,7 @@ _FIRST_DRAWS = 128
 _MOST_STALLS, _MOST_ROUGH_STALLS = 40, 10
 _TEACHING_POWER = 0.25
 """From here on the tempering's calls are near enough to the posterior to teach the proposal."""
-_EARLY_ROUNDS, _FAR_WIDER = 2, 16
+_FAR_WIDER = 16
 _LEAST_BATCH, _FAIR_EFFICIENCY = 256, 0.3
 _SOME_SECONDS = 2**38
 """In the units of ``Density.cost``."""
@@ -33,7 +33,7 @@ class Step:
     random: np.random.Generator
 
     def _prior_draws(self, count: int) -> np.ndarray:
-        drawn = self.calls.density.many_prior_draws(count, self.random)
+        drawn = self.calls.density.prior_draws(count, self.random)
         return np.nan_to_num(drawn.astype(np.float64))
 
     def begin(self) -> np.ndarray:
@@ -112,9 +112,10 @@ class Step:
 
     def _teach(self, teaching: Teaching) -> None:
         state, calls, approximation = self.state, self.calls, self.calls.approximation
-        # The subsets that choose the draws wait for lessons that span the whole posterior.
+        # The subsets that choose the draws wait for the first round, which spans more of the
+        # posterior than the tempered particles do.
         is_early = approximation.is_possible and not state.strictness
-        if is_early and (teaching.rounds >= _EARLY_ROUNDS or teaching.is_hopeful):
+        if is_early and teaching.rounds:
             self._tighten_subsets(teaching.lessons)
         trial, will_do = teaching.try_out(calls, self.random)
         will_do &= bool(state.strictness) or not is_early

@@ -67,10 +67,6 @@ class Teaching:
         """Of the next round. Rounds grow, as a posterior that needs many is a hard one."""
         return _FIRST_DRAWS * (1 + self.proposal.mixture.size // 32) * (1 + self.rounds)
 
-    @property
-    def is_hopeful(self) -> bool:
-        return self.efficiency >= _HOPEFUL
-
     def try_out(self, calls: Calls, random: np.random.Generator) -> tuple[Trial, bool]:
         """The round, and whether its proposal will do. If not, it is replaced."""
         parts, is_rough = [], calls.approximation.is_in_use
@@ -89,7 +85,7 @@ class Teaching:
         if not will_do:
             # A funnel is followed a stretch at a time, and the transport does that best.
             can_wait = self.rounds <= _PLAIN_ROUNDS and (
-                self.is_hopeful or unreached > _IN_A_FUNNEL
+                efficiency >= _HOPEFUL or unreached > _IN_A_FUNNEL
             )
             self.refit(log_mean_exp(trial.log_weights), not can_wait, random)
         return trial._replace(unreached=unreached), will_do
