@@ -1,5 +1,6 @@
 """Model functions that were written for gwpopulation."""
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -9,7 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from .._likelihood import as_rate_volume
+from ._quadrature import unit_rule
 from ._redshift import LOCAL_RATE
+
+_NODES = 32
 
 
 def from_gwpopulation(*factors: Callable[..., Any]) -> Callable[[Any, Any], jax.Array]:
@@ -35,9 +39,10 @@ def from_gwpopulation(*factors: Callable[..., Any]) -> Callable[[Any, Any], jax.
         dataset = {name: value[None] for name, value in sample.items()}
         if "mass_1_source" in dataset:
             dataset["mass_1"] = dataset["mass_1_source"]
-        densities = [_density(factor, dataset, params) for factor in factors]
+        quick = list(map(_with_quadrature, factors))
+        densities = [_density(factor, dataset, params) for factor in quick]
         total = jnp.sum(jnp.log(jnp.stack([jnp.reshape(density, ()) for density in densities])))
-        parts = (part for whole in factors for part in getattr(whole, "models", [whole]))
+        parts = (part for whole in quick for part in getattr(whole, "models", [whole]))
         for law in (part for part in parts if hasattr(part, "psi_of_z")):
             # Its normaliser is in Mpc^3. Swapping that for the marked one changes no value.
             own = _arguments(law, params)
@@ -48,6 +53,52 @@ def from_gwpopulation(*factors: Callable[..., Any]) -> Callable[[Any, Any], jax.
         return total
 
     return model
+
+
+class _Distances:
+    """One of wcosmo's flat cosmologies, with its distances by quadrature of its own ``1 / E(z)``.
+
+    wcosmo's continued fraction is written out in thousands of operations for each use, which take
+    a minute to compile. The two agree to 1e-10.
+    """
+
+    def __init__(self, cosmology: Any) -> None:
+        self._cosmology = cosmology
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cosmology, name)
+
+    def comoving_distance(self, z: Any) -> jax.Array:
+        (points, weights), reach = unit_rule(_NODES), jnp.log1p(z)
+        along = jnp.expm1(reach[..., None] * points)
+        integral = reach * jnp.sum((1 + along) * self.inv_efunc(along) * weights, axis=-1)
+        return self.hubble_distance * integral
+
+    def luminosity_distance(self, z: Any) -> jax.Array:
+        return (1 + z) * self.comoving_distance(z)
+
+    def dDLdz(self, z: Any) -> jax.Array:
+        return self.comoving_distance(z) + (1 + z) * self.hubble_distance * self.inv_efunc(z)
+
+    def differential_comoving_volume(self, z: Any) -> jax.Array:
+        return self.comoving_distance(z) ** 2 * self.hubble_distance * self.inv_efunc(z)
+
+
+def _with_quadrature(factor: Any) -> Any:
+    """A copy that has ``_Distances``, if its cosmology is wcosmo's own and has parameters."""
+    if not (hasattr(factor, "models") or getattr(factor, "cosmology_names", None)):
+        return factor
+
+    def cosmology(parameters: Any) -> Any:
+        found = factor.cosmology(parameters)
+        return _Distances(found) if type(found).__module__ == "wcosmo.astropy" else found
+
+    own = copy.copy(factor)
+    if getattr(factor, "cosmology_names", None):
+        own.cosmology = cosmology
+    if hasattr(factor, "models"):
+        own.models = list(map(_with_quadrature, factor.models))
+    return own
 
 
 def _density(factor: Any, dataset: dict[str, Any], params: Mapping[str, Any]) -> Any:

@@ -127,6 +127,23 @@ def test_the_siren_model_against_gwpopulations_cosmo_model():
         assert_close(slope, (above - below) / 2e-6, 1e-5)
 
 
+@pytest.mark.parametrize(("matter", "w0"), [(0.25, -0.8), (0.02, -2.5), (0.95, -0.3)])
+def test_a_wrapped_cosmo_model_keeps_its_values(matter, w0):
+    import gwpopulation
+    from gwpopulation.experimental.cosmo_models import CosmoModel
+
+    def built(backend):
+        gwpopulation.set_backend(backend)
+        law = gwpopulation.models.redshift.PowerLawRedshift(z_max=2.3, cosmo_model="FlatwCDM")
+        return CosmoModel([law], cosmo_model="FlatwCDM")
+
+    params = {"lamb": 2.0, "H0": 80.0, "Om0": matter, "w0": w0}
+    data = {"luminosity_distance": np.array([3.0, 300.0, 2e3, 8e3])}
+    theirs = built("numpy").prob(dict(data), **params)
+    ours = jax.jit(jax.vmap(gw.from_gwpopulation(built("jax")), (None, 0)))(params, data)
+    np.testing.assert_allclose(ours, np.log(theirs), rtol=0, atol=1e-10)
+
+
 def test_the_gap_model_against_its_formula():
     p = {
         "alpha_1": 2.2,

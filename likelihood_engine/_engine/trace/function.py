@@ -9,8 +9,9 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -232,11 +233,14 @@ def _primitive(equation: Any, inputs: list[Var], freezing: Freezing) -> Operatio
     bodies: list[FrozenFunction] = []
     if any(Depends.TANGENT in value.depends for value in inputs):
         freezing = dataclasses.replace(freezing, guarded=False)
-    differentiable = any(value.differentiable for value in inputs)
+    # A branch takes the operands as they are. In a loop's body any may come to have a derivative.
+    varied: Iterable[bool] = [value.differentiable for value in inputs[1:]]
+    if name != "cond":
+        varied = itertools.repeat(any(value.differentiable for value in inputs))
 
     def frozen(closed: Any) -> Any:
         avals = [variable.aval for variable in closed.jaxpr.invars]
-        arguments = [like(aval, Depends.PARAMS, differentiable) for aval in avals]
+        arguments = [like(aval, Depends.PARAMS, own) for aval, own in zip(avals, varied)]
         bodies.append(body := FrozenFunction(core.jaxpr_as_fun(closed), arguments, freezing))
         # Constants stay inside the jit, as control flow expects of its bodies.
         return jax.make_jaxpr(jax.jit(_runner(body, freezing)))(*avals)
