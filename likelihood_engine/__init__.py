@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from . import analysis, gw, io
     from ._inference.evidence import Evidence, evidence
     from ._inference.mcmc.flowmc import FlowMC
+    from ._inference.mcmc.hmc import HMC
     from ._inference.mcmc.nuts import NUTS
     from ._inference.run import sample
     from ._inference.smc.sampler import SMC
@@ -27,6 +28,7 @@ if "JAX_ENABLE_X64" not in os.environ:
 
 __version__ = "0.2.0"
 __all__ = [
+    "HMC",
     "NUTS",
     "SMC",
     "Diagnostics",
@@ -52,6 +54,7 @@ __all__ = [
 # Loaded on first use, so that importing the package loads no sampler or plotting library.
 _LAZY_NAMES = {
     "FlowMC": "._inference.mcmc.flowmc",
+    "HMC": "._inference.mcmc.hmc",
     "NUTS": "._inference.mcmc.nuts",
     "SMC": "._inference.smc.sampler",
     "Evidence": "._inference.evidence",

@@ -17,3 +17,8 @@ def whole_number(value: Any, name: str, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} is {value!r}. Give a whole number of at least {least}.")
     return int(value)
+
+
+def rate(value: Any, name: str) -> None:
+    if positive(value, name) >= 1:
+        raise ValueError(f"{name} is {value}. Give a rate below 1.")

@@ -49,16 +49,15 @@ def from_leader(arrays: Any) -> Any:
 
 
 def led(
-    search: Callable[[Callable[[np.ndarray], Any], np.ndarray], np.ndarray],
-    function: Callable[[np.ndarray], Any],
-    start: np.ndarray,
-) -> np.ndarray:
+    search: Callable[[Callable[[Any], Any], Any], Any], function: Callable[[Any], Any], start: Any
+) -> Any:
     """``search(function, start)`` in the leader, while the others join each call of ``function``.
 
-    Each would otherwise round in its own way, and make another number of calls.
+    Each would otherwise round in its own way, and make another number of calls. The arguments of
+    ``function`` and the result are host arrays like ``start``.
     """
 
-    def announced(x: np.ndarray) -> Any:
+    def announced(x: Any) -> Any:
         return function(from_leader((np.array(True), x))[1])
 
     with failing_together():

@@ -49,7 +49,7 @@ def doctor(arguments: argparse.Namespace) -> int:
 def check(arguments: argparse.Namespace) -> int:
     config, data = _open_config(arguments.config, arguments)
     key, edges = jax.random.key(config.sampler.needed("seed")), config.model.hard_edges
-    outcome = analysis.check(build_posterior(config, data), key=key, hard_edges=edges)
+    outcome = analysis.check(build_posterior(config, data), key=key, hard_edges=edges or ())
     _print(outcome)
     return 0 if outcome.can_start else 1
 

@@ -163,7 +163,7 @@ class Functions(Section):
 
 class Model(Functions):
     prior: str | None = None
-    hard_edges: list[str] = []
+    hard_edges: list[str] | None = None
     factors: list[str] | dict[str, str] = {}
 
 

@@ -13,7 +13,7 @@ from .._store.result import data_sets_of
 
 MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.01
 _MOST_VARIANCE, _NEAR_LIMIT, _MOST_NEAR_LIMIT = 1.0, 0.9, 0.1
-_MOST_PRINTED = 60
+_MOST_PRINTED, _LONG_CHAIN = 60, 200
 NEARLY_ALL = 0.8
 """The particle sampler stops once its draws are worth this share of their number."""
 MOST_PARETO_K = 0.7
@@ -46,25 +46,57 @@ def scalar_draws(result: xr.DataTree) -> dict[str, np.ndarray]:
     }
 
 
-def summarise(result: xr.DataTree) -> list[Estimate]:
-    """Medians with 90% intervals, and ArviZ's effective sizes and rank-normalised R-hat."""
-    estimates, constant = [], _constant_entries(result)
-    for name, draws in scalar_draws(result).items():
-        if name not in constant:
-            draws = draws.astype(np.float64)
-            median, low, high = np.quantile(draws, [0.5, 0.05, 0.95])
-            estimates.append(Estimate(name, median, low, high, draws.std(), *mixing(draws)))
+def summarise(result: xr.DataTree, screened: bool = False) -> list[Estimate]:
+    """Medians with 90% intervals, and ArviZ's effective sizes and rank-normalised R-hat.
+
+    ``screened`` keeps only those that are printed and those that seem to mix worst. For thousands
+    of parameters, ArviZ would take longer than the sampler did.
+    """
+    estimates, constant, superchains = [], _constant_entries(result), superchains_of(result)
+    scalars = {name: x for name, x in scalar_draws(result).items() if name not in constant}
+    names = list(scalars)
+    if screened and len(rest := names[_MOST_PRINTED:]) > _MOST_PRINTED:
+        worst = np.argsort([-_slowness(scalars[name]) for name in rest])[:_MOST_PRINTED]
+        names[_MOST_PRINTED:] = [rest[index] for index in np.sort(worst)]
+    for name in names:
+        draws = scalars[name].astype(np.float64)
+        spread = *np.quantile(draws, [0.5, 0.05, 0.95]), draws.std()
+        estimates.append(Estimate(name, *spread, *mixing(draws, superchains)))  # type: ignore[call-arg]
     return estimates
 
 
-def mixing(draws: np.ndarray) -> tuple[float, float, float]:
-    """The bulk and tail effective sizes and the R-hat of ``(chains, draws)``."""
+def _slowness(draws: np.ndarray) -> float:
+    """How much the stretches of the chains differ, in their shares of the bulk and of the tails."""
+    chains, length = draws.shape
+    stretches = min(max(16 // chains, 1), length)
+    cut = np.ascontiguousarray(draws[:, length % stretches :]).reshape(chains * stretches, -1)
+    levels, some = np.array([0.05, 0.5, 0.95]), np.sort(cut.ravel()[:: 1 + cut.size // 512])
+    if not some[0] < some[-1]:
+        return np.inf
+    shares = (cut <= some[(levels * len(some)).astype(int), None, None]).mean(axis=2)
+    return float(np.max(shares.var(axis=1) / (levels * (1 - levels))))
+
+
+def superchains_of(result: xr.DataTree) -> int | None:
+    """How many groups of chains share a start, if the chains are too short to be judged alone."""
+    is_short = result["posterior"].sizes["draw"] < _LONG_CHAIN
+    return int(result.attrs["superchains"]) if is_short and "superchains" in result.attrs else None
+
+
+def mixing(draws: np.ndarray, superchains: int | None = None) -> tuple[float, float, float]:
+    """The bulk and tail effective sizes and the R-hat of ``(chains, draws)``.
+
+    With superchains it is the nested R-hat (Margossian et al., 2024).
+    """
     # ArviZ's R-hat needs two chains, and it counts draws that never moved as all effective.
     halves = draws if len(draws) > 1 else draws[0, draws.shape[1] % 2 :].reshape(2, -1)
     if halves.shape[1] < 4 or not np.ptp(draws) > 0:
         return np.nan, np.nan, np.nan
     with np.errstate(all="ignore"):
         bulk, tail = array_stats.ess(draws), array_stats.ess(draws, method="tail", prob=0.05)
+        if superchains:
+            groups = np.arange(len(draws)) * superchains // len(draws)
+            return float(bulk), float(tail), float(array_stats.rhat_nested(draws, groups))
         return float(bulk), float(tail), float(array_stats.rhat(halves))
 
 
@@ -128,7 +160,8 @@ def concerns(result: xr.DataTree, estimates: list[Estimate]) -> list[str]:
     found = _of_particles(result) if is_smc else []
     if unmixed := [each.name for each in estimates if not each.r_hat < MOST_R_HAT]:
         found.append(
-            f"R-hat is not below {MOST_R_HAT} for {listing(unmixed)}: the chains disagree. "
+            f"{'The nested ' * bool(superchains_of(result))}R-hat is not below {MOST_R_HAT} for "
+            f"{listing(unmixed)}: the chains disagree. "
             f"Use {'' if is_smc else 'more warm-up and '}more draws."
         )
     if scarce := [
@@ -140,8 +173,8 @@ def concerns(result: xr.DataTree, estimates: list[Estimate]) -> list[str]:
         )
     if "diverging" in stats and (share := float(stats["diverging"].mean())) > _MOST_DIVERGENT:
         found.append(
-            f"{share:.1%} of the draws diverged. List parameters that set an edge in hard_edges, "
-            "taper the variance limit, or raise target_accept."
+            f"{share:.1%} of the draws diverged. Raise target_accept, taper the variance limit, or "
+            "list in hard_edges the parameters that set an edge."
         )
     found += json.loads(result.attrs.get("log_evidence_warnings", "[]"))
     for data_set in data_sets_of(result):
@@ -177,6 +210,15 @@ def unit_lines(result: xr.DataTree) -> list[str]:
     return [f"{name} is {x['description']} ({x['units']})." for name, x in described]
 
 
+def chain_lines(result: xr.DataTree) -> list[str]:
+    lines = []
+    if edges := json.loads(result.attrs.get("hard_edges", "[]")):
+        lines.append(f"Metropolis steps moved what sets a hard edge: {listing(edges)}.")
+    if count := superchains_of(result):
+        lines.append(f"The chains are short, so R-hat is nested, over {count} superchains.")
+    return lines
+
+
 def search_lines(result: xr.DataTree) -> list[str]:
     """What a particle run's search for modes can and cannot show."""
     if not (starts := json.loads(result.attrs.get("smc", "{}")).get("searched")):
@@ -208,26 +250,27 @@ def evidence_line(attrs: Mapping[Any, Any]) -> str:
 
 def summary_lines(result: xr.DataTree, truth: dict[str, float]) -> list[str]:
     """What a finished run prints."""
-    estimates, stats, attrs = summarise(result), result["sample_stats"], result.attrs
+    estimates, stats, attrs = summarise(result, True), result["sample_stats"], result.attrs
     seconds, fewest = attrs["sampling_time"], min(each.effective for each in estimates)
     divergent = (
         f", {float(stats['diverging'].mean()):.1%} divergent" if "diverging" in stats else ""
     )
     on_subsets = f" and {count:,} on a subset" if (count := attrs.get("subset_calls")) else ""
     return [
-        _table(estimates, truth),
+        _table(estimates, truth, len(scalar_draws(result)) - len(_constant_entries(result))),
         f"{seconds:.0f} s of sampling, {attrs['likelihood_calls']:,} likelihood calls{on_subsets}, "
         f"at least {fewest:.0f} effective draws ({fewest / seconds:.3g} a second){divergent}, "
         f"likelihood variance up to {float(stats['likelihood_variance'].max()):.2g}",
         *unit_lines(result),
         *thinning_lines(result),
+        *chain_lines(result),
         *search_lines(result),
         *([evidence_line(attrs)] if "log_evidence" in attrs else []),
         *(f"WARNING: {concern}" for concern in concerns(result, estimates)),
     ]
 
 
-def _table(estimates: list[Estimate], truth: dict[str, float]) -> str:
+def _table(estimates: list[Estimate], truth: dict[str, float], count: int) -> str:
     width = max(9, *(len(each.name) for each in estimates))
     titles = ["median", "5%", "95%", "sd", "bulk ESS", "tail ESS", "R-hat"] + ["true"] * bool(truth)
     lines = [f"{'parameter':<{width}}" + "".join(f"{title:>11}" for title in titles)]
@@ -236,6 +279,6 @@ def _table(estimates: list[Estimate], truth: dict[str, float]) -> str:
         true = f"{truth[each.name]:11.4g}" if each.name in truth else ""
         numbers += f"{each.effective:11.0f}{each.tail:11.0f}{each.r_hat:11.3f}"
         lines.append(f"{each.name:<{width}}{numbers}{true}")
-    if len(estimates) > _MOST_PRINTED:
-        lines.append(f"and {len(estimates) - _MOST_PRINTED:,} more")
+    if count > _MOST_PRINTED:
+        lines.append(f"and {count - _MOST_PRINTED:,} more")
     return "\n".join(lines)

@@ -20,7 +20,7 @@ from .._posterior import (
     require_proper,
 )
 from .._store.identity import foreign_part
-from .convergence import MOST_R_HAT, ConvergenceWarning, mixing
+from .convergence import MOST_R_HAT, ConvergenceWarning, mixing, superchains_of
 from .fitting import fit
 from .protocol import Request
 from .smc.particles import Particles
@@ -81,7 +81,7 @@ def evidence(
     error = max(np.sqrt(0.75 * variances.mean()), abs(values[0] - values[1]) / 2.5)
     share, calls = _prior_share(density, key)
     value, error = _distributed.gather([float(values.mean()), float(error)])[0]
-    r_hat = max(mixing(x)[2] for x in np.moveaxis(drawn.x, -1, 0))
+    r_hat = max(mixing(x, superchains_of(result))[2] for x in np.moveaxis(drawn.x, -1, 0))
     if _distributed.is_leader() and not (error < _MOST_ERROR and r_hat < MOST_R_HAT):
         warnings.warn(
             f"The evidence may be off by more than its error of {error:.2g}: the draws are too "

@@ -25,6 +25,8 @@ class Request(NamedTuple):
     tuning_key: jax.Array
     key: jax.Array
     """For the steps. Each folds in its own number, so it does not matter where a run pauses."""
+    seeks_edges: bool = False
+    """Whether the user has left it to the sampler to find the hard edges."""
 
 
 class Progress(NamedTuple):

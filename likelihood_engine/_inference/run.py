@@ -30,7 +30,7 @@ def sample(
     key: jax.Array,
     chains: int = 4,
     draws: int = 1000,
-    hard_edges: Sequence[str] = (),
+    hard_edges: Sequence[str] | None = None,
     initial: Any = None,
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -41,13 +41,13 @@ def sample(
     """Draw from a posterior, and return the chains in ArviZ's layout.
 
     Args:
-        sampler: ``"nuts"``, ``"flowmc"``, ``"smc"``, or the settings of one of them.
+        sampler: ``"nuts"``, ``"hmc"``, ``"flowmc"``, ``"smc"``, or the settings of one of them.
         key: A JAX random key. The same key on the same mesh gives the same draws.
         chains: The number of chains.
         draws: Draws kept from each chain, after the warm-up. The particle sampler goes on until
             they are nearly independent, so ``chains * draws`` is the effective size asked of it.
         hard_edges: Parameters that move an edge of the model's support. A gradient cannot see
-            samples cross it, so they get Metropolis steps. The particle sampler needs no such list.
+            samples cross it, so they get Metropolis steps. Without this list they are searched for.
         initial: Where the chains start: parameters, a batch of them, or an earlier result.
         output: A folder for ``checkpoint.npz`` and ``posterior.nc``. The same call then resumes,
             and more ``draws`` extend the run. Without it nothing is written.
@@ -59,7 +59,7 @@ def sample(
     with _distributed.failing_together():
         density, (kind, settings) = density_of(posterior), sampler_for(sampler)
         require_storable_names(density)
-        edges = density.prior.coordinates_of_edges(hard_edges)
+        edges = density.prior.coordinates_of_edges(hard_edges or ())
         chosen = kind(density, settings, edges if kind.uses_hard_edges else ())
         chains, draws = whole_number(chains, "chains", 1), whole_number(draws, "draws", 1)
         if not checkpoint_seconds >= 0:
@@ -67,7 +67,7 @@ def sample(
         asked = _asked(chosen, key, chains, initial is not None)
         *keys, for_rate = jax.random.split(key, 4)
         starts = None if initial is None else given_starts(density, initial, chains)
-        request = Request(chains, draws, starts, *keys)
+        request = Request(chains, draws, starts, *keys, hard_edges is None)
     others = {"draws": draws, "prior": density.fingerprint, "overwrite": overwrite}
     _distributed.require_agreement(asked | others | {"has_output": bool(output)})
     facts = {name: x for name, x in asked.items() if name not in kind.limits}
@@ -81,20 +81,22 @@ def sample(
         result = build_result(chosen.density, drawn, key_numbers(for_rate), notes)
         if stored:
             stored.finish(result)
-    for concern in concerns(result, summarise(result)) if _distributed.is_leader() else ():
+    for concern in (
+        concerns(result, summarise(result, screened=True)) if _distributed.is_leader() else ()
+    ):
         warnings.warn(concern, ConvergenceWarning, stacklevel=2)
     return result
 
 
 def _asked(sampler: Sampler[Any], key: jax.Array, chains: int, has_initial: bool) -> dict[str, Any]:
-    places = sampler.density.prior.places
+    prior = sampler.density.prior
     return {
         "sampler": type(sampler.settings).__name__,
         **dataclasses.asdict(sampler.settings),
         "seed": key_numbers(key),
         "chains": chains,
-        "hard_edges": [name for name, x in places.items() if x.start in sampler.hard_edges],
-        "sampled": list(places),
+        "hard_edges": prior.names_at(sampler.hard_edges),
+        "sampled": list(prior.places),
         "has_initial": has_initial,
     }
 
@@ -127,6 +129,7 @@ def _run(
             progress = sampler.progress(state, request)
             seconds += time.monotonic() - began
             bar.set_description(progress.label, refresh=False)
+            bar.total = progress.total
             bar.update(progress.done - bar.n)
             if stored:
                 # Clocks and signals differ between processes, and their decisions must not.

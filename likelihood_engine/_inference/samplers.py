@@ -4,12 +4,14 @@ from typing import Any
 
 from .._messages import choices
 from .mcmc.flowmc import FlowSampler
+from .mcmc.hmc import HmcSampler
 from .mcmc.nuts import NutsSampler
 from .protocol import Sampler
 from .smc.sampler import ParticleSampler
 
 SAMPLERS: dict[str, type[Sampler[Any]]] = {
     "nuts": NutsSampler,
+    "hmc": HmcSampler,
     "flowmc": FlowSampler,
     "smc": ParticleSampler,
 }

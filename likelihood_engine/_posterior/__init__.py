@@ -1,9 +1,11 @@
 """The posterior. The layers above use ``Posterior``, ``density_of`` one, and starting points."""
 
-from .._engine import quick_jit
+from .._engine import compile_ahead, quick_jit
 from .approximation import HELD_OUT, ROUGH, TRAINING, Approximation
 from .blame import blame
+from .centring import Amplitudes, Centring, Modes, modes_of
 from .density import Density, Evaluation
+from .edges import EdgeSearch, prior_steps
 from .initial import (
     COST_OF_A_FAILURE,
     distance_from_usable,

@@ -14,6 +14,7 @@ import numpy as np
 from .. import _distributed
 from .._engine import compile_ahead, quick_jit
 from .._likelihood import Detail, Summary
+from .centring import Centring
 from .lockstep import leaders
 from .points import to_params
 from .prior import Prior
@@ -98,6 +99,11 @@ class Density(eqx.Module):
         params, log_prior = self.prior.constrain(x)
         total = log_prior + self.likelihood.log_likelihood(params)
         return jnp.where(log_prior == -jnp.inf, -jnp.inf, total)
+
+    def in_centring(self, y: jax.Array, centring: Centring | None) -> tuple[jax.Array, jax.Array]:
+        """The log density of those coordinates, and the point in the prior's own."""
+        x, log_jacobian = self.prior.from_centring(y, centring)
+        return self(x) + log_jacobian, x
 
     def everywhere(self, arrays: Any) -> Any:
         """The leading process's host arrays, on all of the samples' devices."""

@@ -14,6 +14,7 @@ from numpyro import distributions as dist
 from .._data.params import Leaf, Structure
 from .._engine import FrozenFunction, freeze
 from .._messages import choices
+from .centring import Amplitudes, Centring, Hierarchy
 from .entries import Entries
 from .quantiles import from_uniform
 from .supports import CIRCLE, coordinates_of, is_inside, is_narrower_than_declared
@@ -50,9 +51,15 @@ class Prior:
         named = jax.eval_shape(lambda: entries.visit(self._measure))
         if self.size == 0:
             raise ValueError("The prior fixes every parameter. Give one of them a distribution.")
-        self._dtype = jnp.result_type(float)
-        vector = jax.ShapeDtypeStruct((self.size,), self._dtype)
+        self.dtype = jnp.result_type(float)
+        vector = jax.ShapeDtypeStruct((self.size,), self.dtype)
         self._constrain = freeze(lambda x: self._constrained(entries, x), vector)
+        hierarchy = Hierarchy(entries, self._part, vector, {x: named[x] for x in self.places})
+        self._centring_maps = hierarchy.functions
+        self.is_centred = self._marked(hierarchy.names)
+        """Whether a ``Centring`` changes each coordinate."""
+        self.sets_a_width = self._marked(hierarchy.setting_widths)
+        """Whether the prior of one of those has a width that depends on it."""
         self._optional = {
             "Drawing from the prior": _attempt(
                 lambda words: self._drawn(entries, words), jax.ShapeDtypeStruct((2,), jnp.uint32)
@@ -66,7 +73,7 @@ class Prior:
 
     @property
     def _identity(self) -> tuple[Any, ...]:
-        functions = self._constrain, *self._optional.values()
+        functions = self._constrain, *self._optional.values(), *self._centring_maps
         return self.structure, *functions, tuple(self.places), self.angles
 
     def __eq__(self, other: object) -> bool:
@@ -92,6 +99,24 @@ class Prior:
             )
         return tuple(sorted({i for name in names for i in range(self.size)[self.places[name]]}))
 
+    def names_at(self, coordinates: Sequence[int]) -> list[str]:
+        return [name for name, place in self.places.items() if place.start in coordinates]
+
+    def _marked(self, names: set[str]) -> np.ndarray:
+        return np.isin(np.arange(self.size), self.coordinates_of_edges(list(names)))
+
+    def from_centring(self, y: jax.Array, centring: Centring | None) -> tuple[jax.Array, Any]:
+        """The point in this prior's coordinates, and the log Jacobian of that change."""
+        if centring is None:
+            return y, 0.0
+        x, log_jacobian, _ = self._centring_maps[0](self._to_logits(y)[0], *centring)
+        return jnp.where(self.is_centred, x, y), log_jacobian
+
+    def to_centring(self, x: jax.Array, centring: Centring) -> tuple[jax.Array, Any, Amplitudes]:
+        """The inverse of ``from_centring``, with the log Jacobian of that."""
+        y, log_jacobian, amplitudes = self._centring_maps[1](self._to_logits(x)[0], *centring)
+        return jnp.where(self.is_centred, y, x), log_jacobian, amplitudes
+
     def constrain(self, x: jax.Array) -> tuple[Any, jax.Array]:
         """The parameters, and the log prior density of ``x``, Jacobian included."""
         if jnp.shape(x) != (self.size,):
@@ -100,20 +125,20 @@ class Prior:
                 "Give one point, such as a row of posterior.initial(key, chains)."
             )
         with self._precision():
-            logits, jacobian = self._to_logits(jnp.asarray(x, self._dtype))
+            logits, jacobian = self._to_logits(jnp.asarray(x, self.dtype))
             values, log_density = self._constrain(logits)
             return self.structure.from_names(values), log_density + jacobian
 
     def unconstrain(self, values: Named) -> tuple[jax.Array, jax.Array]:
         """The vector, and each sampled parameter's log prior density, without a Jacobian."""
         with self._precision():
-            given = (jnp.asarray(values[name], self._dtype) for name in self.places)
+            given = (jnp.asarray(values[name], self.dtype) for name in self.places)
             logits, log_densities = self._call("Inverting the prior", *given)
             return self._from_logits(logits), log_densities
 
     def from_unit_cube(self, u: jax.Array) -> Any:
         with self._precision():
-            values = self._call("The map from the unit cube", jnp.asarray(u, self._dtype))
+            values = self._call("The map from the unit cube", jnp.asarray(u, self.dtype))
         return self.structure.from_names(values)
 
     def draw(self, key: jax.Array) -> jax.Array:
@@ -129,7 +154,7 @@ class Prior:
             return self._from_logits(self._call("Drawing from the prior", words))
 
     def _precision(self) -> Any:
-        return jax.enable_x64(bool(self._dtype == jnp.float64))
+        return jax.enable_x64(bool(self.dtype == jnp.float64))
 
     def _call(self, task: str, *arrays: jax.Array) -> Any:
         function = self._optional[task]

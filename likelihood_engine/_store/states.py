@@ -22,8 +22,12 @@ def _chains(own: Schema, stats: list[str], warmup: Schema, proposal: Schema) -> 
     return {
         "starts": "chain coordinate",
         "calls_to_start": _NUMBER,
+        "gradients_to_start": _NUMBER,
+        "edges": "edge",
         "warmup": {**record, **warmup},
         "warmup_start": _NUMBER,
+        "warmup_end": _NUMBER,
+        "is_normal": _NUMBER,
         "draws": record,
         "chains": {
             "position": "chain coordinate",
@@ -33,6 +37,7 @@ def _chains(own: Schema, stats: list[str], warmup: Schema, proposal: Schema) -> 
             **own,
         },
         "metric": {"factor": "...", "directions": "moved direction", "stretches": "direction"},
+        "centring": {"value": "coordinate", "precision": "coordinate"},
         "proposal": proposal,
     }
 
@@ -42,6 +47,12 @@ NUTS = _chains(
     stats=["energy", "diverging", "n_steps", "tree_depth", "extra_gradients", "jumps"],
     warmup={"gradient": "iteration chain moved"},
     proposal={"number": _NUMBER, "center": "coordinate", "factor": "coordinate coordinate"},
+)
+HMC = _chains(
+    own={"gradient": "chain moved"},
+    stats=["energy", "diverging", "n_steps", "extra_gradients"],
+    warmup={"gradient": "iteration chain moved"},
+    proposal={},
 )
 FLOWMC = _chains(
     own={},

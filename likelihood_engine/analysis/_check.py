@@ -14,19 +14,18 @@ from .._likelihood import Core, Diagnostics, Summary, added_terms, pointwise
 from .._messages import byte_size, listing
 from .._posterior import (
     Density,
+    EdgeSearch,
     Evaluation,
     Posterior,
     by_name,
     density_of,
     find_starts,
     key_numbers,
+    prior_steps,
 )
 from .._store.result import DataSet
 
 _PRIOR_DRAWS, _POINTS = 128, 4
-_STEP = 0.2
-"""A realistic step, as a share of the prior's width."""
-_ELEMENTS_PER_PARAMETER = 4
 
 
 class Finding(NamedTuple):
@@ -77,8 +76,7 @@ def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = (
         stop = Finding("stop", message + ".", remedy)
         return Check((*findings, *_agreements(density, draws[:_POINTS]), stop))
     findings += _agreements(density, np.concatenate([starts[:2], draws[:2]]))
-    steps = _STEP * np.minimum(np.subtract(*np.nanquantile(draws, [0.84, 0.16], axis=0)) / 2, 2)
-    return Check((*findings, _edges(density, starts, steps, known), _speed(density, starts)))
+    return Check((*findings, _edges(density, starts, draws, known), _speed(density, starts)))
 
 
 def _named(density: Density, name: str, finding: Finding) -> Finding:
@@ -204,41 +202,20 @@ def _variance(core: Core, summary: Summary, d: Diagnostics | None) -> Iterator[F
 
 
 def _edges(
-    density: Density, starts: np.ndarray, steps: np.ndarray, known: tuple[int, ...]
+    density: Density, starts: np.ndarray, draws: np.ndarray, known: tuple[int, ...]
 ) -> Finding:
-    """Compare the change over a step with the integral of the gradient, so curvature cancels."""
-    places = density.prior.places
-    limits = np.array([[x.formula.max_variance or np.inf] for x in density.likelihood.cores])
-    suspects = []
-    for name, place in places.items():
-        for coordinate in range(density.prior.size)[place][:_ELEMENTS_PER_PARAMETER]:
-            step = steps[coordinate] * np.resize([1, -1], len(starts))
-            line = np.repeat(starts[None], 5, axis=0)
-            line[..., coordinate] += np.linspace(0, 1, 5)[:, None] * step
-            evaluation = density.evaluate(line.reshape(-1, density.prior.size))
-            values = evaluation.log_density.reshape(5, -1)
-            variance = np.array([summary.variance for summary in evaluation.summaries])
-            gradients = (
-                np.array([density.gradients(points)[:, coordinate] for points in line]) * step
-            )
-            fine, coarse = np.array([[1, 4, 2, 4, 1], [2, 0, 8, 0, 2]]) @ gradients / 12
-            miss = np.abs(values[-1] - values[0] - fine)
-            allowed = 0.02 + 0.02 * np.abs(fine) + 3 * np.abs(fine - coarse)
-            at_the_limit = (
-                ((variance > limits) & (variance < np.inf)).reshape(-1, len(starts)).any(axis=0)
-            )
-            wall = np.isneginf(values[-1])
-            if coordinate not in known and (~at_the_limit & (wall | (miss > allowed))).any():
-                suspects.append(name)
-                break
+    search = EdgeSearch(density, starts, prior_steps(draws), with_gradients=True, with_walls=True)
+    unknown = [name for name, place in density.prior.places.items() if place.start not in known]
+    suspects = list(filter(search.has_an_edge, unknown))
     if not suspects:
         aside = ", apart from the hard edges given" if known else ""
         return Finding("ok", f"Every gradient agrees with a finite difference{aside}.")
     return Finding(
         "warning",
         f"The gradient disagrees with a finite difference in {listing(suspects)}. That marks a "
-        "hard edge, where NUTS diverges.",
-        "List them in hard_edges, or smooth the edge.",
+        "hard edge, which no gradient step can cross well.",
+        "Smooth the edge if you can. Otherwise list them in hard_edges, or leave that list out, "
+        "and the gradient samplers search for themselves.",
     )
 
 

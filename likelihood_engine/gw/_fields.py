@@ -56,7 +56,7 @@ def field_prior(
 
     Given its ``n`` neighbours, a bin is normal about their mean with the width
     ``roughness / sqrt(n)``. That leaves the field's mean free, so it is normal about ``level``.
-    The samplers move the field's independent modes, so ``roughness`` may be a hyperparameter.
+    ``roughness`` and ``level`` may be hyperparameters.
 
     Args:
         correlation: Below 1, the precision is that share of the above plus the rest of

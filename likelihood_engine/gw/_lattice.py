@@ -9,6 +9,8 @@ from jax.scipy.stats import norm
 from numpyro import distributions as dist
 from scipy.fft import dct
 
+from .._posterior import Modes, modes_of
+
 
 def _transformed(x: jax.Array, dimensions: int, to_modes: bool) -> jax.Array:
     """As products with small matrices, which compile and differentiate better than an FFT."""
@@ -82,3 +84,10 @@ class Lattice(dist.Distribution):
     def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
         terms = norm.logpdf(self.support.transform.inv(value)) - jnp.log(self.widths)
         return terms.sum(axis=tuple(range(-self.widths.ndim, 0)))
+
+
+@modes_of.register
+def _(law: Lattice) -> Modes:
+    """Its coordinates are the standard normals already."""
+    level = _transformed(jnp.broadcast_to(law.level, law.widths.shape), law.widths.ndim, True)
+    return Modes(level, law.widths, lambda z: z, lambda z: z, 0.0)

@@ -10,7 +10,7 @@ import forms
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import Uniform
+from numpyro.distributions import Normal, Uniform
 from oracle import PARAMS, gaussian, ragged
 from problems import SOURCES, many_samples
 
@@ -80,8 +80,19 @@ def draws(index, folder):
     return [
         sample(likelihood, nuts, draws=10, output=folder),
         sample(likelihood, flow, draws=10),
+        sample(likelihood, le.HMC(warmup=15), draws=10),
         sample(likelihood, le.SMC(particles=256), draws=10, output=f"{folder}/smc"),
     ]
+
+
+def curvature(index, folder):
+    """A hierarchy of so many coordinates that it starts from its curvature."""
+    rows = le.Rows({"y": TABLES[0][:800], "group": np.arange(800) % 80})
+    example, prior = {"tau": 1.0, "a": np.zeros(80)}, {"tau": Uniform(0.1, 2.0)}
+    likelihood = le.Likelihood(lambda p, x: -((x["y"] - p["a"][x["group"]]) ** 2), rows, example)
+    posterior = le.Posterior(likelihood, prior | {"a": lambda p: Normal(0.0, p["tau"])})
+    result = le.sample(posterior, sampler=le.HMC(warmup=20), key=jax.random.key(0), draws=10)
+    return result["posterior"]["tau"].values.tolist()
 
 
 def subsets(index, folder):

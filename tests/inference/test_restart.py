@@ -51,7 +51,7 @@ def act_at(patch, iteration, action):
     patch.setattr(chains.Chains, "step", watched)
 
 
-@pytest.mark.parametrize("sampler", [NUTS, FLOW])
+@pytest.mark.parametrize("sampler", [NUTS, le.HMC(warmup=40), FLOW])
 def test_a_broken_run_ends_with_the_draws_of_an_unbroken_one(sampler, tmp_path):
     handler = signal.getsignal(signal.SIGTERM)
     for iteration, number, stop in [

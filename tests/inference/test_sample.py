@@ -7,15 +7,19 @@ from problems import X, assert_follows, normal_mean, with_hard_edge
 from scipy import stats
 
 import likelihood_engine as le
-from likelihood_engine._inference.mcmc.chains import advance
+from likelihood_engine._inference.mcmc.ensemble import advance
 
 KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize(
     "sampler",
-    [le.NUTS(warmup=200), le.FlowMC(warmup=200, training_steps=40, flow_layers=2)],
-    ids=["nuts", "flowmc"],
+    [
+        le.NUTS(warmup=200),
+        le.HMC(warmup=200),
+        le.FlowMC(warmup=200, training_steps=40, flow_layers=2),
+    ],
+    ids=["nuts", "hmc", "flowmc"],
 )
 def test_known_posterior_with_a_hard_edge(sampler, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -29,7 +33,7 @@ def test_known_posterior_with_a_hard_edge(sampler, tmp_path, monkeypatch, capsys
     ends = (np.array([1.2, 3.0]) - X.mean()) * 12**0.5
     assert_follows(result["posterior"]["mu"], stats.truncnorm(*ends, X.mean(), 12**-0.5))
     assert_follows(result["posterior"]["top"], stats.pareto(14, scale=0.9))
-    if isinstance(sampler, le.NUTS):
+    if not isinstance(sampler, le.FlowMC):
         assert not result["sample_stats"]["diverging"].any()
     else:
         assert result["sample_stats"]["flow_acceptance_rate"].mean() > 0.3
@@ -40,7 +44,8 @@ def test_known_posterior_with_a_hard_edge(sampler, tmp_path, monkeypatch, capsys
     assert advance._cache_size() == compiled + 1
     assert dict(jax.config.values) == settings
     assert not list(tmp_path.iterdir())
-    assert "3200/3200" in capsys.readouterr().err
+    total = result.attrs["warmup"] + 3000
+    assert f"{total}/{total}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -61,6 +66,7 @@ def test_bad_settings(options, message):
 @pytest.mark.filterwarnings("ignore::likelihood_engine._inference.convergence.ConvergenceWarning")
 def test_chains_start_from_a_point_a_batch_or_a_result(tmp_path):
     posterior, options = with_hard_edge(), {"key": KEY, "chains": 2, "draws": 4, "progress": False}
+    options["hard_edges"] = []
 
     def starts(initial):
         sampler = le.NUTS(warmup=0, max_tree_depth=1)

@@ -28,7 +28,9 @@ def test_names_and_arguments(released):
             continue
         by_position = [x for x in before if "POSITIONAL" in x[1]]
         assert now[name][: len(by_position)] == by_position, name
-        assert all(argument in now[name] for argument in before), name
+        # Where none are given, hard edges are now searched for. The changelog says so.
+        kept = [x for x in before if (name, x[0]) != ("sample", "hard_edges")]
+        assert all(argument in now[name] for argument in kept), name
         assert all(x[2] is not None for x in now[name] if x not in before), name
 
 

@@ -89,6 +89,15 @@ class FrozenFunction:
         ]
         return [] if any(Depends.DATA in x.depends or x.shape for _, x in found) else found
 
+    def inputs_used(self) -> Any:
+        """In place of each result, the set of the arguments' numbers on which it depends."""
+
+        def behind(result: Var) -> set[int]:
+            used = {result, *(value for op in schedule([result]) for value in op.inputs)}
+            return {index for index, value in enumerate(self.inputs) if value in used}
+
+        return jax.tree.unflatten(self.tree, map(behind, self.outputs))
+
     def value_of(self, value: Var, *leading: Any) -> Any:
         """One of its values, from as many of the first arguments as that needs."""
         return evaluate([value], dict(zip(self.inputs, leading)))[0]

@@ -1,72 +1,47 @@
-"""Chains that each move alone, under one metric that they learn together in the warm-up.
-
-An iteration is a gradient step, which a subclass supplies, and then any Metropolis moves.
-"""
+"""A run of Markov chains, as the host leads it: their start, their warm-up and their draws."""
 
 import abc
+import dataclasses
+import json
 import time
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ... import _distributed
-from ..._posterior import find_starts, in_lockstep, key_numbers, quick_jit, require_usable
-from ..protocol import Draws, Progress, Request, Sampler
-from . import step_size
-from .edges import EdgeWalk
-from .metric import Metric, fit_metric, within_chains
-from .metropolis import Move, metropolis_steps
-from .mirror import Mirror
-from .state import Chain, ChainsState, Record, Shared
+from ..._posterior import (
+    Centring,
+    EdgeSearch,
+    compile_ahead,
+    find_starts,
+    key_numbers,
+    prior_steps,
+    require_usable,
+)
+from ..protocol import Draws, Progress, Request
+from . import schedule, step_size
+from .curvature import slope_at, start_from_curvature
+from .ensemble import Ensemble, advance, longest_chunk
+from .geometry import Geometry
+from .metric import Metric
+from .state import Chain, ChainsState, Shared
 
-LONGEST_CHUNK = 64
-_WINDOWS = (0.08, 0.16, 0.3, 0.5, 0.8)
-"""The shares of the warm-up after which the metric is fitted anew."""
 _NOT_IN_THE_RESULT = ("position", "extra_gradients", "jumps")
+_NEARLY_NORMAL = 1.2
+_MOST_EDGES, _LINES = 8, 4
+"""With more coordinates than the first, Metropolis steps would cost more than the edges do."""
 
 
-class Chains(Sampler[ChainsState]):
-    uses_hard_edges = True
-
-    def __post_init__(self) -> None:
-        self.density = self.density.led()
-
-    @abc.abstractmethod
-    def gradient_step(self, chain: Chain, shared: Shared, key: jax.Array) -> tuple[Chain, Any, Any]:
-        """The chain, how far its acceptance rate fell short, and a named tuple for the record."""
-
-    @abc.abstractmethod
-    def fit_proposal(self, state: ChainsState, key: jax.Array) -> Any:
-        """At the end of a window, what the next one has as ``Shared.proposal``."""
-
-    @abc.abstractmethod
-    def gradients_since(self, state: ChainsState, first: int) -> np.ndarray:
-        """At the positions of the warm-up from that iteration on, in the ``moved`` coordinates."""
+class Chains(Ensemble):
+    ends_when_tuned: ClassVar[bool] = True
 
     @abc.abstractmethod
     def calls(self, state: ChainsState, draws: int) -> tuple[int, int]:
         """The values alone and the gradients up to that draw, but for those of ``fixed_moves``."""
 
-    @property
-    def moved(self) -> np.ndarray:
-        """The coordinates that the gradient steps move."""
-        return np.setdiff1d(np.arange(self.density.prior.size), self.hard_edges)
-
-    @property
-    def fixed_moves(self) -> list[Move]:
-        moves: list[Move] = [EdgeWalk(self.hard_edges), Mirror(self.density.prior.angles)]
-        return [move for move in moves if move.count]
-
-    def moves(self, shared: Shared) -> list[Move]:
-        return self.fixed_moves
-
-    def shifted(self, chain: Chain, metric: Metric, z: jax.Array) -> jax.Array:
-        """One chain's position after a step of ``z`` in whitened coordinates."""
-        return chain.position.at[self.moved].add(metric.displacement(z))
+    def distinct_starts(self, chains: int) -> int:
+        return chains
 
     def untuned(self, points: np.ndarray, key: jax.Array) -> tuple[Chain, Metric, Any]:
         """The chains, the metric and the proposal that a warm-up begins with."""
@@ -74,165 +49,229 @@ class Chains(Sampler[ChainsState]):
         steps = step_size.fresh(count, size), np.zeros((count, len(self.hard_edges)))
         return Chain(points, np.zeros(count), *steps), Metric.unit(size), None
 
+    def kept_tuning(self, fresh: np.ndarray, old: np.ndarray) -> np.ndarray:
+        """The chains' ``averaging`` under a new metric."""
+        return fresh
+
+    def fit_proposal(self, state: ChainsState, key: jax.Array) -> Any:
+        """At the end of a window, what the next one has as ``Shared.proposal``."""
+
     def start_gradients(self, points: np.ndarray) -> np.ndarray:
         """Arrays that are finite where the gradient at a starting point is."""
-        return self.density.gradients(points)
+        gradients, key = np.zeros(points.shape), jax.random.key(0)
+        if len(self.moved):
+            chains, shared = self._blank(points, key)
+            record = self.iterate(chains, shared._replace(is_probe=True), key, 0, 1)[1]
+            gradients[:, self.moved] = record["gradient"][0]
+        return gradients
 
-    def in_turn(self, chains: int) -> bool:
-        """Whether the chains move one after another rather than as a batch."""
-        return False
+    def gradients_since(self, state: ChainsState, first: int) -> np.ndarray:
+        """At the positions of the warm-up from that iteration on, in the prior's coordinates."""
+        geometry, x = self.geometry(state), state.recent("position", first)
+        gradients = np.zeros(x.shape)
+        if len(self.moved):
+            # They are whitened by the present metric, which began with this window.
+            whitened = state.recent("gradient", first).reshape(-1, len(self.moved))
+            found = geometry.metric.unwhitened_gradients(whitened)
+            gradients[..., self.moved] = found.reshape(*x.shape[:2], -1)
+        return geometry.gradients_in_x(x, np.nan_to_num(gradients, posinf=0, neginf=0))
+
+    def geometry(self, state: ChainsState) -> Geometry:
+        assert state.metric
+        return Geometry(self.density.prior, self.moved, state.metric, state.centring)
+
+    def window_start(self, state: ChainsState) -> int:
+        return schedule.window_start(self.settings.warmup, state.tuned)
+
+    @property
+    def _first_geometry(self) -> Geometry:
+        prior = self.density.prior
+        centring = Centring.none(prior.size) if prior.is_centred.any() else None
+        return Geometry(prior, self.moved, Metric.unit(len(self.moved)), centring)
+
+    @property
+    def uses_curvature(self) -> bool:
+        """A dense metric is quickly learnt from draws, and needs no other program compiled."""
+        return self._first_geometry.metric.directions is not None and self.settings.warmup > 0
+
+    def _blank(self, points: np.ndarray, key: jax.Array) -> tuple[Chain, Shared]:
+        geometry = self._first_geometry
+        chains, metric, proposal = self.untuned(geometry.y_of(points), key)
+        return chains, Shared(metric, proposal, True, 0, geometry.centring)
+
+    def compiling(self, request: Request) -> Any:
+        """The iterations compile on another core, while this one seeks their start."""
+        chains, *rest = self.untuned(
+            np.zeros((request.chains, self.density.prior.size)), request.key
+        )
+        shared = Shared(rest[0], rest[1], True, 0, self._first_geometry.centring)
+        return compile_ahead(advance, self, *self.inputs(chains, shared, request.key, 0, 0))
+
+    def _of(self, state: ChainsState) -> Self:
+        """With the edges that the run has found."""
+        if state.edges is None:
+            return self
+        return dataclasses.replace(self, hard_edges=tuple(state.edges.tolist()))
 
     def init(self, request: Request) -> tuple[ChainsState, np.ndarray]:
-        with ThreadPoolExecutor(1) as pool:
-            # The iterations compile on another core while the starts are sought.
-            blank = self.untuned(np.zeros((request.chains, self.density.prior.size)), request.key)
-            inputs = self._inputs(blank[0], Shared(*blank[1:], True, 0), request.key, 0, 0)
-            compiled = pool.submit(advance.lower(self, *inputs).compile)
+        density, compiled = self.density, self.compiling(request)
+        state = self._first_state(request, lambda points: 0 * points)
+        if request.seeks_edges:
+            draws = density.prior_draws(128, np.random.default_rng(key_numbers(request.start_key)))
+            state.edges = self._edges(state, state.starts, prior_steps(draws), with_walls=False)
+        if (own := self._of(state)).hard_edges != self.hard_edges:
+            compiled = own.compiling(request)
+        centring = self._first_geometry.centring
 
-            def gradients(points: np.ndarray) -> np.ndarray:
-                compiled.result()
-                return self.start_gradients(points)
+        def gradients(points: np.ndarray) -> np.ndarray:
+            y = self._first_geometry.y_of(points)
+            if own.uses_curvature:
+                return np.array([slope_at(density, one, centring).gradient for one in y])
+            compiled.result()
+            return own.start_gradients(points)
 
-            if request.initial is None:
-                points, calls = find_starts(
-                    self.density, request.start_key, request.chains, gradients
-                )
-            else:
-                points = require_usable(self.density, request.initial, gradients)
-                calls = request.chains
-        points = _distributed.from_leader(points)
-        return ChainsState(points, calls), points
+        if not np.isfinite(gradients(state.starts)).all():
+            state.starts = self._first_state(request, gradients).starts
+        starts = state.starts
+        own.begin(state, request)
+        compiled.result()
+        return state, starts
+
+    def _first_state(self, request: Request, gradients: Any) -> ChainsState:
+        if request.initial is not None:
+            points, calls = require_usable(self.density, request.initial, gradients), request.chains
+        else:
+            distinct = self.distinct_starts(request.chains)
+            each = request.chains // distinct
+            points, calls = find_starts(
+                self.density,
+                request.start_key,
+                distinct,
+                lambda x: gradients(x.repeat(each, 0))[::each],
+            )
+            points = points.repeat(each, axis=0)
+        return ChainsState(_distributed.from_leader(points), calls)
+
+    def _edges(self, state: ChainsState, x: np.ndarray, steps: Any, with_walls: bool) -> np.ndarray:
+        """The coordinates of those that are known, and of any more that lie near the points."""
+        density, found = self.density, list(self.hard_edges)
+        points = x[np.arange(_LINES) * len(x) // _LINES]
+        search = EdgeSearch(density, points, steps, x.dtype != np.float64, with_walls)
+        for name, place in density.prior.places.items():
+            own = range(density.prior.size)[place]
+            if (
+                len(found) + len(own) <= _MOST_EDGES
+                and own[0] not in found
+                and search.has_an_edge(name)
+            ):
+                found += own
+        state.calls_to_start += search.calls
+        return np.array(sorted(found), int)
+
+    def begin(self, state: ChainsState, request: Request) -> None:
+        geometry, starts = self._first_geometry, state.starts
+        if self.uses_curvature:
+            random = np.random.default_rng(key_numbers(request.tuning_key))
+            geometry, drawn, calls = start_from_curvature(self.density, geometry, starts, random)
+            state.gradients_to_start += calls
+            starts = drawn if request.initial is None else starts
+        chains, _, proposal = self.untuned(geometry.y_of(starts), request.tuning_key)
+        state.chains, state.proposal = _distributed.from_leader((chains, proposal))
+        state.metric, state.centring = geometry.metric, geometry.centring
 
     def step(self, state: ChainsState, request: Request) -> ChainsState:
-        if state.chains is None or state.metric is None:
-            untuned = self.untuned(state.starts, request.tuning_key)
-            state.chains, state.metric, state.proposal = _distributed.from_leader(untuned)
+        if (own := self._of(state)).hard_edges != self.hard_edges:
+            return own.step(state, request)
+        if state.chains is None:
+            self.begin(state, request)
+        assert state.chains and state.metric
         for_steps, for_tuning = jax.random.split(request.key)
-        stops = [end - state.tuned for end in [*self.windows, self.settings.warmup]]
+        ends = [] if state.warmup_end else schedule.window_ends(self.settings.warmup)
+        stops = [end - state.tuned for end in [*ends, state.warmup_end or self.settings.warmup]]
         is_warm_up, to_come = stops[-1] > 0, sum(stop > 0 for stop in stops[:-1])
         left = (
             min(x for x in stops if x > 0) if is_warm_up else request.draws - state.draws.iterations
         )
         count, done = min(state.chunk, left), state.warmup.iterations + state.draws.iterations
-        shared, began = Shared(state.metric, state.proposal, is_warm_up, to_come), time.monotonic()
+        shared = Shared(
+            state.metric, state.proposal, is_warm_up, to_come, state.centring, state.is_normal
+        )
+        began = time.monotonic()
         state.chains, record = self.iterate(state.chains, shared, for_steps, done, count)
         # Clocks differ between processes, and their chunks must not.
-        chunk = int(np.clip(count / (time.monotonic() - began), 1, LONGEST_CHUNK))
+        chunk = int(np.clip(count / (time.monotonic() - began), 1, longest_chunk(state.chains)))
         state.chunk = _distributed.gather(chunk)[0]
-        if is_warm_up:
-            state.warmup.append(record)
-        else:
+        if not is_warm_up:
             state.draws.append({name: x for name, x in record.items() if name != "gradient"})
-        if is_warm_up and state.tuned in self.windows:
-            tuning = self._adapted(state, jax.random.fold_in(for_tuning, done + count))
-            state.chains, state.metric, state.proposal = _distributed.from_leader(tuning)
+            return state
+        state.warmup.append(record)
+        is_settled = state.tuned == schedule.first_settled(self.settings.warmup)
+        if is_settled and state.edges is not None and (again := self._with_more_edges(state)):
+            return again
+        if state.tuned in ends:
+            self._adapt(state, jax.random.fold_in(for_tuning, done + count))
         return state
 
+    def _with_more_edges(self, state: ChainsState) -> ChainsState | None:
+        """A warm-up that begins again, if the chains have come to an edge that was not known."""
+        x = state.recent("position", self.window_start(state))
+        edges = self._edges(state, x[-1], 3 * x.std(axis=(0, 1)), with_walls=True)
+        if len(edges) == len(self.hard_edges):
+            return None
+        values, gradients = self.all_calls(state, 0)
+        return type(state)(state.starts, values, gradients, edges)
+
+    def _adapt(self, state: ChainsState, key: jax.Array) -> None:
+        assert state.chains
+        first, old = self.window_start(state), state.chains
+        x, lp = state.recent("position", first), state.recent("lp", first)
+        geometry, before, misfit = self.geometry(state).refitted(
+            x, self.gradients_since(state, first)
+        )
+        # The step sizes and the whitened gradients belong to the metric that has been replaced.
+        fresh = self.untuned(geometry.y_of(x[-1]), key)[0]
+        averaging = self.kept_tuning(fresh.averaging, old.averaging)
+        chains = old._replace(position=fresh.position, averaging=averaging, gradient=fresh.gradient)
+        tuning = chains, geometry.metric, geometry.centring
+        state.chains, state.metric, state.centring = _distributed.from_leader(tuning)
+        state.proposal = _distributed.from_leader(self.fit_proposal(state, key))
+        state.is_normal = _distributed.gather(self.uses_curvature and misfit < _NEARLY_NORMAL)[0]
+        if self.ends_when_tuned:
+            end = schedule.early_end(
+                self.settings.warmup, state.tuned, np.dstack([x, lp]), before / misfit
+            )
+            state.warmup_end = _distributed.gather(end)[0]
+
     def progress(self, state: ChainsState, request: Request) -> Progress:
-        drawn, warmup = state.draws.iterations, self.settings.warmup
+        drawn, warmup = state.draws.iterations, state.warmup_end or self.settings.warmup
         label = "warm-up" if state.tuned < warmup else "sampling"
         return Progress(drawn >= request.draws, state.tuned + drawn, warmup + request.draws, label)
 
     def visited(self, state: ChainsState) -> tuple[np.ndarray, np.ndarray]:
+        if not (record := state.draws or state.warmup):
+            return state.starts[:0], np.zeros(0)
         # The first iterations fall from far away, where rounding is large.
-        record = state.draws or state.warmup
         points, lp = (record[name][record.iterations // 2 :] for name in ("position", "lp"))
         return points.reshape(lp.size, -1), lp.ravel()
 
+    def all_calls(self, state: ChainsState, draws: int) -> tuple[int, int]:
+        values, gradients = self.calls(state, draws)
+        steps = (state.warmup.iterations + draws) * len(state.starts)
+        values += steps * sum(move.count for move in self.fixed_moves)
+        return values + state.calls_to_start, gradients + state.gradients_to_start
+
     def finish(self, state: ChainsState, request: Request) -> Draws:
-        kept = {name: x[: request.draws] for name, x in state.draws.items()}
-        values, gradients = self.calls(state, request.draws)
-        iterations = state.warmup.iterations + request.draws
-        values += iterations * request.chains * sum(move.count for move in self.fixed_moves)
-        calls = state.calls_to_start + values + gradients
+        own, kept = self._of(state), {name: x[: request.draws] for name, x in state.draws.items()}
+        values, gradients = own.all_calls(state, request.draws)
+        attrs = {
+            "likelihood_calls": values + gradients,
+            "gradient_calls": gradients,
+            "warmup": state.tuned,
+            "hard_edges": json.dumps(self.density.prior.names_at(own.hard_edges)),
+        }
+        if (distinct := self.distinct_starts(request.chains)) < request.chains:
+            groups = state.starts.reshape(distinct, -1, self.density.prior.size)
+            if (groups == groups[:, :1]).all() and (groups != groups[:1]).any():
+                attrs["superchains"] = distinct
         stats = {name: x for name, x in kept.items() if name not in _NOT_IN_THE_RESULT}
-        return Draws(
-            kept["position"], stats, {"likelihood_calls": calls, "gradient_calls": gradients}
-        )
-
-    @property
-    def windows(self) -> list[int]:
-        """The iterations of the warm-up after which the chains adapt."""
-        ends = {int(share * self.settings.warmup) for share in _WINDOWS}
-        return sorted(end for end in ends if end >= 10)
-
-    def window_start(self, end: int) -> int:
-        """The first window leaves out the chains' fall from their starting points."""
-        return max([end // 3, *(earlier for earlier in self.windows if earlier < end)])
-
-    def _adapted(self, state: ChainsState, key: jax.Array) -> tuple[Chain, Metric, Any]:
-        assert state.chains and state.metric
-        metric, first, size = state.metric, self.window_start(state.tuned), len(self.moved)
-        if size:
-            found = (
-                state.recent("position", first)[..., self.moved],
-                self.gradients_since(state, first),
-            )
-            draws, gradients = (within_chains(x).reshape(-1, size) for x in found)
-            metric = fit_metric(draws, np.nan_to_num(gradients, posinf=0, neginf=0), metric)
-        # The step sizes and the whitened gradients belong to the metric that has been replaced.
-        fresh = self.untuned(state.chains.position, key)[0]
-        chains = state.chains._replace(averaging=fresh.averaging, gradient=fresh.gradient)
-        return chains, metric, self.fit_proposal(state, key)
-
-    def iterate(
-        self, chains: Chain, shared: Shared, key: jax.Array, first: int, count: int
-    ) -> tuple[Chain, Record]:
-        """``advance``, from and to the host."""
-        outputs = advance(self, *self._inputs(chains, shared, key, first, count))
-        chains, record = _distributed.from_leader(jax.tree.map(_distributed.to_host, outputs))
-        return chains, Record(**{name: x[:count].copy() for name, x in record.items()})
-
-    def _inputs(self, chains: Chain, shared: Shared, key: jax.Array, first: int, count: int) -> Any:
-        dtype = self.density.likelihood.dtype
-        arrays = chains, shared.metric, shared.proposal
-        chains, metric, proposal = jax.tree.map(lambda x: np.asarray(x, dtype), arrays)
-        flags = np.bool_(shared.is_warm_up), np.int32(shared.windows_to_come)
-        shared = Shared(metric, proposal, *flags)
-        words = np.array(key_numbers(key), np.uint32)
-        return self.density.everywhere((chains, shared, words, np.int32(first), np.int32(count)))
-
-    def iteration(self, chains: Chain, shared: Shared, key: jax.Array) -> tuple[Chain, Any]:
-        """Of the whole ensemble, under ``jit``: the chains, and what to record of each."""
-
-        def one(before: Chain, key: jax.Array) -> tuple[Chain, dict[str, Any]]:
-            for_step, for_moves = jax.random.split(key)
-            stepped, shortfall, info = self.gradient_step(before, shared, for_step)
-            after = metropolis_steps(self.density, self.moves(shared), stepped, shared, for_moves)
-            if after.gradient is not None:
-                is_still = (after.position == stepped.position).all()
-                after = after._replace(gradient=jnp.where(is_still, after.gradient, jnp.nan))
-            record = {
-                "position": after.position,
-                "lp": after.lp,
-                **(info._asdict() if info else {}),
-            }
-            record["step_size"] = step_size.current(before.averaging, shared.is_warm_up)
-            averaging = step_size.learn(before.averaging, shortfall, shared.is_warm_up)
-            return after._replace(averaging=averaging), record
-
-        keys = jax.random.split(key, len(chains.position))
-        if self.in_turn(len(keys)):
-            return lax.map(lambda x: one(*x), (chains, keys))
-        return jax.vmap(one)(chains, keys)
-
-
-@quick_jit
-def advance(
-    sampler: Chains, chains: Chain, shared: Shared, words: jax.Array, first: Any, count: Any
-) -> tuple[Chain, dict[str, jax.Array]]:
-    """Run ``count`` iterations. Each has its own key, so it does not matter where a run pauses."""
-
-    def one(sampler: Chains, chains: Chain, shared: Shared, words: jax.Array, number: Any) -> Any:
-        key = jax.random.fold_in(jax.random.wrap_key_data(words), number)
-        return sampler.iteration(chains, shared, key)
-
-    iterate = jax.jit(in_lockstep(one, sampler.density.likelihood.mesh))
-
-    def step(index: jax.Array, carry: Any) -> Any:
-        chains, stats = iterate(sampler, carry[0], shared, words, first + index)
-        return chains, {name: carry[1][name].at[index].set(stats[name]) for name in stats}
-
-    shapes = iterate.eval_shape(sampler, chains, shared, words, first)[1]
-    record = {name: jnp.zeros((LONGEST_CHUNK, *x.shape), x.dtype) for name, x in shapes.items()}
-    return lax.fori_loop(jnp.zeros_like(count), count, step, (chains, record))
+        return Draws(kept["position"], stats, attrs)

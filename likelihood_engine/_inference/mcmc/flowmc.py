@@ -14,7 +14,7 @@ import numpy as np
 
 from ..._arguments import whole_number
 from ..._store import states
-from . import metric, step_size
+from . import metric, schedule, step_size
 from .chains import Chains
 from .flow import Flow
 from .state import Chain, ChainsState, Shared
@@ -57,6 +57,7 @@ class FlowInfo(NamedTuple):
 
 class FlowSampler(Chains):
     settings_type, state_type, schema = FlowMC, FlowState, states.FLOWMC
+    ends_when_tuned = False  # The flow needs the draws of a whole warm-up.
 
     def __check_init__(self) -> None:
         """flowMC's kernels change between its versions."""
@@ -75,24 +76,33 @@ class FlowSampler(Chains):
         return *super().untuned(points, key)[:2], flow
 
     def fit_proposal(self, state: ChainsState, key: jax.Array) -> Flow:
-        history, settings = state.recent("position", state.tuned // 2), self.settings
+        history = self.geometry(state).y_of(state.recent("position", state.tuned // 2))
+        history, settings = history.astype(self.density.likelihood.dtype), self.settings
         return state.proposal.trained(history, settings.flow_layers, settings.training_steps, key)
 
     def gradients_since(self, state: ChainsState, first: int) -> np.ndarray:
         # flowMC's kernel does not give up its gradients. These cost a sixteenth more, by default.
-        found = list(map(self.density.gradients, state.recent("position", first)))
-        return np.array(found)[..., self.moved]
+        return np.array(list(map(self.density.gradients, state.recent("position", first))))
+
+    def start_gradients(self, points: np.ndarray) -> np.ndarray:
+        return self.density.gradients(points)
 
     def calls(self, state: ChainsState, draws: int) -> tuple[int, int]:
         iterations, chains = state.warmup.iterations + draws, len(state.starts)
         values = (self.settings.global_steps + 1) * iterations * chains
         if not len(self.moved):
             return values, 0
-        for_metric = sum(end - self.window_start(end) for end in self.windows)
+        ends = schedule.window_ends(self.settings.warmup)
+        for_metric = sum(
+            x - schedule.window_start(self.settings.warmup, x) for x in ends if x <= state.tuned
+        )
         gradients = (self.settings.leapfrog_steps + 1) * iterations + for_metric
         return values + iterations * chains, gradients * chains
 
-    def gradient_step(self, chain: Chain, shared: Shared, key: jax.Array) -> tuple[Chain, Any, Any]:
+    def gradient_steps(self, chains: Chain, shared: Shared, keys: jax.Array) -> tuple[Chain, Any]:
+        return self.each_with_its_step_size(self._steps, chains, shared, keys)
+
+    def _steps(self, chain: Chain, shared: Shared, key: jax.Array) -> tuple[Chain, Any, Any]:
         from flowMC.resource.kernel.NF_proposal import NFProposal
 
         for_local, for_global = jax.random.split(key)
@@ -106,8 +116,8 @@ class FlowSampler(Chains):
             for_global,
             metric.whiten(flow.factor, x - flow.center),
             value,
-            lambda z, data: data["density"](position(z)),
-            {"density": self.density, "n_steps": steps},
+            lambda z, data: data["sampler"].log_density(shared, position(z)),
+            {"sampler": self, "n_steps": steps},
         )
         info = FlowInfo(accepted.astype(float), jumped.astype(float).mean())
         chain = chain._replace(position=jnp.where(jumped.any(), position(zs[-1]), x), lp=values[-1])
@@ -116,7 +126,7 @@ class FlowSampler(Chains):
     def _local_step(self, chain: Chain, shared: Shared, key: jax.Array) -> tuple[Any, Any, Any]:
         from flowMC.resource.kernel.HMC import HMC
 
-        size, value = len(self.moved), self.density(chain.position)
+        size, value = len(self.moved), self.log_density(shared, chain.position)
         if size == 0:
             return chain.position, value, jnp.array(False)
         for_length, for_step = jax.random.split(key)
@@ -127,7 +137,9 @@ class FlowSampler(Chains):
             for_step,
             jnp.zeros(size),
             value,
-            lambda z, data: data["density"](self.shifted(chain, shared.metric, z)),
-            {"density": self.density},
+            lambda z, data: data["sampler"].log_density(
+                shared, self.shifted(chain, shared.metric, z)
+            ),
+            {"sampler": self},
         )
         return self.shifted(chain, shared.metric, z), value, accepted

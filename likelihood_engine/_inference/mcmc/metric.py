@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_MOST_DENSE, _MOST_DIRECTIONS = 64, 256
-_WORTH_A_DIRECTION = 2.0
-"""A variance that is within this factor of the diagonal's is left alone."""
+_MOST_DENSE = 64
+RANKS = (64, 256)
+"""The numbers of directions that a metric may have room for, unless it has them all."""
+_MOST_DRAWS, _FAIR_FIT = 768, 4.0
 
 
 class Metric(NamedTuple):
@@ -19,27 +20,55 @@ class Metric(NamedTuple):
     """Along a few orthonormal ``directions``, these correct a diagonal."""
 
     @classmethod
-    def unit(cls, size: int) -> "Metric":
+    def unit(cls, size: int, rank: int = RANKS[0]) -> "Metric":
         if size <= _MOST_DENSE:
             return cls(unit_factor(size))
-        rank = min(size, _MOST_DIRECTIONS)
-        return cls(np.ones(size), np.zeros((size, rank)), np.ones(rank))
+        return cls(np.ones(size), np.zeros((size, min(size, rank))), np.ones(min(size, rank)))
 
-    def displacement(self, z: jax.Array) -> jax.Array:
+    @classmethod
+    def of(cls, factor: Any, directions: Any, variances: Any, rank: int, least: float) -> "Metric":
+        """With the directions whose variance is furthest from 1, if by the factor ``least``."""
+        metric, departures = cls.unit(len(factor), rank), np.abs(np.log(variances))
+        chosen = np.argsort(-departures)[: min(rank, np.sum(departures > np.log(least)))]
+        metric.directions[:, : len(chosen)] = directions[:, chosen]
+        metric.stretches[: len(chosen)] = np.sqrt(variances[chosen])
+        return metric._replace(factor=factor)
+
+    def _stretched(self, rows: Any, power: int, xp: Any) -> Any:
+        """``xp`` is NumPy or JAX's."""
+        if self.directions is None:
+            return rows
+        with jax.default_matmul_precision("highest"):
+            along = xp.dot(rows, self.directions) * (self.stretches**power - 1)
+            return rows + xp.inner(along, self.directions)
+
+    def displacement(self, z: Any, xp: Any = jnp) -> Any:
         """The change of position that a step of ``z`` in whitened coordinates makes."""
-        if self.directions is not None:
-            along = jnp.dot(z, self.directions, precision="highest")
-            z += jnp.dot(self.directions, (self.stretches - 1) * along, precision="highest")
-        return stretch(self.factor, z)
+        return stretch(self.factor, self._stretched(z, 1, xp))
+
+    def whitened(self, deviations: Any, xp: Any = np) -> Any:
+        """The inverse of ``displacement``, for each row."""
+        if self.factor.ndim == 2:
+            return xp.linalg.solve(self.factor, deviations.T).T
+        return self._stretched(deviations / self.factor, -1, xp)
+
+    def whitened_gradients(self, gradients: np.ndarray) -> np.ndarray:
+        """Gradients with respect to ``z``, from some with respect to position."""
+        if self.factor.ndim == 2:
+            return gradients @ self.factor
+        return self._stretched(gradients * self.factor, 1, np)
 
     def unwhitened_gradients(self, gradients: np.ndarray) -> np.ndarray:
-        """Gradients with respect to position, from some with respect to ``z``."""
-        if self.directions is not None:
-            along = gradients @ self.directions * (1 / self.stretches - 1)
-            gradients = gradients + along @ self.directions.T
-        if self.factor.ndim == 1:
-            return gradients / self.factor
-        return np.linalg.solve(self.factor.T, gradients.T).T
+        if self.factor.ndim == 2:
+            return np.linalg.solve(self.factor.T, gradients.T).T
+        return self._stretched(gradients, -1, np) / self.factor
+
+    @np.errstate(all="ignore")
+    def misfit(self, deviations: np.ndarray, gradients: np.ndarray) -> float:
+        """It is 1 if whitened gradients point straight back, as a standard normal's do, or more."""
+        z, slopes = self.whitened(deviations), self.whitened_gradients(gradients)
+        squares = [np.sum(a * b, axis=1) for a, b in [(z, z), (slopes, slopes), (z, slopes)]]
+        return float(np.median(squares[0] * squares[1] / squares[2] ** 2))
 
 
 def unit_factor(size: int) -> np.ndarray:
@@ -53,34 +82,60 @@ def fit_metric(deviations: np.ndarray, gradients: np.ndarray, previous: Metric) 
     mean of those two is exact in every direction that the draws span, however few they are and
     however little they have mixed (Seyboldt, Carlson and Carpenter's nutpie).
     """
-    deviations, gradients = deviations.astype(np.float64), gradients.astype(np.float64)
-    spreads = [np.sqrt(np.mean(rows**2, axis=0)) for rows in (deviations, gradients)]
-    if not np.all(spreads[0] > 0):  # No chain has moved, so the steps were far too long.
+    stride = 1 if previous.directions is None else -(-len(deviations) // _MOST_DRAWS) | 1
+    deviations, gradients = (rows[::stride].astype(float) for rows in (deviations, gradients))
+    if not deviations.any(axis=0).all():  # No chain has moved, so the steps were far too long.
         return previous._replace(factor=previous.factor / 10)
-    scale = np.sqrt(spreads[0] / np.where(spreads[1] > 0, spreads[1], 1 / spreads[0]))
-    deviations, gradients = deviations / scale, gradients * scale
-    basis = np.linalg.qr(np.concatenate([deviations, gradients]).T)[0]
-    ridge = 1e-5 * np.eye(basis.shape[1])
-    of_draws, of_gradients = (
-        (rows @ basis).T @ (rows @ basis) / len(rows) + ridge for rows in (deviations, gradients)
-    )
-    root, inverse_root = _power(of_gradients, 0.5), _power(of_gradients, -0.5)
-    mean = inverse_root @ _power(root @ of_draws @ root, 0.5) @ inverse_root
-    variances, vectors = np.linalg.eigh(mean)
-    variances, directions = np.maximum(variances, 1e-12), basis @ vectors
+    if previous.directions is not None and previous.misfit(deviations, gradients) < _FAIR_FIT:
+        return _refined(deviations, gradients, previous)
+    scale = _scales(deviations, gradients)
+    start = Metric(scale, np.zeros((len(scale), 0)), np.zeros(0))
+    variances, directions = _geometric_mean(deviations, gradients, start, 1e-5)
     if previous.directions is None:
         covariance = np.eye(len(scale)) + (directions * (variances - 1)) @ directions.T
         return Metric(scale[:, None] * np.linalg.cholesky(covariance))
     # The diagonal is a compromise between the widest directions and the rest. Those get their own
     # stretches, so it is scaled to suit the rest.
-    typical = np.median(variances)
-    metric, variances = Metric.unit(len(scale)), variances / typical
-    departures = np.abs(np.log(variances))
-    chosen = np.argsort(-departures)[: len(metric.stretches)]
-    chosen = chosen[departures[chosen] > np.log(_WORTH_A_DIRECTION)]
-    metric.directions[:, : len(chosen)] = directions[:, chosen]
-    metric.stretches[: len(chosen)] = np.sqrt(variances[chosen])
-    return metric._replace(factor=scale * np.sqrt(typical))
+    typical, rank = np.median(variances), len(previous.stretches)
+    return Metric.of(scale * np.sqrt(typical), directions, variances / typical, rank, 2.0)
+
+
+def _refined(deviations: np.ndarray, gradients: np.ndarray, previous: Metric) -> Metric:
+    """Few draws in many dimensions know less than a fair metric does, so they only correct it."""
+    z, slopes = previous.whitened(deviations), previous.whitened_gradients(gradients)
+    logs = np.log(scales := _scales(z, slopes))
+    common, stiffness = np.median(logs), np.maximum(previous.stretches, 1 / previous.stretches) ** 2
+    # A change of the diagonal turns the directions, and a narrow ridge can bear little of that.
+    leak = np.max((logs - common) ** 2 @ previous.directions**2 * stiffness)
+    factor = previous.factor * np.exp(common + (logs - common) / np.sqrt(1 + 2 * leak))
+    noise = np.median(np.linalg.svdvals(z / scales + slopes * scales)) ** 2 / len(z)
+    start = previous._replace(factor=factor)
+    variances, directions = _geometric_mean(deviations, gradients, start, max(2 * noise, 1e-5))
+    return Metric.of(factor, directions, variances, len(previous.stretches), 1.4)
+
+
+def _scales(deviations: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    spreads = [np.sqrt(np.mean(rows**2, axis=0)) for rows in (deviations, gradients)]
+    return np.sqrt(spreads[0] / np.where(spreads[1] > 0, spreads[1], 1 / spreads[0]))
+
+
+def _geometric_mean(
+    deviations: np.ndarray, gradients: np.ndarray, start: Metric, trust: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Its variances and directions, under the diagonal of ``start``, which has that weight."""
+    deviations, gradients = deviations / start.factor, gradients * start.factor
+    known = start.directions[:, start.stretches != 1].T
+    basis = np.linalg.qr(np.concatenate([deviations, gradients, known]).T)[0]
+    along, unit = basis.T @ start.directions, np.eye(basis.shape[1])
+    of_draws, of_gradients = (
+        rows.T @ rows / len(rows) + trust * (unit + along * (start.stretches**power - 1) @ along.T)
+        for rows, power in [(deviations @ basis, 2), (gradients @ basis, -2)]
+    )
+    root, inverse_root = _power(of_gradients, 0.5), _power(of_gradients, -0.5)
+    variances, vectors = np.linalg.eigh(
+        inverse_root @ _power(root @ of_draws @ root, 0.5) @ inverse_root
+    )
+    return np.maximum(variances, 1e-12), basis @ vectors
 
 
 def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:

@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..._posterior import Density
 from .state import Chain, Shared
 
 
@@ -28,7 +27,11 @@ class Move(Protocol):
 
 
 def metropolis_steps(
-    density: Density, moves: Sequence[Move], chain: Chain, shared: Shared, key: jax.Array
+    density: Callable[[jax.Array], jax.Array],
+    moves: Sequence[Move],
+    chain: Chain,
+    shared: Shared,
+    key: jax.Array,
 ) -> Chain:
     """All the steps of each move in turn. One loop makes them, so the density is compiled once."""
     *starts, total = itertools.accumulate((move.count for move in moves), initial=0)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
-from ..._arguments import positive, whole_number
+from ..._arguments import rate, whole_number
 from ..._store import states
 from . import step_size
 from .chains import Chains
@@ -18,7 +18,7 @@ from .metric import Metric
 from .metropolis import Move
 from .state import Chain, ChainsState, Shared
 
-_ABOVE_ANY_ENERGY = 1e37
+_ABOVE_ANY_ENERGY, _NEARLY_HALF_AN_ORBIT = 1e37, 2.4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class NUTS:
     """The No-U-Turn sampler (Hoffman and Gelman, 2014), with one mass matrix for all chains.
 
     Args:
-        warmup: Iterations of tuning, which are not kept.
+        warmup: The most iterations of tuning, which are not kept. It ends once it is tuned.
         target_accept: The acceptance rate that the step size is tuned to.
         max_tree_depth: An iteration takes fewer than ``2 ** max_tree_depth`` gradients.
     """
@@ -38,8 +38,7 @@ class NUTS:
     def __post_init__(self) -> None:
         whole_number(self.warmup, "warmup", least=0)
         whole_number(self.max_tree_depth, "max_tree_depth", least=1)
-        if positive(self.target_accept, "target_accept") >= 1:
-            raise ValueError(f"target_accept is {self.target_accept}. Give a rate below 1.")
+        rate(self.target_accept, "target_accept")
 
 
 @dataclasses.dataclass
@@ -81,47 +80,35 @@ class NutsSampler(Chains):
     def fit_proposal(self, state: ChainsState, key: jax.Array) -> Jumps | None:
         if state.proposal is None:
             return None
-        length = float(state.recent("n_steps", self.window_start(state.tuned)).mean())
-        return state.proposal.fitted(state.recent("position", state.tuned // 3), length)
-
-    def gradients_since(self, state: ChainsState, first: int) -> np.ndarray:
-        # They are in the coordinates of the present metric, which began with this window.
-        assert state.metric
-        whitened = state.recent("gradient", first)
-        flat = state.metric.unwhitened_gradients(whitened.reshape(-1, len(self.moved)))
-        return flat.reshape(whitened.shape)
+        length = float(state.recent("n_steps", self.window_start(state)).mean())
+        history = self.geometry(state).y_of(state.recent("position", state.tuned // 3))
+        return state.proposal.fitted(history, length)
 
     def calls(self, state: ChainsState, draws: int) -> tuple[int, int]:
-        def total(name: str) -> int:
-            return int(
-                np.sum(state.warmup.get(name, 0)) + np.sum(state.draws.get(name, [])[:draws])
-            )
-
         if not len(self.moved):
             return (state.warmup.iterations + draws) * len(state.starts), 0
-        return total("jumps"), total("n_steps") + total("extra_gradients")
+        gradients = state.total("n_steps", draws) + state.total("extra_gradients", draws)
+        return state.total("jumps", draws), gradients
 
-    def start_gradients(self, points: np.ndarray) -> np.ndarray:
-        gradients, key = np.zeros(points.shape), jax.random.key(0)
-        if len(self.moved):
-            # An iteration ends on a gradient that is NaN only if it began on one.
-            chains, metric, jumps = self.untuned(points, key)
-            shared = Shared(metric, jumps, True, len(self.windows))
-            gradients[:, self.moved] = self.iterate(chains, shared, key, 0, 1)[1]["gradient"][0]
-        return gradients
+    def gradient_steps(self, chains: Chain, shared: Shared, keys: jax.Array) -> tuple[Chain, Any]:
+        return self.each_with_its_step_size(self._trajectory, chains, shared, keys)
 
-    def gradient_step(self, chain: Chain, shared: Shared, key: jax.Array) -> tuple[Chain, Any, Any]:
+    def _trajectory(self, chain: Chain, shared: Shared, key: jax.Array) -> tuple[Chain, Any, Any]:
         if not (size := len(self.moved)):
-            return chain._replace(lp=self.density(chain.position)), jnp.zeros(()), None
+            return chain._replace(lp=self.log_density(shared, chain.position)), jnp.zeros(()), None
         _, leapfrog = velocity_verlet(
-            lambda z: -self.density(self.shifted(chain, shared.metric, z)), euclidean_kinetic_energy
+            lambda z: -self.log_density(shared, self.shifted(chain, shared.metric, z)),
+            euclidean_kinetic_energy,
         )
         for_momentum, for_tree = jax.random.split(key)
         momentum, depth = jax.random.normal(for_momentum, (size,)), self.settings.max_tree_depth
-        # Under the first, poor metrics a whole trajectory can take a thousand steps. Shorter ones
-        # teach the next metric as much, so they are cut until the last two windows.
-        to_come = shared.windows_to_come
-        deepest = jnp.where(to_come > 1, jnp.minimum(depth, 11 - to_come), depth)
+        step = step_size.current(chain.averaging, shared.is_warm_up)
+        # A standard normal's orbits all have one period. Where a doubling takes a trajectory from
+        # just under half of that to just over a whole one, it misses its U-turn again and again
+        # (Bou-Rabee and Oberdörster, 2024). There it need go no further than that first half.
+        enough = jnp.ceil(jnp.log2(1 + _NEARLY_HALF_AN_ORBIT / step)).astype(int)
+        deepest = jnp.minimum(shared.deepest, jnp.where(shared.is_normal, enough, depth))
+        deepest = jnp.clip(deepest, 1, depth)
 
         def trajectory(is_real: jax.Array, carry: Any) -> tuple[Any, Any, NutsInfo]:
             _, lp, before = carry
@@ -130,7 +117,7 @@ class NutsSampler(Chains):
                 euclidean_kinetic_energy,
                 (jnp.zeros(size), momentum, -lp, -before.gradient),
                 jnp.ones(size),
-                jnp.where(is_real, step_size.current(chain.averaging, shared.is_warm_up), 0),
+                jnp.where(is_real, step, 0),
                 for_tree,
                 max_tree_depth=(jnp.where(is_real, deepest, 1), depth),
             )
@@ -159,7 +146,9 @@ class NutsSampler(Chains):
             jumps=shared.proposal.count if shared.proposal else whole,
         )
         carry = jnp.zeros(size), jnp.where(is_known, chain.lp, -_ABOVE_ANY_ENERGY), start
-        z, lp, info = lax.fori_loop(is_known.astype(int), 2, trajectory, carry)
+        z, lp, info = lax.fori_loop(
+            is_known.astype(int), jnp.array(2 - shared.is_probe, int), trajectory, carry
+        )
         position = self.shifted(chain, shared.metric, z)
         chain = chain._replace(position=position, lp=lp, gradient=info.gradient)
         return chain, self.settings.target_accept - info.acceptance_rate, info

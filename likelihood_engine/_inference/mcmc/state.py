@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
+from ..._posterior import Centring
 from .metric import Metric
 
 
@@ -32,6 +34,20 @@ class Shared(NamedTuple):
     """The distribution that the sampler has fitted to the chains, if any."""
     is_warm_up: Any
     windows_to_come: Any
+    centring: Centring | None = None
+    is_normal: Any = False
+    """Whether the metric makes the posterior nearly a standard normal, of many dimensions."""
+    is_probe: Any = False
+    """Whether the iteration is only to find the gradient where each chain is."""
+
+    @property
+    def deepest(self) -> Any:
+        """A trajectory has at most two to this power of steps.
+
+        Under the first, poor metrics a whole one can take a thousand. Shorter ones teach the next
+        metric as much, so they are cut until the last two windows.
+        """
+        return jnp.where(self.windows_to_come > 1, 11 - self.windows_to_come, 30)
 
 
 class Record(Mapping[str, np.ndarray]):
@@ -64,14 +80,22 @@ class Record(Mapping[str, np.ndarray]):
 @dataclasses.dataclass
 class ChainsState:
     starts: np.ndarray
-    """Where the warm-up begins. The first step makes ``chains`` and their tuning of these."""
+    """Where the warm-up begins. These, and all that is recorded, are in the prior's coordinates."""
     calls_to_start: int
+    """The values that no iteration has asked for."""
+    gradients_to_start: int = 0
+    edges: np.ndarray | None = None
+    """The coordinates that move a hard edge, if the run is to find them itself."""
     warmup: Record = dataclasses.field(default_factory=Record)
     warmup_start: int = 0
     """The iterations of ``warmup`` that belong to an earlier tuning."""
+    warmup_end: int | None = None
+    """The length of the present warm-up, once the chains have been found to be tuned."""
     draws: Record = dataclasses.field(default_factory=Record)
     chains: Chain | None = None
     metric: Metric | None = None
+    centring: Centring | None = None
+    is_normal: bool = False
     proposal: Any = None
     chunk: int = 1
     """The iterations that take about a second."""
@@ -84,3 +108,7 @@ class ChainsState:
     def recent(self, name: str, first: int) -> np.ndarray:
         """What the present warm-up has recorded, from that iteration of it on."""
         return self.warmup[name][self.warmup_start + first :]
+
+    def total(self, name: str, draws: int) -> int:
+        """Of a count, over the warm-up and that many draws."""
+        return int(np.sum(self.warmup.get(name, 0)) + np.sum(self.draws.get(name, [])[:draws]))

@@ -6,9 +6,14 @@ import numpy as np
 from numpyro.infer.hmc_util import dual_averaging
 
 
+def first_log_step(size: int) -> float:
+    """It suits a standard normal."""
+    return -0.25 * np.log(max(size, 1)) - 0.5
+
+
 def fresh(chains: int, size: int) -> np.ndarray:
-    """Each chain's state of dual averaging, at the step that suits a standard normal."""
-    log_step = -0.25 * np.log(max(size, 1)) - 0.5
+    """Each chain's state of dual averaging."""
+    log_step = first_log_step(size)
     return np.tile([log_step, log_step, 0, 0, log_step + 1], (chains, 1))
 
 

@@ -33,8 +33,20 @@ class Lessons(NamedTuple):
         faded = self._replace(weights=_FADING * self.weights)
         return Lessons(*(np.concatenate(x)[-_MOST_KEPT:] for x in zip(faded, *new)))
 
-    def draws(self, random: np.random.Generator) -> "Lessons":
+    def draws(self, random: np.random.Generator, most: int = _MOST_FITTED) -> "Lessons":
         """Those with weight. Of the lightest only some are kept, which then weigh more."""
-        least = self.weights.sum() / _MOST_FITTED
+        least = self.weights.sum() / most
         kept = self.weights > least * random.random(len(self.x))
         return Lessons(self.x[kept], self.log_density[kept], np.maximum(self.weights[kept], least))
+
+    def chosen(self, count: int, power: float, random: np.random.Generator) -> np.ndarray:
+        """Points that follow the posterior to that power."""
+        x, log_density, weights = self.draws(random)
+        logs = clipped(np.log(weights) + (power - 1) * log_density, count // 2)
+        return random.choice(x, count, p=softmax(logs))
+
+    def revalued(self, log_density: np.ndarray) -> "Lessons":
+        """The same draws, under a density that has changed a little."""
+        changes = np.nan_to_num(log_density - self.log_density, nan=0.0, posinf=0.0)
+        weights = self.weights * np.exp(np.clip(changes - np.median(changes), -30, 1))
+        return Lessons(self.x, log_density, weights)

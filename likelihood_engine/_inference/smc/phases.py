@@ -19,7 +19,9 @@ _FIRST_DRAWS = 128
 _MOST_STALLS, _MOST_ROUGH_STALLS = 40, 10
 _TEACHING_POWER = 0.25
 """From here on the tempering's calls are near enough to the posterior to teach the proposal."""
-_FAR_WIDER = 16
+_FAR_WIDER, _REVALUED = 16, 1024
+_WIDE = 0.7
+"""A subset has to fit in the tails too, so it is made for the posterior to this power."""
 _LEAST_BATCH, _FAIR_EFFICIENCY = 256, 0.3
 _SOME_SECONDS = 2**38
 """In the units of ``Density.cost``."""
@@ -113,10 +115,14 @@ class Step:
     def _teach(self, teaching: Teaching) -> None:
         state, calls, approximation = self.state, self.calls, self.calls.approximation
         # The subsets that choose the draws wait for the first round, which spans more of the
-        # posterior than the tempered particles do.
+        # posterior than the tempered particles do. Later rounds may span still more.
         is_early = approximation.is_possible and not state.strictness
         if is_early and teaching.rounds:
-            self._tighten_subsets(teaching.lessons)
+            self._renew_subsets(teaching, 1)
+        elif state.strictness and approximation.is_in_use:
+            x = teaching.lessons.chosen(HELD_OUT, _WIDE, self.random)
+            if calls.misfit(x, 1.0) > ROUGH:
+                self._renew_subsets(teaching, state.strictness)
         trial, will_do = teaching.try_out(calls, self.random)
         will_do &= bool(state.strictness) or not is_early
         x, log_density, log_weights, log_proposal, unreached = trial
@@ -134,11 +140,12 @@ class Step:
         else:
             state.earlier = better(state.earlier, draws)
 
-    def _tighten_subsets(self, lessons: Lessons) -> None:
-        self.state.strictness += 1
-        chances = lessons.weights / lessons.weights.sum()
-        x = self.random.choice(lessons.x, TRAINING + HELD_OUT, p=chances)
-        self.calls.renew(x, 1.0, self.state.strictness)
+    def _renew_subsets(self, teaching: Teaching, strictness: int) -> None:
+        """The old subsets' values would mislead the flow, so the lessons get new ones."""
+        self.state.strictness, lessons = strictness, teaching.lessons
+        self.calls.renew(lessons.chosen(TRAINING + HELD_OUT, _WIDE, self.random), 1.0, strictness)
+        kept = lessons.draws(self.random, _REVALUED)
+        teaching.lessons = kept.revalued(self.calls.rough(kept.x).log_density)
 
     def _weigh(self, teaching: Teaching, latest: Round) -> None:
         """Nothing here depends on the draws asked for, so an extension is exactly a longer run."""
@@ -155,7 +162,7 @@ class Step:
             teaching.refit(latest.log_evidence, True, self.random)
             state.ratio, state.review_at = 0.0, 2 * state.review_at
             if calls.approximation.is_in_use:
-                self._tighten_subsets(teaching.lessons)
+                self._renew_subsets(teaching, state.strictness + 1)
 
 
 def _batch(density: Density) -> int:
@@ -165,7 +172,7 @@ def _batch(density: Density) -> int:
 
 def most_calls(state: ParticleState, density: Density, particles: int) -> int:
     """The most that the next step can make on all the samples."""
-    renewal = TRAINING + 2 * HELD_OUT if state.account.recipe else 0
+    renewal = TRAINING + 2 * HELD_OUT + _REVALUED if state.account.recipe else 0
     if state.ratio:
         return _batch(density)
     if state.teaching:

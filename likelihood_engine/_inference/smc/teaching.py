@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import softmax
 
 from ..fitting import fit, grow, refine
-from ..mixture import Mixture, effective_size, log_mean_exp, resample
+from ..mixture import Mixture, clipped, effective_size, log_mean_exp, resample
 from .calls import Calls
 from .flow import Flow
 from .lessons import Lessons
@@ -87,7 +87,7 @@ class Teaching:
             can_wait = self.rounds <= _PLAIN_ROUNDS and (
                 efficiency >= _HOPEFUL or unreached > _IN_A_FUNNEL
             )
-            self.refit(log_mean_exp(trial.log_weights), not can_wait, random)
+            self.refit(log_mean_exp(clipped(trial.log_weights, 4)), not can_wait, random)
         return trial._replace(unreached=unreached), will_do
 
     def refit(self, log_evidence: float, needs_a_flow: bool, random: np.random.Generator) -> None:

@@ -1,0 +1,96 @@
+"""The coordinates in which chains move, and what they learn about them from points and gradients.
+
+The prior's own coordinates are ``x``. A centring turns them into ``y``, and there the metric acts.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._posterior import Amplitudes, Centring, Prior, quick_jit
+from .metric import Metric, fit_metric, within_chains
+
+_BATCH = 64
+
+
+class Converted(NamedTuple):
+    y: Any
+    amplitudes: Amplitudes
+    in_y: Any
+    """The gradient in ``y``, if the one that was given is in ``x``."""
+    in_x: Any
+    """The converse."""
+
+
+class Geometry(NamedTuple):
+    """Its methods take arrays with the coordinates last, and any axes before them."""
+
+    prior: Prior
+    moved: np.ndarray
+    metric: Metric
+    centring: Centring | None
+
+    def converted(self, x: np.ndarray, gradients: np.ndarray) -> Converted:
+        flat, parts = np.reshape([x, gradients], (2, -1, x.shape[-1])), []
+        for start in range(0, flat.shape[1], _BATCH):
+            batch = flat[:, np.minimum(start + np.arange(_BATCH), flat.shape[1] - 1)]
+            arrays = jax.tree.map(lambda a: a.astype(self.prior.dtype), (self.centring, *batch))
+            parts.append(_convert(self.prior, *arrays))
+        return jax.tree.map(
+            lambda *a: np.concatenate(a, dtype=float)[: flat.shape[1]].reshape(x.shape), *parts
+        )
+
+    def y_of(self, x: np.ndarray) -> np.ndarray:
+        return self.converted(x, x).y if self.centring else x
+
+    def gradients_in_x(self, x: np.ndarray, in_y: np.ndarray) -> np.ndarray:
+        return self.converted(x, in_y).in_x if self.centring else in_y
+
+    def recentred(self, x: np.ndarray, in_x: np.ndarray) -> tuple["Geometry", Any, Any]:
+        """With a centring that suits those points. Also their ``y``, and the gradients in that."""
+        if not self.centring:
+            return self, x, in_x
+        before, size = self.converted(x, in_x), self.prior.size
+        flat = jax.tree.map(lambda a: a.reshape(-1, size), before)
+        centring = self.centring.refitted(flat.amplitudes, flat.in_y, self.prior.is_centred)
+        after = self._replace(centring=centring).converted(x, in_x)
+        # The metric goes on meaning the same steps, at the usual widths of the prior.
+        variances = np.median(flat.amplitudes.scale, axis=0) ** 2
+        ratios = (1 + centring.precision * variances) / (1 + self.centring.precision * variances)
+        factor = (self.metric.factor.T * np.sqrt(ratios[self.moved])).T
+        metric = self.metric._replace(factor=factor)
+        return self._replace(metric=metric, centring=centring), after.y, after.in_y
+
+    def refitted(self, x: np.ndarray, in_x: np.ndarray) -> tuple["Geometry", float, float]:
+        """To ``(draws, chains, size)``. Also the metric's misfit to them, before and after."""
+        if not len(self.moved):
+            return self, 1.0, 1.0
+        in_x = np.nan_to_num(in_x, posinf=0, neginf=0)
+        before = self.converted(x, in_x)[::2] if self.centring else (x, in_x)
+        geometry, *after = self.recentred(x, in_x)
+        old, new = (
+            [within_chains(a[..., self.moved]).reshape(-1, len(self.moved)) for a in pair]
+            for pair in (before, after)
+        )
+        metric = fit_metric(new[0], np.nan_to_num(new[1], posinf=0, neginf=0), geometry.metric)
+        return geometry._replace(metric=metric), self.metric.misfit(*old), metric.misfit(*new)
+
+
+@functools.partial(quick_jit, effort=0, static_argnums=0)
+def _convert(prior: Prior, centring: Centring, x: jax.Array, gradients: jax.Array) -> Converted:
+    def one(x: jax.Array, gradient: jax.Array) -> Converted:
+        def of_x(x: jax.Array) -> tuple[jax.Array, Any]:
+            y, log_jacobian, amplitudes = prior.to_centring(x, centring)
+            return jnp.sum(gradient * y) - log_jacobian, (y, amplitudes)
+
+        def of_y(y: jax.Array) -> jax.Array:
+            x, log_jacobian = prior.from_centring(y, centring)
+            return jnp.sum(gradient * x) + log_jacobian
+
+        in_x, (y, amplitudes) = jax.grad(of_x, has_aux=True)(x)
+        return Converted(y, amplitudes, jax.grad(of_y)(y), in_x)
+
+    return jax.vmap(one)(x, gradients)
