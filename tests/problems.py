@@ -1,6 +1,7 @@
 """Small problems whose posteriors are known in closed form."""
 
 import functools
+import json
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +20,9 @@ from scipy import stats
 from scipy.special import gammaln
 
 import likelihood_engine as le
+from likelihood_engine._inference.protocol import Draws
+from likelihood_engine._inference.result import build_result
+from likelihood_engine._posterior import density_of
 
 X = np.random.default_rng(1).normal(1.0, 1.0, 12)
 # With a N(0, 2) prior and unit noise.
@@ -150,3 +154,11 @@ def many_samples_on_a_grid(limit=np.inf):
     means = grid @ weights / weights.sum()
     widths = np.sqrt((grid - means[:, None]) ** 2 @ weights / weights.sum())
     return np.log(weights.mean()), means, widths, np.mean(variances <= limit)
+
+
+def result_at(posterior, params):
+    """As if a chain had drawn those."""
+    x = np.asarray(posterior.from_params(params))[:, None]
+    drawn = Draws(x, {"lp": x[..., 0]}, {})
+    settings = json.dumps(density_of(posterior).likelihood.settings())
+    return build_result(density_of(posterior), drawn, [0], {"settings": settings})

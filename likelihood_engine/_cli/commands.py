@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import pathlib
+import shlex
 import warnings
 from typing import Any
 
@@ -27,7 +28,9 @@ from .._store.result import NAME as RESULT
 from .._store.result import data_sets_of, open_result
 from .._store.run import amend
 from ..analysis._comparison import comparison
+from ..analysis._stored_checks import stored_checks
 from ..gw._mock_configs import standard_config
+from ..gw._popsummary import OmissionWarning
 from . import additions
 from .config import Config, parse_config, read_config
 from .doctor import examine
@@ -56,6 +59,7 @@ def check(arguments: argparse.Namespace) -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     (config, data), folder = _open_config(arguments.config, arguments), arguments.output
+    additions.derived_quantities(config)  # A misspelt one is refused before the run.
     options, posterior = _sampling(config, arguments), build_posterior(config, data)
     _print(posterior if isinstance(posterior.likelihood, dict) else posterior.likelihood)
     paths = {"config": str(arguments.config.resolve()), "data": str(data)}
@@ -66,6 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
         (folder / _REPORT).unlink(missing_ok=True)  # It shows the replaced run.
     if "log_evidence" not in result.attrs and posterior.dim <= _MOST_BRIDGED:
         result = _stored(folder, *additions.with_evidence(result, posterior))
+    result = _stored(folder, *additions.with_monte_carlo_error(result, posterior))
     _print(
         *convergence.summary_lines(result, _truth(config)), f"The draws are in {folder / RESULT}"
     )
@@ -101,9 +106,21 @@ def compare(arguments: argparse.Namespace) -> int:
 
 def export(arguments: argparse.Namespace) -> int:
     _require_one_process("export")
-    gw.write_popsummary(open_result(arguments.folder / RESULT), arguments.folder / "popsummary.h5")
-    print(f"The popsummary file is {arguments.folder / 'popsummary.h5'}")
-    return 0
+    result, path = open_result(arguments.folder / RESULT), arguments.folder / "popsummary.h5"
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        gw.write_popsummary(result, path)
+    lacks = [
+        str(x.message).partition(". ")[0].rstrip(".")
+        for x in caught
+        if x.category is OmissionWarning
+    ]
+    checks = [stored_checks(result, data_set) for data_set in data_sets_of(result)]
+    reasons = [note for own in checks if own for note in own.notes]
+    if not all(checks):
+        folder = shlex.quote(str(arguments.folder))
+        reasons = [f"This adds them: likelihood-engine report {folder} --config CONFIG.toml"]
+    _print(f"The popsummary file is {path}", *(f"WARNING: {x}." for x in lacks), *reasons)
+    return 0 if "curves" in result else 1
 
 
 def simulate(arguments: argparse.Namespace) -> int:
@@ -190,6 +207,7 @@ def _add_from(
             "config, and --data if its files have moved."
         )
     result = _stored(folder, *additions.with_evidence(result, posterior))
+    result = _stored(folder, *additions.with_monte_carlo_error(result, posterior))
     if with_checks:
         _stored(folder, *additions.with_curves_and_checks(result, posterior, config))
 

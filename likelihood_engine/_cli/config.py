@@ -126,6 +126,8 @@ class LvkEvents(EventFiles, Lvk):
     mass_frame: Literal["detector", "source"] | None = None
     table: str | None = None
     p_astro_threshold: NonNegativeFloat | None = None
+    mass_threshold: PositiveFloat | None = None
+    exclude: list[str] | None = None
 
 
 class TableInjections(File, WithReference):
@@ -225,6 +227,7 @@ class Config(DataSet):
     fixed: dict[str, Numbers] = {}
     truth: dict[str, Floats] = {}
     reference: dict[str, Floats] = {}
+    curves: dict[str, str] = {}
     sampler: Sampling = Sampling()
     compute: Compute = Compute()
 

@@ -14,6 +14,7 @@ from .._data.tables import Columns, is_logarithm
 from .._data.weights import over_weights
 from .._messages import choices
 from .._mocks.scalar import POPULATIONS, simulate
+from ..io._event_files import paths_of
 from ..io._events import EventData, Reading, data_in, events_from, refuse_weights
 from ..io._formats import choose, open_tables
 from ..io._table import Column, Table, read_rows
@@ -31,7 +32,11 @@ def load_inputs(
     events: Events | Rows
     if data_set.rows:
         rows = _Renamed.open(data_set.rows, folder)
-        events = holding(Rows, _lazily(rows.table.place, rows.in_use(columns["model"]), 0.0))
+        chosen = rows.in_use(columns["model"])
+        if any(column.dtype.kind == "U" for column in chosen.values()):  # Labels are read at once.
+            events = Rows({name: read_rows(x, slice(None)) for name, x in chosen.items()})
+        else:
+            events = holding(Rows, _lazily(rows.table.place, chosen, 0.0))
     elif data_set.events:
         data = _event_data(data_set.event_data, folder, columns) if data_set.event_data else None
         events = _events(data_set.events, folder, columns["model"], data)
@@ -136,7 +141,7 @@ def _located(files: Any, folder: pathlib.Path) -> Any:
     if isinstance(files, dict):
         return {name: _located(own, folder) for name, own in files.items()}
     if isinstance(files, list):
-        return [folder / name for name in files]
+        return [path for name in files for path in paths_of(_located(name, folder))]
     path = folder / files
     return path if path.exists() else pathlib.Path(glob.escape(str(folder)), files)
 
@@ -155,7 +160,9 @@ def _events(
     options["log_weights"] = settings.log_weights or weights
     if isinstance(settings, config.LvkEvents):
         options |= settings.given("mass_frame", "distance_prior") | settings.coordinates
-        thresholds = settings.given("ifar_threshold", "p_astro_threshold")
+        thresholds = settings.given(
+            "ifar_threshold", "p_astro_threshold", "mass_threshold", "exclude"
+        )
         if settings.table:
             return gw.read_catalogue(
                 folder / settings.table, files, event_data=data, **thresholds, **options

@@ -60,7 +60,10 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("folder", type=pathlib.Path, metavar="DIR")
     compare.add_argument("folders", type=pathlib.Path, metavar="DIR", nargs="+")
     compare.add_argument(
-        "--config", type=pathlib.Path, nargs="+", help="one for each DIR, to add missing evidences"
+        "--config",
+        type=pathlib.Path,
+        nargs="+",
+        help="one for each DIR, to add a missing evidence or error",
     )
     source = simulate.add_mutually_exclusive_group()
     source.add_argument(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
+from numpyro import handlers
 
 from .._engine import quick_jit
 from .._messages import choices
@@ -28,6 +29,26 @@ _REGIONS = ("support", "domain")
 
 Builder = Callable[[dict[str, Any]], Any]
 """Makes a value from the earlier parameters."""
+
+
+def numpyro_prior(config: Config) -> tuple[Callable[[], Any], dict[str, Any]] | None:
+    """The prior and example parameters, if the config's prior is a NumPyro model."""
+    model, trace = config.model, handlers.trace()
+    if not (function := model.prior and named_function(model.place, "prior", model.prior)):
+        return None
+    with trace, handlers.seed(rng_seed=np.zeros(2, np.uint32)):
+        example = function()
+    if not trace.trace:
+        return None
+    if not isinstance(example, dict):
+        raise model.place.error(
+            "prior", "is a NumPyro model, which must return a dict of the parameters."
+        )
+    for key in filter(
+        None, (getattr(config, x) and x for x in ("priors", "fixed", "hyperparameters"))
+    ):
+        raise config.place.error(key, "has no use beside a NumPyro model. Put it into that model.")
+    return function, jax.device_get(example)
 
 
 def build_prior(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -20,7 +20,7 @@ from .config import Compute, Config, DataSet, Functions
 from .functions import named_function
 from .inputs import load_inputs
 from .names import columns_in_use, refuse_misspellings
-from .priors import build_prior, example_params
+from .priors import build_prior, example_params, numpyro_prior
 
 
 def start_jax(config: Config, cluster: dict[str, Any]) -> None:
@@ -46,8 +46,14 @@ def build_posterior(config: Config, data_folder: pathlib.Path) -> Posterior:
             )
         data_sets: dict[str, DataSet] = config.datasets or {ALONE: config}
         options = {name: _options(own.model, config.model) for name, own in data_sets.items()}
-        hyperparameters, prior = build_prior(config)
-        example = {n: x for n, x in example_params(hyperparameters | prior).items() if n in prior}
+        prior: Any
+        if found_prior := numpyro_prior(config):
+            (prior, example), hyperparameters = found_prior, {}
+        else:
+            hyperparameters, prior = build_prior(config)
+            example = {
+                n: x for n, x in example_params(hyperparameters | prior).items() if n in prior
+            }
         factors = _factors(config, list(data_sets))
         functions = [x for own in options.values() for x in _watchable(own).values()]
         functions += [lambda params, _, own=own: own(params) for own in factors.values()]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from .._messages import listing
-from .events import Events, Injections, Rows, data_of, source_of
+from .events import Events, Injections, Rows, data_of, labels_of, source_of
 from .names import Numbered
 from .params import default_dtype
 from .sources import Source
@@ -102,7 +102,9 @@ class Catalogue:
     def __init__(self, events: Events | Rows, injections: Injections | None) -> None:
         self.events, self.injections, self.has_rows = events, injections, isinstance(events, Rows)
         self.names: Sequence[str] = (
-            Numbered(len(events)) if isinstance(events, Rows) else events.names
+            labels_of(events).index or Numbered(len(events))
+            if isinstance(events, Rows)
+            else events.names
         )
         source = source_of(events)
         self.groups = [Groups(source, source.counts, data_of(events), self.has_rows)]

@@ -10,6 +10,7 @@ from .._arguments import positive
 from .._store.pickles import restore
 from .event_data import event_columns
 from .joining import held
+from .labels import Labelled, labelled
 from .names import Owners, event_names
 from .sources import HeldSource, LazySource, Source, are_weights, require_lazy_forms
 from .tables import BARE, Columns, LogWeights, RefPrior, length, split
@@ -178,13 +179,17 @@ class Rows:
     """Independent observations. The log likelihood is the sum of ``model(params, row)``.
 
     Args:
-        table: A dict of columns, a DataFrame, a structured array, or a plain array.
+        table: A dict of columns, a DataFrame, a structured array, or a plain array. A column of
+            text or categories indexes parameters, in sorted order or in that of its categories.
+            A DataFrame's index names the rows, and its unused columns may hold anything.
     """
 
     _OWNERS = ("The table of rows",)
 
     def __init__(self, table: Any) -> None:
-        self._hold(HeldSource(self._OWNERS, [table], [0.0]))
+        found = labelled(table)
+        self._hold(HeldSource(self._OWNERS, [found.table], [0.0]))
+        self._labels = found._replace(table=None)
 
     def _hold(self, source: Source) -> None:
         self._source = source
@@ -285,6 +290,10 @@ def holding(kind: type[Samples], source: Source, *details: Any) -> Samples:
 
 def source_of(samples: Events | Rows | Injections) -> Source:
     return samples._source  # noqa: SLF001
+
+
+def labels_of(events: Events | Rows) -> Labelled:
+    return getattr(events, "_labels", None) or Labelled(None, {}, {}, None)
 
 
 def data_of(events: Events | Rows) -> Columns:

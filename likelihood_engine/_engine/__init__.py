@@ -17,6 +17,7 @@ from .reduce.transforms import array_function, scalar_function
 from .task import Task
 from .trace.function import FrozenFunction
 from .trace.overruns import Lookup, lookups_in
+from .trace.rowwise import NotByRow, by_row
 from .trace.tracing import (
     Model,
     TracedModel,

@@ -62,31 +62,42 @@ class Weigher:
     def _spread(self, stored: list[jax.Array]) -> list[jax.Array]:
         return [jnp.broadcast_to(x, (*x.shape[:-1], self.reducer.planner.width)) for x in stored]
 
-    def mean_squares(
-        self, prepared: Prepared, log_sums: jax.Array, strips: PlacedStrips
-    ) -> jax.Array:
-        """Each slot's squared share of its group's sum, averaged over a batch.
+    def shares(
+        self,
+        prepared: Prepared,
+        log_sums: jax.Array,
+        factors: jax.Array,
+        power: jax.Array,
+        against: jax.Array | None,
+        strips: PlacedStrips,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Each slot's share of its group's sum to a ``power``, times its group's factor.
 
-        ``log_sums`` has the groups' sums for each chain. The result is sharded as the samples
-        are, and no weights are kept from one turn of chains to the next.
+        ``log_sums`` and ``factors`` have a row for each chain. The first result is the sum over the
+        chains, sharded as the samples are. The second is each shard's dot product with ``against``,
+        for each chain. No weights are kept from one turn of chains to the next.
         """
 
-        def on_device(turns: Any, strips: PlacedStrips) -> jax.Array:
-            stored = self._spread(strips.stored)
+        def on_device(turns: Any, power: jax.Array, own: Any) -> Any:
+            (strips, against), stored = own, self._spread(own[0].stored)
 
-            def add(total: jax.Array, turn: Any) -> tuple[jax.Array, None]:
+            def add(total: jax.Array, turn: Any) -> tuple[jax.Array, jax.Array]:
                 log_weights = self(turn[0], stored, _TOGETHER).reshape(_TOGETHER, *total.shape)
-                own = jnp.take(turn[1], strips.event, axis=1, mode="clip")[..., None]
-                squares = jnp.exp(2 * (log_weights - own))
-                return sum(jnp.where(squares < jnp.inf, squares, 0), total), None
+                log_sum, factor = (
+                    jnp.take(x, strips.event, 1, mode="clip")[..., None] for x in turn[1:]
+                )
+                terms = jnp.exp(power * (log_weights - log_sum))
+                terms = jnp.where(terms < jnp.inf, factor * terms, 0)
+                dots = jnp.zeros(_TOGETHER) if against is None else jnp.sum(terms * against, (1, 2))
+                return sum(terms, total), dots
 
             blank = jnp.zeros((len(strips.event), self.reducer.planner.width))
-            return lax.scan(add, blank, turns)[0] / count
+            total, dots = lax.scan(add, blank, turns)
+            return total, dots.reshape(1, -1)
 
-        count = len(log_sums)
         turns = jax.tree.map(
-            lambda x: x.reshape(count // _TOGETHER, _TOGETHER, *x.shape[1:]),
-            (prepared, log_sums),
+            lambda x: x.reshape(len(log_sums) // _TOGETHER, _TOGETHER, *x.shape[1:]),
+            (prepared, log_sums, factors),
         )
-        specs = (EVERYWHERE, BY_STRIP), BY_STRIP
-        return on_mesh(on_device, self.reducer.mesh, *specs)(turns, strips._replace(groups=None))
+        specs, sharded = (EVERYWHERE, EVERYWHERE, BY_STRIP), (strips._replace(groups=None), against)
+        return on_mesh(on_device, self.reducer.mesh, specs, BY_STRIP)(turns, power, sharded)

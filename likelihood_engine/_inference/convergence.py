@@ -1,15 +1,16 @@
 """A table of the parameters, and plain warnings about the chains."""
 
 import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 from arviz_stats.base import array_stats
 
 from .._messages import listing
-from .._store.result import data_sets_of
+from .._store.result import DataSet, data_sets_of
+from .noise import error_parts, stored_error
 
 MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.01
 _MOST_VARIANCE, _NEAR_LIMIT, _MOST_NEAR_LIMIT = 1.0, 0.9, 0.1
@@ -40,10 +41,18 @@ class Estimate(NamedTuple):
 def scalar_draws(result: xr.DataTree) -> dict[str, np.ndarray]:
     """``(chains, draws)`` arrays, one for each element of each parameter."""
     return {
-        f"{name}{list(index) or ''}": values[(slice(None), slice(None), *index)]
-        for name, values in ((n, v.values) for n, v in result["posterior"].data_vars.items())
-        for index in np.ndindex(values.shape[2:])
+        label: values[(slice(None), slice(None), *index)]
+        for variable, values in ((x, x.values) for x in result["posterior"].data_vars.values())
+        for index, label in _entries(variable)
     }
+
+
+def _entries(variable: xr.DataArray) -> Iterator[tuple[tuple[int, ...], str]]:
+    """Each one's index and its name, which has the labels of the axes that have any."""
+    labels = [list(map(str, variable[dim].values)) for dim in variable.dims[2:]]
+    for index in np.ndindex(variable.shape[2:]):
+        inside = ", ".join(own[place] for own, place in zip(labels, index))
+        yield index, f"{variable.name}[{inside}]" if index else str(variable.name)
 
 
 def summarise(result: xr.DataTree, screened: bool = False) -> list[Estimate]:
@@ -106,12 +115,12 @@ def _constant_entries(result: xr.DataTree) -> set[str]:
     Where a whole parameter is constant the chains are stuck, and that must be reported.
     """
     names = set()
-    for name, variable in result["posterior"].data_vars.items():
+    for variable in result["posterior"].data_vars.values():
         values = variable.values.astype(np.result_type(variable.dtype, np.float32))
         rounding = 16 * np.finfo(values.dtype).eps * np.abs(values).max(axis=(0, 1))
         is_constant = np.ptp(values, axis=(0, 1)) <= rounding
         if not is_constant.all():
-            names |= {f"{name}{index}" for index in np.argwhere(is_constant).tolist()}
+            names |= {label for index, label in _entries(variable) if is_constant[index]}
     return names
 
 
@@ -177,29 +186,46 @@ def concerns(result: xr.DataTree, estimates: list[Estimate]) -> list[str]:
             "list in hard_edges the parameters that set an edge."
         )
     found += json.loads(result.attrs.get("log_evidence_warnings", "[]"))
+    if error := stored_error(result.attrs):
+        return found + [repr(error)] * (not error.is_acceptable)
+    # Without that figure, only the variance can tell.
+    for data_set, variance, limit in _variances(result):
+        if limit is None and (share := np.mean(variance > _MOST_VARIANCE)) > _MOST_NEAR_LIMIT:
+            found.append(
+                data_set.about(
+                    f"The likelihood's variance exceeds {_MOST_VARIANCE:g} in {share:.0%} of the "
+                    "draws, so Monte Carlo noise may shape the result. Add samples or injections."
+                )
+            )
+    return found + limit_lines(result)
+
+
+def _variances(result: xr.DataTree) -> Iterator[tuple[DataSet, np.ndarray, float | None]]:
     for data_set in data_sets_of(result):
-        variance = np.asarray(stats[data_set.variable("likelihood_variance")])
-        found += map(data_set.about, _of_variance(variance, data_set.settings["max_variance"]))
-    return found
+        variance = np.asarray(result["sample_stats"][data_set.variable("likelihood_variance")])
+        yield data_set, variance, data_set.settings["max_variance"]
 
 
-def _of_variance(variance: np.ndarray, limit: float | None) -> list[str]:
-    found = []
-    if limit is None and (share := float(np.mean(variance > _MOST_VARIANCE))) > _MOST_NEAR_LIMIT:
-        found.append(
-            f"The likelihood's variance exceeds {_MOST_VARIANCE:g} in {share:.0%} of the draws, so "
-            "Monte Carlo noise may shape the result. Add samples or injections, or set "
-            "max_variance."
-        )
-    if (
-        limit is not None
-        and (share := float(np.mean(variance > _NEAR_LIMIT * limit))) > _MOST_NEAR_LIMIT
-    ):
-        found.append(
+def limit_lines(result: xr.DataTree) -> list[str]:
+    return [
+        data_set.about(
             f"{share:.0%} of the draws press on the variance limit of {limit:g}, so the limit "
-            "shapes the result. Add samples or injections."
+            "shapes the result. More samples or injections would move it outwards."
         )
-    return found
+        for data_set, variance, limit in _variances(result)
+        if limit and (share := np.mean(variance > _NEAR_LIMIT * limit)) > _MOST_NEAR_LIMIT
+    ]
+
+
+def noise_lines(result: xr.DataTree) -> list[str]:
+    """What the samples' noise does, as far as that is not among the concerns."""
+    if (error := stored_error(result.attrs)) is None or not error.log_evidence:
+        return []
+    return [repr(error)] * error.is_acceptable + limit_lines(result)
+
+
+def has_noise(result: xr.DataTree) -> bool:
+    return bool(np.any(result["sample_stats"]["likelihood_variance"]))
 
 
 def unit_lines(result: xr.DataTree) -> list[str]:
@@ -237,15 +263,27 @@ def thinning_lines(result: xr.DataTree) -> list[str]:
     return []
 
 
-def evidence_line(attrs: Mapping[Any, Any]) -> str:
-    """A sentence on the evidence that a result's attributes hold."""
-    line = f"The log evidence is {attrs['log_evidence']:.3f} +- {attrs['log_evidence_error']:.3f}."
+def evidence_error(result: xr.DataTree) -> tuple[float, str]:
+    """All that is known of the stored log evidence's error, and a phrase that gives its parts."""
+    error = stored_error(result.attrs)
+    whole, parts = error_parts(
+        result.attrs["log_evidence_error"], error.log_evidence_parts if error else ()
+    )
+    lacks_some = error is None and has_noise(result)
+    return whole, parts + " alone, without the noise of the samples" * lacks_some
+
+
+def evidence_lines(result: xr.DataTree) -> list[str]:
+    if "log_evidence" not in (attrs := result.attrs):
+        return []
+    error, parts = evidence_error(result)
+    line = f"The log evidence is {attrs['log_evidence']:.3f} +- {error:.3f} ({parts})."
     if (kept := attrs["prior_share_kept"]) < 1:
         line += (
             f" The variance limit keeps {100 * kept:.3g}% of the prior, and the rest counts as "
             "zero likelihood."
         )
-    return line
+    return [line]
 
 
 def summary_lines(result: xr.DataTree, truth: dict[str, float]) -> list[str]:
@@ -265,7 +303,8 @@ def summary_lines(result: xr.DataTree, truth: dict[str, float]) -> list[str]:
         *thinning_lines(result),
         *chain_lines(result),
         *search_lines(result),
-        *([evidence_line(attrs)] if "log_evidence" in attrs else []),
+        *noise_lines(result),
+        *evidence_lines(result),
         *(f"WARNING: {concern}" for concern in concerns(result, estimates)),
     ]
 

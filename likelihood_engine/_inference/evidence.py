@@ -35,7 +35,7 @@ class Evidence:
 
     log_evidence: float
     error: float
-    """The standard deviation of ``log_evidence``."""
+    """The sampler's own error. ``analysis.monte_carlo_error`` gives that of the samples."""
     prior_share_kept: float
     """What the variance limit leaves of the prior, where the likelihood is not zero anyway."""
     prior_share_error: float

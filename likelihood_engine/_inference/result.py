@@ -1,5 +1,6 @@
 """Finished chains in ArviZ's layout."""
 
+import functools
 import importlib.metadata
 import json
 from typing import Any
@@ -9,10 +10,12 @@ import numpy as np
 import xarray as xr
 
 from .. import __version__, _distributed
-from .._likelihood import TOTAL, Core, pointwise
+from .._likelihood import TOTAL, Core, Noise, flat_batch, has_samples, noise_of, pointwise
 from .._posterior import Density, Evaluation
-from .._store.result import FORMAT_VERSION, DataSet, data_sets_in
+from .._store.result import FORMAT_VERSION, DataSet, data_sets_in, draw_numbers
 from .._store.states import Arrays
+from .axes import Axes
+from .noise import DRAWS, MOST_BITS, with_noise
 from .protocol import Draws
 
 _MOST_POINTWISE = 250_000_000
@@ -29,13 +32,15 @@ def require_storable_names(density: Density) -> None:
 
 
 def build_result(
-    density: Density, drawn: Draws, seed: list[int], attrs: dict[str, Any]
+    density: Density, drawn: Draws, seed: list[int], attrs: dict[str, Any], axes: Axes | None = None
 ) -> xr.DataTree:
     draws, chains = drawn.position.shape[:2]
     data_sets = list(zip(data_sets_in(density.likelihood.settings()), density.likelihood.cores))
     events = sum(core.formula.events for _, core in data_sets)
-    stride = -(-draws // max(_MOST_POINTWISE // (chains * events), 1))
-    if drawn.recall and stride == 1 and all(core.is_covered_by("few") for _, core in data_sets):
+    stride = -(-draws // max(_MOST_POINTWISE // (chains * events or 1), 1))
+    is_remembered = all(core.is_covered_by("few") for _, core in data_sets) and stride == 1
+    drawn = drawn if is_remembered else drawn._replace(recall=None)
+    if drawn.recall:
         found = _stored(drawn.recall(drawn.position.reshape(draws * chains, -1)), data_sets, True)
     else:
         found = _at_draws(density, drawn.position, data_sets, stride == 1)
@@ -55,8 +60,9 @@ def build_result(
             name = data_set.variable(
                 "marginalised_rate" if data_set.variable("rate") in values else "rate"
             )
+            volume = core.rate_volume(functools.partial(_own, density, core), values)
             rate, units[name] = _rate(
-                core, stats[data_set.variable("log_selection")], values, random
+                core, stats[data_set.variable("log_selection")], volume, random
             )
             sampled[name] = _distributed.from_leader(rate)
 
@@ -69,7 +75,7 @@ def build_result(
         "/": xr.Dataset(
             attrs=_provenance() | {"precision": str(density.likelihood.dtype)} | attrs | drawn.attrs
         ),
-        "posterior": _dataset({k: by_chain(x) for k, x in sampled.items()}, _DRAWS, coords),
+        "posterior": _dataset({k: by_chain(x) for k, x in sampled.items()}, _DRAWS, coords, axes),
         "sample_stats": _dataset({k: by_chain(x) for k, x in stats.items()}, _DRAWS, coords),
     }
     for name, attributes in units.items():
@@ -83,8 +89,37 @@ def build_result(
             own = coords | {"draw": coords["draw"][::stride]} | names
             groups[group] = xr.Dataset(variables, own, {"thinned_by": stride})
     if fixed:
-        groups["constant_data"] = _dataset(fixed, (), {})
-    return xr.DataTree.from_dict(groups)
+        groups["constant_data"] = _dataset(fixed, (), {}, axes)
+    result = xr.DataTree.from_dict(groups)
+    # With less variance it cannot decide the verdict, and is not worth its seconds of compiling.
+    if drawn.position[..., 0].size > 1 and np.mean(stats["likelihood_variance"]) > MOST_BITS / 2:
+        return _with_its_noise(result, density, drawn)
+    return result
+
+
+def _with_its_noise(result: xr.DataTree, density: Density, drawn: Draws) -> xr.DataTree:
+    product, points = (
+        density.likelihood,
+        drawn.position.swapaxes(0, 1).reshape(-1, density.prior.size),
+    )
+    points = points[draw_numbers(result, DRAWS)]
+    found = drawn.recall(points) if drawn.recall else density.evaluate(points, "events")
+    noises = dict.fromkeys(product.names, Noise.none(len(points)))
+    for name, core, d in zip(product.names, product.cores, found.diagnostics):
+        if core.formula.selection_function is not None and (
+            d is None or d.selection_variance.any()
+        ):
+            return result  # Nothing says how much of such a function's noise the draws share.
+        if has_samples(core):
+            sets = [{n: x[i] for n, x in found.values.items()} for i in range(len(points))]
+            sets = [_own(density, core, x) for x in sets]
+            noises[name] = noise_of(core, flat_batch(core, sets), d)
+    return with_noise(result, noises)
+
+
+def _own(density: Density, core: Core, values: Arrays) -> Any:
+    """One likelihood's parameters, from all of them by name."""
+    return density.likelihood.own(core, density.prior.structure.from_names(values))
 
 
 def _at_draws(
@@ -110,13 +145,15 @@ def _stored(evaluation: Evaluation, data_sets: list[tuple[DataSet, Core]], by_ev
             {data_set.name: d.event_influence} if by_event and d.event_term is not None else {}
         )
     stats["total_log_likelihood"] = evaluation.log_likelihood
-    stats["likelihood_variance"] = sum(summary.variance for summary in evaluation.summaries)
+    stats["likelihood_variance"] = sum(
+        (x.variance for x in evaluation.summaries), np.zeros_like(evaluation.log_prior)
+    )
     return evaluation.values, stats, terms, influences
 
 
-def _rate(core: Core, log_xi: np.ndarray, values: Arrays, random: np.random.Generator) -> Any:
+def _rate(core: Core, log_xi: np.ndarray, volume: Any, random: np.random.Generator) -> Any:
     """Draws of the marginalised rate, and the attributes that say what it is."""
-    found, volume = core.catalogue.injections, core.rate_volume(values)
+    found = core.catalogue.injections
     exposure = np.exp(log_xi.astype(np.float64)) * (found.time if found else 1)
     total = random.gamma(core.formula.events, size=len(log_xi)) / exposure
     meaning = "the number of sources, detected or not, if the model is a normalised density"
@@ -126,11 +163,22 @@ def _rate(core: Core, log_xi: np.ndarray, values: Arrays, random: np.random.Gene
     return total / volume.volumes, {"units": unit, "description": meaning}
 
 
-def _dataset(arrays: Arrays, leading: tuple[str, ...], coords: Arrays) -> xr.Dataset:
-    def dims(name: str, array: np.ndarray) -> tuple[str, ...]:
-        return (*leading, *(f"{name}_dim_{axis}" for axis in range(array.ndim - len(leading))))
-
-    return xr.Dataset({name: (dims(name, x), x) for name, x in arrays.items()}, coords)
+def _dataset(
+    arrays: Arrays, leading: tuple[str, ...], coords: Arrays, axes: Axes | None = None
+) -> xr.Dataset:
+    dims, labels = axes or ({}, {})
+    variables = {
+        name: (
+            (
+                *leading,
+                *(dims.get(name) or (f"{name}_dim_{i}" for i in range(x.ndim - len(leading)))),
+            ),
+            x,
+        )
+        for name, x in arrays.items()
+    }
+    used = {dim for own, _ in variables.values() for dim in own}
+    return xr.Dataset(variables, coords | {dim: x for dim, x in labels.items() if dim in used})
 
 
 def _provenance() -> dict[str, Any]:

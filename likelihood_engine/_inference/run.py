@@ -16,6 +16,7 @@ from .. import _distributed
 from .._arguments import whole_number
 from .._posterior import Posterior, density_of, given_starts, key_numbers
 from .._store.run import StoredRun, stored_run
+from .axes import axes_of
 from .convergence import ConvergenceWarning, concerns, summarise
 from .interrupts import deferred_signals, stop_for
 from .protocol import Request, Sampler, State
@@ -37,6 +38,8 @@ def sample(
     checkpoint_seconds: float = 60.0,
     progress: bool = True,
     attrs: Mapping[str, str] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    dims: Mapping[str, Sequence[str]] | None = None,
 ) -> xr.DataTree:
     """Draw from a posterior, and return the chains in ArviZ's layout.
 
@@ -55,10 +58,13 @@ def sample(
         checkpoint_seconds: The time between checkpoints.
         progress: Whether to show a progress bar.
         attrs: Text to store with the result.
+        coords: The labels along each named axis, as in ArviZ. Columns of labels supply their own.
+        dims: The names of each parameter's axes. Plates and columns of labels supply their own.
     """
     with _distributed.failing_together():
         density, (kind, settings) = density_of(posterior), sampler_for(sampler)
         require_storable_names(density)
+        axes = axes_of(posterior, coords, dims)
         edges = density.prior.coordinates_of_edges(hard_edges or ())
         chosen = kind(density, settings, edges if kind.uses_hard_edges else ())
         chains, draws = whole_number(chains, "chains", 1), whole_number(draws, "draws", 1)
@@ -78,7 +84,7 @@ def sample(
         density.require_enough_digits(drawn.position[-1, 0])
         described = json.dumps(asked | density.likelihood.settings())
         notes = {**(attrs or {}), "settings": described, "sampling_time": seconds}
-        result = build_result(chosen.density, drawn, key_numbers(for_rate), notes)
+        result = build_result(chosen.density, drawn, key_numbers(for_rate), notes, axes)
         if stored:
             stored.finish(result)
     for concern in (

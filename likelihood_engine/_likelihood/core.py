@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -20,6 +20,7 @@ from . import program as programs
 from .diagnostics import Diagnostics, Summary
 from .formulas import Formula
 from .host import Host, Label, host_of
+from .labels import labelled_axes
 from .program import Inputs, Program
 from .rates import RateVolume, rate_volume
 from .screening import require_enough_digits
@@ -122,11 +123,14 @@ class Core:
         """The names of those that the model uses."""
         return [name for name in self.host.plan.columns[0] if isinstance(name, str)]
 
-    def rate_volume(self, values: Mapping[str, Any]) -> RateVolume | None:
-        """For a batch of parameters by name, if the model knows it."""
-        structure, task = self.structure, self.host.plan.tasks[-1]
-        flatten = quick_jit(jax.vmap(lambda x: structure.flatten(structure.from_names(x))), 0)
-        return rate_volume(task.model, task.groups, jax.device_get(flatten(dict(values))))
+    def rate_volume(self, own: Callable[[Any], Any], values: Any) -> RateVolume | None:
+        """If the model knows it. ``own`` gives its parameters from one of a batch of ``values``."""
+        task, flatten = self.host.plan.tasks[-1], jax.vmap(lambda x: self.structure.flatten(own(x)))
+        return rate_volume(task.model, task.groups, jax.device_get(quick_jit(flatten, 0)(values)))
+
+    def labelled_axes(self) -> dict[tuple[str, int], tuple[str, np.ndarray]]:
+        with jax.set_mesh(None):
+            return labelled_axes(self.catalogue, self.host.plan.tasks[0].model, self.structure)
 
     def cost(self, sizes: Sequence[int] | None = None) -> float:
         """A call's time, as the numbers that a core computes in it. See ``Thinning.subset``."""
@@ -163,6 +167,10 @@ class Core:
 
     def thinning(self, params: Flat, exact: Diagnostics) -> Thinning:
         return Thinning(self.subset_program, self.host, self._inputs, params, exact)
+
+    def shares(self, program: SubsetProgram, *arguments: Any) -> list[Any]:
+        """``SubsetProgram.shares`` of its own samples."""
+        return program.shares(*arguments, self._inputs.placed)
 
     def log_weights(self, params: Any) -> np.ndarray:
         """Every sample's log weight on the host: the events in order, then the injections."""
@@ -267,3 +275,8 @@ def _settings(structure: Structure, formula: Formula) -> dict[str, Any]:
         "has_selection": formula.has_selection,
         **formula.settings,
     }
+
+
+def flat_batch(core: Core, sets: list[Any]) -> Flat:
+    """Some parameter sets, stacked on the host."""
+    return jax.tree.map(lambda *x: np.stack(x), *map(core.structure.flatten_on_host, sets))

@@ -1,9 +1,11 @@
 """The population likelihood, with its samples placed on the devices."""
 
+import contextlib
+import contextvars
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import cloudpickle
@@ -39,7 +41,20 @@ from .._store.pickles import Snapshot, require_unchanged, unseal
 from .core import Core, build_core, fingerprint
 from .diagnostics import Diagnostics
 from .formulas import Formula
+from .labels import require_usable_columns
 from .screening import require_enough_digits, require_indices_in_range
+
+_STAND_IN: contextvars.ContextVar[Any] = contextvars.ContextVar("stand_in", default=None)
+
+
+@contextlib.contextmanager
+def standing_in(function: Callable[["Likelihood", Any], jax.Array]) -> Iterator[None]:
+    """It answers every call of a likelihood, which shows where somebody's model makes those."""
+    token = _STAND_IN.set(function)
+    try:
+        yield
+    finally:
+        _STAND_IN.reset(token)
 
 
 class _Recipe(NamedTuple):
@@ -123,6 +138,8 @@ class Likelihood(eqx.Module):
 
     def __call__(self, params: Any) -> jax.Array:
         """The log likelihood of one parameter set."""
+        if stand_in := _STAND_IN.get():
+            return stand_in(self, params)
         return self._core.log_likelihood(params)
 
     def diagnostics(self, params: Any) -> Diagnostics:
@@ -244,6 +261,7 @@ def _screen(catalogue: Catalogue, tasks: list[Task], formula: Formula, example: 
     for samples, task in zip((catalogue.events, catalogue.injections), tasks):
         if may_overlook_weights(samples):
             refuse_unused_weights(task.groups.source, task.model.used_columns)
+    require_usable_columns(catalogue, tasks[0].model)
     require_indices_in_range(tasks, formula, example)
     require_enough_digits(tasks, formula, example)
 

@@ -18,6 +18,8 @@ from .program import Program, summary_of
 
 TOGETHER = 8
 """So many chains' weights stay in a processor's cache."""
+PASSES = 32
+"""The parameter sets for which one program weighs all the samples."""
 
 
 class Kept(NamedTuple):
@@ -80,8 +82,12 @@ class SubsetProgram:
         return self._by_chain(turn, params)
 
     @functools.partial(quick_jit, effort=1, static_argnums=0)
-    def mean_squares(self, prepared: list[Any], log_sums: list[Any], placed: Any) -> list[Any]:
-        return [x.mean_squares(*own) for x, *own in zip(self.weighers, prepared, log_sums, placed)]
+    def shares(
+        self, prepared: Any, log_sums: Any, factors: Any, power: float, against: Any, placed: Any
+    ) -> list[Any]:
+        """``Weigher.shares`` of each set, for a batch of ``PASSES``."""
+        each = zip(self.weighers, prepared, log_sums, factors, against or [None] * 2, placed)
+        return [weigher.shares(*own, power, other, strips) for weigher, *own, other, strips in each]
 
     @functools.partial(quick_jit, effort=1, static_argnums=0)
     def log_weights(self, params: Flat, prepared: list[Any], stored: list[Any]) -> list[jax.Array]:

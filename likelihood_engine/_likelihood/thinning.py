@@ -17,10 +17,8 @@ from .._engine import Packing
 from .diagnostics import Diagnostics
 from .host import Host
 from .program import Inputs
-from .subset import Kept, Subset, SubsetProgram
+from .subset import PASSES, Kept, Subset, SubsetProgram
 
-_PASSES = 32
-"""So many of the parameter sets decide the chances. Each costs a pass over all the samples."""
 _DEFENCE = 0.15
 """About this share is spread evenly, for samples that matter only at other parameters."""
 _RIDGE, _NEWTON_STEPS, _LARGEST_TILT = 2e-2, 3, 1.5
@@ -42,14 +40,18 @@ class Thinning:
         means = exact.event_log_likelihood, exact.log_selection[:, None]
         self._log_sums = [np.log(x.normalisers) + mean for x, mean in zip(groups, means)]
         self._n_eff = exact.event_n_eff, exact.selection_n_eff[:, None]
+        # The first few parameter sets decide the chances. Each costs a pass over all samples.
         first = jax.tree.map(
-            lambda x: np.resize(x, (_PASSES, *x.shape[1:])),
+            lambda x: np.resize(x, (PASSES, *x.shape[1:])),
             (
                 jax.tree.map(lambda x: _distributed.to_host(x)[: len(means[0])], self._prepared),
                 self._log_sums,
+                [np.full(x.shape, 1 / PASSES) for x in self._log_sums],
             ),
         )
-        self._squares = program.mean_squares(*self._everywhere(first), inputs.placed)
+        self._squares = [
+            x for x, _ in program.shares(*self._everywhere(first), 2.0, None, inputs.placed)
+        ]
 
     def _everywhere(self, arrays: Any) -> Any:
         arrays = jax.tree.map(lambda x: x.astype(default_dtype(x.dtype)), arrays)

@@ -17,6 +17,7 @@ from .initial import (
 from .lockstep import in_lockstep
 from .maximum import Maximum, maximise
 from .points import from_result, require_proper
-from .posterior import Posterior, density_of
+from .posterior import Posterior, density_of, likelihoods_of, plates_of
 from .prior import Prior
 from .product import ALONE, by_name
+from .sites import Sites

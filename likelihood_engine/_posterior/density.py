@@ -156,9 +156,11 @@ def _evaluate(density: Density, points: jax.Array, details: tuple[bool, ...]) ->
     def one(x: jax.Array) -> Evaluation:
         (params, log_prior), product = density.prior.constrain(x), density.likelihood
         found = [x.summary(product.own(x, params), each) for x, each in zip(product.cores, details)]
-        summaries, diagnostics = map(list, zip(*found))
+        summaries, diagnostics = [own[0] for own in found], [own[1] for own in found]
         factors, values = product.log_factors(params), density.prior.structure.by_name(params)
-        total = sum([*(x.log_likelihood for x in summaries), *factors.values()])
+        total = sum(
+            [*(x.log_likelihood for x in summaries), *factors.values()], jnp.zeros((), x.dtype)
+        )
         return Evaluation(total, summaries, diagnostics, factors, log_prior, values)
 
     return jax.vmap(one)(points)

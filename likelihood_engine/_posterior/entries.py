@@ -62,7 +62,7 @@ class Entries:
             if callable(entry) and not isinstance(entry, dist.Distribution):
                 entry = _resolved(leaf.name, entry, self._earlier(values))
             if isinstance(entry, dist.Distribution):
-                values[index] = choose(leaf, _shaped(leaf, with_whole_mixtures(entry)))
+                values[index] = choose(leaf, shaped(leaf, with_whole_mixtures(entry)))
             else:
                 values[index] = leaf.convert(_array(leaf.name, entry))
         return self.structure.by_name(jax.tree.unflatten(self.structure.tree, values))
@@ -95,7 +95,7 @@ def _array(name: str, value: Any) -> Any:
     return value
 
 
-def _shaped(leaf: Leaf, law: dist.Distribution) -> dist.Distribution:
+def shaped(leaf: Leaf, law: dist.Distribution) -> dist.Distribution:
     if law.is_discrete or not leaf.is_real:
         raise ValueError(
             f"Parameter {leaf.name!r} is discrete, and the samplers are continuous. Fix its value, "

@@ -28,7 +28,8 @@ def key_numbers(key: jax.Array) -> list[int]:
 
 def distance_from_usable(density: Density, evaluation: Evaluation) -> np.ndarray:
     """Zero for a usable point. Else it counts the failed terms, then the excess variance."""
-    distance = COST_OF_A_FAILURE * sum(~np.isfinite(x) for x in evaluation.factors.values())
+    failures = (~np.isfinite(x) for x in evaluation.factors.values())
+    distance = COST_OF_A_FAILURE * sum(failures, np.zeros(len(evaluation.log_prior)))
     for core, summary in zip(density.likelihood.cores, evaluation.summaries):
         excess = summary.known_variance / (core.formula.max_variance or np.inf)
         distance = distance + COST_OF_A_FAILURE * summary.failures + np.log(np.maximum(excess, 1))

@@ -1,23 +1,32 @@
 """A likelihood and a prior, in the forms that samplers take."""
 
+import dataclasses
+import functools
+import inspect
 import pickle
-from collections.abc import Mapping
+import types
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+from numpyro.distributions import Distribution
 
 from .._arguments import whole_number
 from .._data.params import Structure
+from .._engine import offer_all_cores
 from .._likelihood import Likelihood, core_of
 from .._messages import listing
 from .._store.pickles import Snapshot, require_unchanged, unseal
 from . import points
 from .density import Density
-from .entries import hyperparameter_leaves
+from .entries import Entries, hyperparameter_leaves
 from .initial import find_starts, key_numbers
+from .numpyro_model import convert
 from .prior import Prior
-from .product import ALONE, Product, by_name
+from .product import Product, by_name
+from .sites import SiteEntries, as_a_prior
 
 _DATA_KEY = "likelihood"
 
@@ -31,36 +40,73 @@ class Posterior:
         likelihood: A likelihood. Or a list or dict of likelihoods and of plain functions
             ``params -> log factor``, which are multiplied. A dict's keys name them in the result.
         prior: For each parameter a NumPyro distribution, a fixed value, or a function of the
-            earlier parameters that returns either. It has the parameters' own structure.
+            earlier parameters that returns either. It has the parameters' own structure. Or a
+            NumPyro model of no arguments, which returns the parameters.
         hyperparameters: The priors of further parameters, by name. They are sampled and stored,
             and entries of ``prior`` may depend on them, but no model or factor sees them.
     """
+
+    _plates: Mapping[str, list[str | None]] = types.MappingProxyType({})
+    _account: list[str] | None = None
 
     def __init__(
         self, likelihood: Any, prior: Any, *, hyperparameters: Mapping[str, Any] | None = None
     ) -> None:
         named, hyperparameters = by_name(likelihood), hyperparameters or {}
         self._likelihoods = {n: x for n, x in named.items() if isinstance(x, Likelihood)}
+        self._is_alone = isinstance(likelihood, Likelihood)
         with _precision_of(self._likelihoods):
-            product = Product.of(
-                named, list(hyperparameters), not isinstance(likelihood, Likelihood)
+            product = Product.of(named, [], not self._is_alone)
+            if _is_a_model(prior):
+                if hyperparameters:
+                    raise ValueError(
+                        "prior is a NumPyro model. Make the hyperparameters its sites."
+                    )
+                sites, leaves, rest = as_a_prior(prior, product.structure)
+            else:
+                leaves = hyperparameter_leaves(hyperparameters, product.structure)
+                if isinstance(prior, Mapping) and (twice := [x for x in leaves if x in prior]):
+                    raise ValueError(f"{listing(twice)} is in prior and hyperparameters. Keep one.")
+            product = dataclasses.replace(product, hyperparameters=tuple(leaves))
+            whole = Structure.from_tree(
+                product.beside_hyperparameters(leaves, product.structure.as_tree())
             )
-            leaves = hyperparameter_leaves(hyperparameters, product.structure)
-            if isinstance(prior, Mapping) and (twice := [x for x in leaves if x in prior]):
-                raise ValueError(f"{listing(twice)} is in prior and hyperparameters. Keep one.")
-            whole = product.beside_hyperparameters(leaves, product.structure.as_tree())
-            entries = product.beside_hyperparameters(hyperparameters, prior)
-            self._density = Density(product, Prior(Structure.from_tree(whole), entries))
+            if _is_a_model(prior):
+                entries: Entries = SiteEntries(whole, sites, rest)
+                self._plates = sites.dims
+            else:
+                entries = Entries(whole, product.beside_hyperparameters(hyperparameters, prior))
+            self._density = Density(product, Prior(whole, entries))
         factors = {name: x for name, x in named.items() if name not in self._likelihoods}
         self._functions = Snapshot((prior, factors, hyperparameters))
 
+    @classmethod
+    def from_numpyro(cls, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Self:
+        """The posterior of a NumPyro model that is called with those arguments.
+
+        Its latent sites are the prior. An observed site whose terms are independent becomes
+        ``Rows`` on the devices, and any other a plain factor. Printing it says which went where.
+        """
+        if not callable(model):
+            raise TypeError(f"model is a {type(model).__name__}. Give a NumPyro model's function.")
+        offer_all_cores()
+        built, bound = object.__new__(cls), functools.partial(model, *args, **kwargs)
+        built._functions = Snapshot(bound)
+        with jax.set_mesh(None):
+            built._density, built._likelihoods, built._plates, built._account = convert(bound)
+        built._is_alone = len(built._likelihoods) < 2
+        return built
+
     @property
     def likelihood(self) -> Any:
-        """The likelihood. In a joint analysis it is a dict of them by name, without the factors."""
+        """The likelihood. In a joint analysis it is a dict of them by name, without the factors.
+
+        Of a NumPyro model it is what went onto the devices: None, one likelihood, or such a dict.
+        """
         return (
-            dict(self._likelihoods)
-            if self._density.likelihood.is_joint
-            else self._likelihoods[ALONE]
+            next(iter(self._likelihoods.values()), None)
+            if self._is_alone
+            else dict(self._likelihoods)
         )
 
     @property
@@ -133,9 +179,14 @@ class Posterior:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._account:
+            is_x64 = bool(self._density.likelihood.dtype == jnp.float64)
+            return _unpickle_numpyro, (self._functions.sealed(self._density.fingerprint, is_x64),)
         return _unpickle, (self._functions.sealed(self._density.fingerprint, self.likelihood),)
 
     def __repr__(self) -> str:
+        if self._account:
+            return "\n".join(["Posterior of a NumPyro model", *self._account])
         lead = f"Posterior of {', '.join(self._density.prior.places)} on"
         if not self._density.likelihood.is_joint:
             return f"{lead} a {self.likelihood!r}"
@@ -148,6 +199,34 @@ def density_of(posterior: Posterior) -> Density:
     if not isinstance(posterior, Posterior):
         raise TypeError("This needs a Posterior. Build one with Posterior(likelihood, prior).")
     return posterior._density  # noqa: SLF001
+
+
+def likelihoods_of(posterior: Posterior) -> dict[str, Likelihood]:
+    """By the names that a result gives them."""
+    return posterior._likelihoods  # noqa: SLF001
+
+
+def plates_of(posterior: Posterior) -> Mapping[str, list[str | None]]:
+    return posterior._plates  # noqa: SLF001
+
+
+def _is_a_model(prior: Any) -> bool:
+    """A prior that depends on earlier parameters is a function too, but takes an argument."""
+    if not callable(prior) or isinstance(prior, Distribution | eqx.Module):
+        return False
+    try:
+        inspect.signature(prior).bind()
+    except TypeError:
+        return False
+    return True
+
+
+def _unpickle_numpyro(sealed: dict[str, Any]) -> Posterior:
+    function, is_x64 = unseal(sealed, "posterior")
+    with jax.enable_x64(is_x64):
+        built = Posterior.from_numpyro(pickle.loads(function))
+    require_unchanged(sealed, density_of(built).fingerprint, "posterior")
+    return built
 
 
 def _precision_of(likelihoods: Mapping[str, Likelihood]) -> Any:

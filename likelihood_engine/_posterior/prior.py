@@ -33,9 +33,8 @@ class Prior:
     transforms take, it would have long, straight tails.
     """
 
-    def __init__(self, structure: Structure, prior: Any) -> None:
-        self.structure = structure
-        self.entries = entries = Entries(structure, prior)
+    def __init__(self, structure: Structure, entries: Entries) -> None:
+        self.structure, self.entries = structure, entries
         self.places: dict[str, slice] = {}
         """Where each sampled parameter is in the vector."""
         self.size = 0

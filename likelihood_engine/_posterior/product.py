@@ -1,6 +1,6 @@
 """The likelihoods and plain factors that a posterior multiplies, and the parameters of them all."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from .._data.params import Structure
-from .._engine import FrozenFunction, trace_scalar
+from .._data.params import Flat, Structure
+from .._engine import CHAINS, DATA, FrozenFunction, freeze, trace_scalar
 from .._likelihood import Core, Likelihood, core_of
 from .._messages import listing
 
@@ -59,35 +59,43 @@ class Product(eqx.Module):
     is_joint: bool = eqx.field(static=True)
     """Whether the user gave a list or a dict, so that results and messages show the names."""
 
+    adapters: tuple[FrozenFunction | None, ...] = eqx.field(static=True)
+    """For a likelihood whose parameters are others, the map from the flat form of these."""
+    dtype: np.dtype = eqx.field(static=True)
+    mesh: Mesh = eqx.field(static=True)
+
     @classmethod
     def of(
-        cls, named: Mapping[str, Any], hyperparameters: Sequence[str], is_joint: bool
+        cls,
+        named: Mapping[str, Any],
+        hyperparameters: Sequence[str],
+        is_joint: bool,
+        structure: Structure | None = None,
+        adapters: Mapping[str, Callable[[Any], Flat]] | None = None,
     ) -> "Product":
+        """With a ``structure`` there need be no likelihood."""
         cores = {name: core_of(x) for name, x in named.items() if isinstance(x, Likelihood)}
         if len({core.dtype for core in cores.values()}) > 1:
             raise ValueError(
                 f"{listing(cores)} were built in different precisions. Set jax_enable_x64 first."
             )
-        structure, placed = _common_structure(cores), list(cores.values())
+        common, placed = structure or _common_structure(cores), list(cores.values())
         if len(placed) > 1:
             largest = max(placed, key=lambda core: (core.mesh.size, core.host.plan.work))
             placed = [core.beside(largest) for core in placed]
         factors = tuple(
-            (name, trace_scalar(f"The factor {name!r}", function, structure))
+            (name, trace_scalar(f"The factor {name!r}", function, common))
             for name, function in named.items()
             if name not in cores
         )
-        return cls(
-            tuple(placed), tuple(cores), factors, structure, tuple(hyperparameters), is_joint
-        )
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.cores[0].dtype
+        def frozen(adapter: Any) -> FrozenFunction:
+            return freeze(lambda *flat: adapter(common.unflatten(Flat(*flat))), *common.abstract())
 
-    @property
-    def mesh(self) -> Mesh:
-        return self.cores[0].mesh
+        maps = tuple(frozen(adapters[x]) if adapters and x in adapters else None for x in cores)
+        mesh = placed[0].mesh if placed else _one_device_of_each_process()
+        names = tuple(cores), factors, common, tuple(hyperparameters)
+        return cls(tuple(placed), *names, is_joint, maps, np.dtype(jnp.result_type(float)), mesh)
 
     @property
     def has_a_limit(self) -> bool:
@@ -110,6 +118,8 @@ class Product(eqx.Module):
     def own(self, core: Core, params: Any) -> Any:
         """The parameters that one of the likelihoods takes."""
         params = self.seen_by_models(params)
+        if adapter := next((y for x, y in zip(self.cores, self.adapters) if x is core), None):
+            return core.structure.unflatten(adapter(*self.structure.flatten(params)))
         if core.structure == self.structure:
             return params
         return {name: params[name] for name in core.structure.as_tree()}
@@ -121,8 +131,8 @@ class Product(eqx.Module):
         return {name: jnp.where(x == jnp.inf, jnp.nan, x) for name, x in values.items()}
 
     def log_likelihood(self, params: Any) -> jax.Array:
-        first, *rest = (core.log_likelihood(self.own(core, params)) for core in self.cores)
-        return sum([*rest, *self.log_factors(params).values()], first)
+        terms = [core.log_likelihood(self.own(core, params)) for core in self.cores]
+        return sum([*terms, *self.log_factors(params).values()], jnp.zeros((), self.dtype))
 
     def gains_from_a_batch(self, chains: int) -> bool:
         return all(core.gains_from_a_batch(chains) for core in self.cores)
@@ -143,6 +153,11 @@ class Product(eqx.Module):
         """For a result's attributes. ``_store.result`` reads them."""
         each = {name: core.settings for name, core in zip(self.names, self.cores)}
         return {"likelihoods": each} if self.is_joint else each[ALONE]
+
+
+def _one_device_of_each_process() -> Mesh:
+    devices = {device.process_index: device for device in reversed(jax.devices())}
+    return Mesh(np.array([[devices[x] for x in sorted(devices)]]), (CHAINS, DATA))
 
 
 def _common_structure(cores: Mapping[str, Core]) -> Structure:

@@ -137,6 +137,7 @@ def _chains(arrays: Arrays, facts: dict[str, Any]) -> Arrays:
         zeros = np.zeros_like(record["n_steps"])
         moved = np.zeros((*zeros.shape, len(old["factor"])), record["lp"].dtype)
         record = {"extra_gradients": zeros, "jumps": zeros, "gradient": moved} | record
+        record["gradient_at"] = record["position"]
     unknown = np.full((len(old["position"]), len(old["factor"])), np.nan)
     old = {"lp": record["lp"][-1], "gradient": unknown} | old
     state = {_FIELDS[name]: x for name, x in old.items() if name in _FIELDS}

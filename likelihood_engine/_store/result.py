@@ -5,8 +5,10 @@ import os
 import pathlib
 from typing import Any, NamedTuple
 
+import numpy as np
 import xarray as xr
 
+from .._arguments import whole_number
 from .._files import replacing, require_known_format
 from .._posterior import ALONE
 from . import migrations
@@ -63,3 +65,13 @@ def data_sets_in(settings: dict[str, Any]) -> list[DataSet]:
 
 def data_sets_of(result: xr.DataTree) -> list[DataSet]:
     return data_sets_in(json.loads(result.attrs["settings"]))
+
+
+def draw_numbers(result: xr.DataTree, draws: int) -> np.ndarray:
+    """At most that many, spread evenly over all chains laid end to end.
+
+    Those of a count are among those of its multiples.
+    """
+    total = result["posterior"].sizes["chain"] * result["posterior"].sizes["draw"]
+    count = min(whole_number(draws, "draws", 1), total)
+    return np.arange(count) * total // count

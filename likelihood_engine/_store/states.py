@@ -14,6 +14,7 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 Schema: TypeAlias = "Mapping[str, str | Schema]"
 _NUMBER, _BY_ITERATION = "", "iteration chain"
+_GRADIENTS = {"gradient": "iteration chain moved", "gradient_at": "iteration chain coordinate"}
 
 
 def _chains(own: Schema, stats: list[str], warmup: Schema, proposal: Schema) -> Schema:
@@ -45,13 +46,13 @@ def _chains(own: Schema, stats: list[str], warmup: Schema, proposal: Schema) -> 
 NUTS = _chains(
     own={"gradient": "chain moved", "jump_reach": "chain"},
     stats=["energy", "diverging", "n_steps", "tree_depth", "extra_gradients", "jumps"],
-    warmup={"gradient": "iteration chain moved"},
+    warmup=_GRADIENTS,
     proposal={"number": _NUMBER, "center": "coordinate", "factor": "coordinate coordinate"},
 )
 HMC = _chains(
     own={"gradient": "chain moved"},
     stats=["energy", "diverging", "n_steps", "extra_gradients"],
-    warmup={"gradient": "iteration chain moved"},
+    warmup=_GRADIENTS,
     proposal={},
 )
 FLOWMC = _chains(

@@ -1,5 +1,6 @@
 """Whether to trust a model before a run, and what finished chains say."""
 
+from .._inference.noise import MonteCarloError
 from ._check import Check, Finding, check
 from ._curves import (
     Curve,
@@ -11,6 +12,7 @@ from ._curves import (
     with_curves,
 )
 from ._figures import plot_corner, plot_curves, plot_predictive, plot_surface, plot_traces
+from ._noise import monte_carlo_error
 from ._predictive import Prediction, predictive_check
 from ._report import write_report
 from ._weights import Reweighted, reweighted_samples, variance_advice
@@ -19,12 +21,14 @@ __all__ = [
     "Check",
     "Curve",
     "Finding",
+    "MonteCarloError",
     "Prediction",
     "Reweighted",
     "Surface",
     "check",
     "conditional_density",
     "joint_density",
+    "monte_carlo_error",
     "plot_corner",
     "plot_curves",
     "plot_predictive",

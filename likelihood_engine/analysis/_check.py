@@ -17,10 +17,10 @@ from .._posterior import (
     EdgeSearch,
     Evaluation,
     Posterior,
-    by_name,
     density_of,
     find_starts,
     key_numbers,
+    likelihoods_of,
     prior_steps,
 )
 from .._store.result import DataSet
@@ -61,7 +61,7 @@ def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = (
     draws = density.prior_draws(_PRIOR_DRAWS, np.random.default_rng(key_numbers(key)))
     product, findings = density.likelihood, list[Finding]()
     evaluation = density.evaluate(draws, "events")
-    likelihoods = by_name(posterior.likelihood)
+    likelihoods = likelihoods_of(posterior)
     for index, (name, core) in enumerate(zip(product.names, product.cores)):
         summary, d = evaluation.summaries[index], evaluation.diagnostics[index]
         own = [Finding("ok", repr(likelihoods[name])), _faults(density, index, draws, evaluation)]

@@ -4,33 +4,15 @@ import json
 import math
 import shlex
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from .._inference import convergence
-from .._inference.evidence import Evidence
+from .._inference import convergence, noise
 from .._messages import fact_name, listing
 from .._store.result import DataSet, data_sets_of
 from ._loo import leave_one_out
-
-_NOTABLE_SHARE = 0.1
-"""A difference in the log of the priors' kept shares that is worth a word."""
-
-
-class Run(NamedTuple):
-    name: str
-    result: xr.DataTree
-    evidence: Evidence | None
-
-
-def _evidence(attrs: Mapping[Any, Any]) -> Evidence | None:
-    if "log_evidence" not in attrs:
-        return None
-    names = ("log_evidence", "log_evidence_error", "prior_share_kept", "prior_share_error")
-    value, error, kept, kept_error = (float(attrs[name]) for name in names)
-    return Evidence(value, error, kept, kept_error, likelihood_calls=0)
 
 
 def _require_the_same_data(results: Mapping[str, xr.DataTree]) -> None:
@@ -54,44 +36,57 @@ def _require_the_same_data(results: Mapping[str, xr.DataTree]) -> None:
 def comparison(results: Mapping[str, xr.DataTree]) -> str:
     """A table of the runs in those folders, best first, and what to know before trusting it."""
     _require_the_same_data(results)
-    runs = [Run(name, result, _evidence(result.attrs)) for name, result in results.items()]
-    scores = {run.name: _scores(run.result) for run in runs}
-    known = {run.name: run.evidence for run in runs if run.evidence}
-    forms = {
-        tuple(data_set.settings["poisson"] for data_set in _in_order(run.result)) for run in runs
+    scores = {name: _scores(result) for name, result in results.items()}
+    known = {
+        n: float(x.attrs["log_evidence"]) for n, x in results.items() if "log_evidence" in x.attrs
     }
-    favoured = max(known, key=lambda name: known[name].log_evidence, default=None)
+    forms = {tuple(x.settings["poisson"] for x in _in_order(result)) for result in results.values()}
+    favoured = max(known, key=known.__getitem__, default="")
     totals = {name: float(x[0].sum()) for name, x in scores.items() if x is not None}
     best = scores[max(totals, key=totals.__getitem__)] if totals else None
 
     rows = [
         ["run", "log evidence", "log Bayes factor", "prior kept", "LOO score", "LOO difference"]
     ]
-    order = {name: x.log_evidence for name, x in known.items()} or totals
-    for name in sorted(scores, key=lambda name: -order.get(name, -np.inf)):
-        cells = [name, *["-"] * 5]
-        if favoured is not None and (own := known.get(name)):
-            cells[1] = f"{own.log_evidence:.2f} +- {own.error:.2f}"
-            factor, error = own.log_evidence - known[favoured].log_evidence, known[favoured].error
-            if len(forms) == 1:
-                spread = np.hypot(own.error, error)
-                cells[2] = "0" if name == favoured else f"{factor:.2f} +- {spread:.2f}"
-            cells[3] = _kept(own)
+    remarks = []
+    for name in sorted(scores, key=lambda name: -(known or totals).get(name, -np.inf)):
+        cells, result = [name, *["-"] * 5], results[name]
+        if name in known:
+            error, parts = convergence.evidence_error(result)
+            cells[1] = f"{known[name]:.2f} +- {error:.2f}"
+            remarks += [f"{name}: the log evidence's error is {parts}."]
+            if len(forms) == 1 and name == favoured:
+                cells[2] = "0"
+            elif len(forms) == 1:
+                error, parts = _error_between(result, results[favoured])
+                cells[2] = f"{known[name] - known[favoured]:.2f} +- {error:.2f}"
+                remarks += [f"{name}: the log Bayes factor's error is {parts}."]
+            cells[3] = f"{100 * result.attrs['prior_share_kept']:.3g}%"
         if best is not None and (score := scores[name]) is not None:
             cells[4] = _total(score[0])
             cells[5] = "0" if score is best else _total(score[0] - best[0])
         rows.append(cells)
+        remarks += [f"{name}: {line}" for line in convergence.noise_lines(result)]
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = [
         "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
     ]
-    notes = _share_notes(known) + _run_notes(runs, scores)
+    notes = [note for name in results for note in _run_notes(name, results[name], scores[name])]
     if len(forms) > 1:
         notes += [
             "There are no Bayes factors, because only some runs have the Poisson form. The others' "
             "evidence leaves out the number of events. Run all in one form."
         ]
-    return "\n".join([*lines, *(f"WARNING: {note}" for note in notes)])
+    return "\n".join([*lines, *remarks, *(f"WARNING: {note}" for note in notes)])
+
+
+def _error_between(first: xr.DataTree, second: xr.DataTree) -> tuple[float, str]:
+    """Of their log Bayes factor, with a phrase that gives its parts."""
+    of_samplers = math.hypot(*(x.attrs["log_evidence_error"] for x in (first, second)))
+    of_samples = noise.between(first, second)
+    error, parts = noise.error_parts(of_samplers, () if of_samples is None else of_samples)
+    lacks_some = of_samples is None and any(map(convergence.has_noise, (first, second)))
+    return error, parts + " alone, without the noise of the samples" * lacks_some
 
 
 def _in_order(result: xr.DataTree) -> list[DataSet]:
@@ -106,49 +101,31 @@ def _scores(result: xr.DataTree) -> np.ndarray | None:
     return np.concatenate(scores, axis=1) if len(scores) == len(data_sets_of(result)) else None
 
 
-def _kept(evidence: Evidence) -> str:
-    return f"{100 * evidence.prior_share_kept:.3g}%"
-
-
 def _total(by_event: np.ndarray) -> str:
     return f"{by_event.sum():.2f} +- {np.sqrt(len(by_event)) * by_event.std():.2f}"
 
 
-def _share_notes(known: Mapping[str, Evidence]) -> list[str]:
-    if len(known) < 2:
-        return []
-    ranked = sorted(known, key=lambda name: known[name].prior_share_kept)
-    least, most = known[ranked[0]], known[ranked[-1]]
-    gap = np.log(most.prior_share_kept / least.prior_share_kept)
-    error = math.hypot(*(x.prior_share_error / x.prior_share_kept for x in (least, most)))
-    if gap <= max(_NOTABLE_SHARE, 2.5 * error):
-        return []
-    return [
-        f"The variance limit removed different shares of the priors. It kept "
-        f"{_kept(least)} in {ranked[0]} and {_kept(most)} "
-        f"in {ranked[-1]}. What it removed counts as zero likelihood. With each prior cut to what "
-        f"was kept, their log Bayes factor would move by {gap:.2f} in favour of {ranked[0]}."
+def _run_notes(name: str, result: xr.DataTree, score: np.ndarray | None) -> list[str]:
+    command, notes = f"likelihood-engine report {shlex.quote(name)} --config CONFIG.toml", []
+    adding = "config" in result.attrs and f"This adds it, from the run's own config: {command}"
+    if "log_evidence" not in result.attrs:
+        remedy = adding or 'Use le.evidence, or sampler="smc".'
+        notes.append(f"{name} holds no evidence. {remedy}")
+    elif convergence.has_noise(result) and not noise.stored_error(result.attrs):
+        remedy = adding or "Use analysis.monte_carlo_error."
+        notes.append(
+            f"{name} lacks its samples' noise, which as a rule is the larger error. {remedy}"
+        )
+    notes += [
+        f"{name}: {x}" for x in convergence.concerns(result, convergence.summarise(result, True))
     ]
-
-
-def _run_notes(runs: list[Run], scores: Mapping[str, np.ndarray | None]) -> list[str]:
-    notes = []
-    for name, result, evidence in runs:
-        if evidence is None:
-            command = f"likelihood-engine report {shlex.quote(name)} --config CONFIG.toml"
-            remedy = f"This adds it, from the run's own config: {command}"
-            remedy = remedy if "config" in result.attrs else 'Use le.evidence, or sampler="smc".'
-            notes.append(f"{name} holds no evidence. {remedy}")
+    if score is None:
+        notes += [f"{name} has too few draws in its log_likelihood for leave-one-out scores."]
+    elif (heavy := score[1] > convergence.MOST_PARETO_K).any():
+        names = [np.asarray(result["log_likelihood"][x.dimension]) for x in _in_order(result)]
+        events = listing(np.concatenate(names)[heavy].tolist())
         notes += [
-            f"{name}: {x}" for x in convergence.concerns(result, convergence.summarise(result))
+            f"{name}: the leave-one-out scores of {events} are unreliable (Pareto k above "
+            f"{convergence.MOST_PARETO_K}). Refit without them."
         ]
-        if (score := scores[name]) is None:
-            notes += [f"{name} has too few draws in its log_likelihood for leave-one-out scores."]
-        elif (heavy := score[1] > convergence.MOST_PARETO_K).any():
-            names = [np.asarray(result["log_likelihood"][x.dimension]) for x in _in_order(result)]
-            events = listing(np.concatenate(names)[heavy].tolist())
-            notes += [
-                f"{name}: the leave-one-out scores of {events} are unreliable (Pareto k above "
-                f"{convergence.MOST_PARETO_K}). Refit without them."
-            ]
     return notes

@@ -1,19 +1,24 @@
 """The population's density in one column or two, with the other columns integrated out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from .._data.tables import describe
+from .._data.tables import BARE, Columns, describe
+from .._engine import freeze
 from .._likelihood import Likelihood, core_of
 from .._messages import choices, listing
-from ._draws import NotApplicable, draw_numbers, parameter_draws, require_events, used_columns
+from .._store.result import draw_numbers
+from ._draws import NotApplicable, parameter_draws, require_events, used_columns
 from ._marginals import Marginals
 
 Ranges = Mapping[str, tuple[float, float]]
-_SIDE = 64
+Derived = Callable[[Any], Any]
+_SIDE, _DERIVED_BINS = 64, 96
 
 
 def _band(values: np.ndarray, probability: float) -> np.ndarray:
@@ -106,15 +111,58 @@ def curves_from(marginals: Marginals) -> dict[str, Curve]:
     return {name: Curve(x, marginals.density({name: x})) for name, x in grids.items()}
 
 
+def derived_curve(marginals: Marginals, name: str, function: Derived) -> Curve:
+    """The density of a function of one sample."""
+
+    def on(points: Columns) -> np.ndarray:
+        values = np.asarray(jax.jit(jax.vmap(function))(points.get(BARE, points)), float)
+        if values.ndim != 1 or not np.isfinite(values).all() or not np.ptp(values):
+            raise NotApplicable(
+                f"There is no curve of {name!r}. Its function must give one finite number, which "
+                "varies, everywhere within the columns' ranges."
+            )
+        return values
+
+    columns = sorted(marginals.edges)
+    try:
+        used = freeze(
+            lambda *x: function(x[0] if BARE in columns else dict(zip(columns, x))),
+            *[jnp.zeros(())] * len(columns),
+        ).inputs_used()
+    except KeyError as error:
+        raise NotApplicable(
+            f"There is no curve of {name!r}, as it needs {error.args[0]!r}, which the model does "
+            f"not use. {choices(error.args[0], columns)}"
+        ) from error
+    if not isinstance(used, set) or not used:
+        raise NotApplicable(f"There is no curve of {name!r}. Give a function of the sample.")
+    values, below = marginals.below(on, {columns[index] for index in used})
+    # The bins are half even, and half of equal shares of the population.
+    shares = (below / below[:, -1:]).mean(axis=0)
+    blend = (values - values[0]) / np.ptp(values) + np.nan_to_num(shares)
+    edges = np.unique(np.interp(np.linspace(0, blend[-1], _DERIVED_BINS + 1), blend, values))
+    masses = np.diff([np.interp(edges, values, row) for row in below])
+    return Curve((edges[1:] + edges[:-1]) / 2, masses / np.diff(edges))
+
+
 def population_curves(
-    likelihood: Likelihood, result: xr.DataTree, *, draws: int = 100, ranges: Ranges | None = None
+    likelihood: Likelihood,
+    result: xr.DataTree,
+    *,
+    draws: int = 100,
+    ranges: Ranges | None = None,
+    derived: Mapping[str, Derived] | None = None,
 ) -> dict[str, Curve]:
     """The intrinsic density of each column that the model uses, for that many draws.
 
     A column is drawn and integrated over its entry in ``ranges``, or else over the model's own
     support. On a side where the density never dies out, it ends with the samples.
+
+    ``derived`` names further quantities, each a function of one sample as the model takes it.
     """
-    return curves_from(marginals_of(likelihood, result, draws, ranges))
+    marginals = marginals_of(likelihood, result, draws, ranges)
+    further = {name: derived_curve(marginals, name, x) for name, x in (derived or {}).items()}
+    return curves_from(marginals) | further
 
 
 def joint_density(

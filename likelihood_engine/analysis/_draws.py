@@ -6,16 +6,23 @@ import jax
 import numpy as np
 import xarray as xr
 
-from .._arguments import whole_number
-from .._likelihood import Core, Diagnostics, Likelihood, core_of
+from .. import _distributed
+from .._likelihood import Core, Diagnostics, Likelihood, core_of, flat_batch
+from .._store.result import DataSet, draw_numbers
 
 _BATCH = 16
 
 
-def draw_numbers(result: xr.DataTree, draws: int) -> np.ndarray:
-    """At most that many, spread evenly over all chains laid end to end."""
-    total = result["posterior"].sizes["chain"] * result["posterior"].sizes["draw"]
-    return np.linspace(0, total - 1, min(whole_number(draws, "draws", 1), total)).astype(int)
+def gave(values: Any, data_set: DataSet, result: xr.DataTree) -> bool:
+    """Whether those are the log likelihoods that were stored for so many draws."""
+    stored = np.ravel(result["sample_stats"][data_set.variable("total_log_likelihood")])
+    tolerance, chosen = (
+        1e-8 if stored.dtype == np.float64 else 1e-3,
+        draw_numbers(result, len(values)),
+    )
+    return bool(
+        _distributed.gather(bool(np.allclose(values, stored[chosen], tolerance, tolerance)))[0]
+    )
 
 
 def parameter_draws(likelihood: Likelihood, result: xr.DataTree, draws: int) -> list[Any]:
@@ -44,12 +51,9 @@ def _batch_diagnostics(core: Core, flat: Any) -> Diagnostics:
 
 def diagnostics_of(core: Core, points: list[Any]) -> Diagnostics:
     """Diagnostics on the host, with a leading axis over the parameter sets."""
-    flat, parts = [core.structure.flatten_on_host(point) for point in points], []
-    for start in range(0, len(flat), _BATCH):
-        batch = (flat[start : start + _BATCH] * _BATCH)[:_BATCH]
-        stacked = jax.tree.map(lambda *x: np.stack(x), *batch)
-        parts.append(jax.device_get(_batch_diagnostics(core, stacked)))
-    return core.named(jax.tree.map(lambda *x: np.concatenate(x)[: len(flat)], *parts))
+    batches = ((points[x : x + _BATCH] * _BATCH)[:_BATCH] for x in range(0, len(points), _BATCH))
+    parts = [jax.device_get(_batch_diagnostics(core, flat_batch(core, x))) for x in batches]
+    return core.named(jax.tree.map(lambda *x: np.concatenate(x)[: len(points)], *parts))
 
 
 def used_columns(likelihood: Likelihood) -> dict[str, np.ndarray]:

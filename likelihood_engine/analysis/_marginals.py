@@ -28,7 +28,7 @@ _TRIED, _PAIRS, _ROUGH_DRAWS = 1024, 64, 16
 _PARENT_BINS, _BACKGROUNDS = 64, 6
 _BEYOND = 240
 """The points tried on each side of the samples."""
-_NEGLIGIBLE = 1e-5
+_NEGLIGIBLE, _FAR_BEYOND = 1e-5, 0.5
 
 
 def spread(unit: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -74,16 +74,18 @@ class Marginals:
         self._conditionals: dict[tuple[str, str], np.ndarray] | None = None
         if has_weight.any():
             self._groups = self._tied(self._alive)
+        tangled = [name for group in self._groups if len(group) > 2 for name in group]
         limits = {
-            name: ranges.get(name) or _support(x, functools.partial(self._along, name, tried))
+            name: ranges.get(name)
+            or _support(x, functools.partial(self._along, name, tried), name in tangled)
             for name, x in columns.items()
         }
         self.edges = {name: _first_edges(x, *limits[name]) for name, x in columns.items()}
         # With several tied columns, a tail can need them all to move at once, which no line does.
-        for name in [n for group in self._groups if len(group) > 2 for n in group]:
+        for name in tangled:
             if name not in ranges:
                 ends = limits[name] + _support(
-                    columns[name], functools.partial(self._marginal, name)
+                    columns[name], functools.partial(self._marginal, name), True
                 )
                 self.edges[name] = _first_edges(columns[name], min(ends), max(ends))
         # Selection puts the samples far from the population, so rough passes find where it is.
@@ -91,6 +93,11 @@ class Marginals:
             self.edges = {name: self._refined(name) for name in columns}
         self._log_totals: dict[int, np.ndarray] = {}
         self._conditionals = {}
+
+    def thin(self, most: int) -> None:
+        """Keep only so many sets, if some integrals have several dimensions and so are slow."""
+        if max(map(len, self._groups)) > 2 and len(self.sets) > most:
+            self.sets = [self.sets[index * len(self.sets) // most] for index in range(most)]
 
     def _evaluate(self, table: Columns, log_density: Any, sets: list[Any]) -> np.ndarray:
         """``(sets, events)`` for ``(events, samples)`` arrays. Other columns are at the anchor."""
@@ -104,7 +111,7 @@ class Marginals:
         for start in range(0, shape[0], size):
             rows = np.minimum(np.arange(start, start + size), shape[0] - 1)
             batch = {name: values[rows] for name, values in whole.items()}
-            priors = [np.broadcast_to(log_density, shape[1:])] * size
+            priors = list(np.broadcast_to(log_density, shape)[rows])
             events = Events.from_padded(batch.get(BARE, batch), log_ref_prior=priors)
             parts.append(diagnostics_of(self._core.on(events), sets).event_log_likelihood)
         return np.concatenate(parts, axis=1, dtype=np.float64)[:, : shape[0]]
@@ -174,7 +181,12 @@ class Marginals:
         free = [
             n for group in self._groups if fixed.keys() & group for n in group if n not in fixed
         ]
-        count = min(_POINTS.get(len(free), most), most)
+        points, log_density = self._spread_over(free, min(_POINTS.get(len(free), most), most))
+        table = {n: x[:, None] for n, x in fixed.items()} | {n: x[None] for n, x in points.items()}
+        return self._evaluate(table, log_density, sets)
+
+    def _spread_over(self, free: list[str], count: int) -> tuple[Columns, Any]:
+        """Points that cover those columns, and the log of their density."""
         unit = qmc.Sobol(len(free), seed=0).random(count).T if len(free) > 1 else [midpoints(count)]
         # Each column is drawn given an earlier one that it is tied to, the most tied first.
         free.sort(key=lambda name: -sum(name in tie for tie in self._ties))
@@ -186,10 +198,7 @@ class Marginals:
                 u, log_tilt = self._given(name, parent, u, drawn[parent])
             drawn[name], (x, log_density) = u, spread(u, self.edges[name])
             points[name] = x, log_density + log_tilt
-        table = {n: x[:, None] for n, x in fixed.items()} | {
-            n: x[None] for n, (x, _) in points.items()
-        }
-        return self._evaluate(table, sum((logs for _, logs in points.values()), 0.0), sets)
+        return {n: x for n, (x, _) in points.items()}, sum((x for _, x in points.values()), 0.0)
 
     def _given(
         self, name: str, parent: str, u: np.ndarray, of_parent: np.ndarray
@@ -238,22 +247,46 @@ class Marginals:
 
     def density(self, fixed: Columns) -> np.ndarray:
         """``(sets, points)``: the model at those values, integrated over all its other columns."""
-        logs = self._over_the_rest(fixed, self.sets)
+        return self._with_the_others(self._over_the_rest(fixed, self.sets), set(fixed))
+
+    def _with_the_others(self, logs: np.ndarray, covered: set[str]) -> np.ndarray:
         for index, group in enumerate(self._groups):
-            if fixed.keys().isdisjoint(group):
+            if covered.isdisjoint(group):
                 logs = logs + self._log_total(index)[:, None]
         if np.isnan(logs).all():
             raise NotApplicable("There are no curves, as the model is NaN between the samples.")
         return np.exp(logs)
+
+    def below(
+        self, function: Callable[[Columns], np.ndarray], used: set[str]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Rising values of a function of those columns, and for each set the mass below each.
+
+        Points that are next to each other in the function's value are summed as one event.
+        """
+        free = [name for group in self._groups if used.intersection(group) for name in group]
+        points, log_density = self._spread_over(free, 2 * BINS * _POINTS[1])
+        order = np.argsort(values := function(points)).reshape(2 * BINS, -1)
+        logs = self._evaluate(
+            {n: x[order] for n, x in points.items()}, log_density[order], self.sets
+        )
+        masses = self._with_the_others(logs, used) / len(order)
+        return values[np.append(order[:, 0], order[-1, -1])], np.pad(
+            masses.cumsum(axis=1), [(0, 0), (1, 0)]
+        )
 
     def grid(self, name: str, points: int = 2 * BINS) -> np.ndarray:
         return spread(midpoints(points), self.edges[name])[0]
 
 
 def _support(
-    values: np.ndarray, log_densities: Callable[[np.ndarray], np.ndarray]
+    values: np.ndarray, log_densities: Callable[[np.ndarray], np.ndarray], is_tangled: bool
 ) -> tuple[float, float]:
-    """The samples' range, widened on each side where a density goes on and then dies out."""
+    """The samples' range, widened on each side where a density goes on and then dies out.
+
+    A model of some function of several columns often leaves their own bounds unsaid. So a side of
+    such a column is not widened if the samples crowd up to it, and the density goes far beyond.
+    """
     low, high = float(values.min()), float(values.max())
     reach = (high - low) * np.geomspace(1e-4, 1e3, _BEYOND)
     x = np.concatenate([(low - reach)[::-1], np.linspace(low, high, 224), high + reach])
@@ -263,6 +296,9 @@ def _support(
         shares = np.where(inside > -np.inf, np.exp(logs - inside), 0).max(axis=0)
         sides = shares[:_BEYOND], shares[::-1][:_BEYOND]
         beyond = [np.cumsum(side) > _NEGLIGIBLE for side in sides]
+    for matters, side, end in zip(beyond, sides, (low, high)):
+        is_crowded = np.mean(np.abs(values - end) < (high - low) / 50) > 1e-3
+        matters &= not (is_tangled and is_crowded and side.sum() > _FAR_BEYOND)
     below, above = (
         reach[::-1][np.argmax(matters) - 1] if matters.any() and not matters[_BEYOND // 8] else 0.0
         for matters in beyond

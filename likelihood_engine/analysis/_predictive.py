@@ -9,8 +9,9 @@ from scipy.integrate import cumulative_trapezoid
 
 from .._likelihood import Likelihood, core_of
 from .._posterior import key_numbers
+from ._catalogues import drawn_columns
 from ._curves import population_curves
-from ._draws import NotApplicable, normalised_weights, parameter_draws, require_events, used_columns
+from ._draws import NotApplicable, require_events
 
 
 class Prediction(NamedTuple):
@@ -27,6 +28,18 @@ def predictive_check(
 ) -> dict[str, Prediction]:
     """Catalogues in each column. A model that fits gives both kinds the same distribution."""
     require_events(likelihood, "The predictive check")
+    random = np.random.default_rng(key_numbers(key))
+    return predictions_from(
+        drawn_columns(likelihood, result, random, draws), likelihood, result, random
+    )
+
+
+def predictions_from(
+    drawn: dict[str, np.ndarray],
+    likelihood: Likelihood,
+    result: xr.DataTree,
+    random: np.random.Generator,
+) -> dict[str, Prediction]:
     if core_of(likelihood).formula.event_term is not None:
         raise NotApplicable(
             "There is no predictive check, since with an event_term an event need not come from "
@@ -36,18 +49,8 @@ def predictive_check(
         raise NotApplicable(
             "A selection function does not say which sources are detectable. Give Injections."
         )
-    random, catalogue = np.random.default_rng(key_numbers(key)), core_of(likelihood).catalogue
-    events, ends = len(catalogue.events), np.cumsum(catalogue.counts)
-    # Each table's weights sum to 1, so table i owns the range [i, i + 1) of their running sum.
-    tables = np.concatenate(
-        [np.arange(events), np.full(events if catalogue.injections else 0, events)]
-    )
-    picks = []
-    for params in parameter_draws(likelihood, result, draws):
-        running = np.cumsum(normalised_weights(likelihood, params))
-        chosen = np.searchsorted(running, tables + random.uniform(size=len(tables)))
-        picks.append(np.clip(chosen, (ends - catalogue.counts)[tables], ends[tables] - 1))
-    drawn = {name: values[np.array(picks)] for name, values in used_columns(likelihood).items()}
+    catalogue = core_of(likelihood).catalogue
+    events, draws = len(catalogue.events), max(map(len, drawn.values()), default=1)
     if catalogue.injections is not None:
         return {name: Prediction(x[:, :events], x[:, events:]) for name, x in drawn.items()}
 

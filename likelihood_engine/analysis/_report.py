@@ -1,6 +1,7 @@
 """One self-contained page on a finished run."""
 
 import base64
+import contextlib
 import io
 import json
 import os
@@ -14,14 +15,15 @@ import xarray as xr
 from .. import _distributed
 from .._files import replacing
 from .._inference import convergence
+from .._inference.noise import stored_error, with_noise
 from .._likelihood import Likelihood
-from .._posterior import ALONE
 from .._store.result import DataSet, data_sets_of
 from . import _figures
 from ._curves import population_curves, stored_curves, stored_labels
 from ._draws import NotApplicable
 from ._loo import leave_one_out
-from ._stored_checks import MOST_PANELS, Checks, checks_of, gave, stored_checks
+from ._noise import by_data_set, noises_of
+from ._stored_checks import MOST_PANELS, Checks, checks_of, still_gives, stored_checks
 from ._weights import INJECTIONS
 
 FORMAT_VERSION = 1
@@ -41,7 +43,10 @@ def write_report(
     sampled, which is ``posterior.likelihood``, unless the command line has stored them. ``truth``
     holds known values to mark.
     """
-    named = likelihood if isinstance(likelihood, Mapping) else {ALONE: likelihood}
+    named = by_data_set(likelihood, result)
+    if likelihood is not None and convergence.has_noise(result) and not stored_error(result.attrs):
+        with contextlib.suppress(ValueError):  # The page then says that the figure is missing.
+            result = with_noise(result, noises_of(likelihood, result))
     sections = [
         _section(named.get(data_set.name), data_set, result) for data_set in data_sets_of(result)
     ]
@@ -61,14 +66,14 @@ def _section(
         n.removeprefix(prefix): x for n, x in stored_curves(result).items() if n.startswith(prefix)
     }
     labels = {name.removeprefix(prefix): pair for name, pair in stored_labels(result).items()}
-    if checks is None and likelihood is not None and gave(likelihood, data_set, result):
+    if checks is None and likelihood is not None and still_gives(likelihood, data_set, result):
         try:
             curves = curves or population_curves(likelihood, result)
         except NotApplicable as error:
             notes.append(str(error))
         checks = checks_of(likelihood, result, notes)
     absent = "This run's samples and model are not at hand, so what needs them is left out."
-    advice, predictions, notes = checks or Checks(None, {}, [absent])
+    advice, predictions, notes, _ = checks or Checks(None, {}, [absent])
     first = dict(list(curves.items())[:MOST_PANELS])
     return {
         "data_set": data_set,
@@ -94,7 +99,9 @@ def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[
         sections=sections,
         concerns=convergence.concerns(result, rows),
         rows=rows,
-        units=convergence.unit_lines(result) + convergence.thinning_lines(result),
+        units=convergence.unit_lines(result)
+        + convergence.chain_lines(result)
+        + convergence.thinning_lines(result),
         truth=truth,
         corner=_image(_figures.plot_corner(result, joint, truth=truth)) if has_corner else None,
         in_corner=len(joint),
@@ -104,9 +111,7 @@ def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[
         sizes=result["posterior"].sizes,
         stats={name: float(x.mean()) for name, x in result["sample_stats"].data_vars.items()},
         attrs=result.attrs,
-        evidence=convergence.evidence_line(result.attrs)
-        if "log_evidence" in result.attrs
-        else None,
+        remarks=convergence.noise_lines(result) + convergence.evidence_lines(result),
         settings=json.loads(result.attrs["settings"]),
         format_version=FORMAT_VERSION,
     )

@@ -3,18 +3,17 @@
 import json
 from typing import NamedTuple
 
-import jax
 import numpy as np
 import xarray as xr
 
-from .. import _distributed
 from .._likelihood import Likelihood, core_of
-from .._store.result import DataSet
-from ._draws import NotApplicable, draw_numbers, parameter_draws
-from ._predictive import Prediction, predictive_check
+from .._store.result import DataSet, data_sets_of
+from ._catalogues import catalogues_from, drawn_columns, with_catalogues
+from ._draws import NotApplicable, gave, parameter_draws
+from ._predictive import Prediction, predictions_from
 from ._weights import variance_advice
 
-MOST_PANELS, _MOST_QUANTILES, _DRAWS_COMPARED = 12, 200, 4
+MOST_PANELS, _MOST_QUANTILES, _DRAWS_COMPARED, _CATALOGUES = 12, 200, 4, 100
 
 
 class Checks(NamedTuple):
@@ -24,15 +23,13 @@ class Checks(NamedTuple):
     predictions: dict[str, Prediction]
     notes: list[str]
     """Why something is left out."""
+    catalogues: xr.Dataset | None = None
 
 
-def gave(likelihood: Likelihood, data_set: DataSet, result: xr.DataTree) -> bool:
-    """Whether the likelihood still has the values that were stored for some draws."""
-    stored = np.ravel(result["sample_stats"][data_set.variable("total_log_likelihood")])
+def still_gives(likelihood: Likelihood, data_set: DataSet, result: xr.DataTree) -> bool:
+    """Whether the likelihood has the values that were stored for some draws."""
     now = [likelihood(x) for x in parameter_draws(likelihood, result, _DRAWS_COMPARED)]
-    tolerance = 1e-8 if stored.dtype == np.float64 else 1e-3
-    chosen = stored[draw_numbers(result, _DRAWS_COMPARED)]
-    return bool(_distributed.gather(bool(np.allclose(now, chosen, tolerance, tolerance)))[0])
+    return gave(now, data_set, result)
 
 
 def checks_of(likelihood: Likelihood, result: xr.DataTree, notes: list[str]) -> Checks:
@@ -40,13 +37,17 @@ def checks_of(likelihood: Likelihood, result: xr.DataTree, notes: list[str]) -> 
     if core_of(likelihood).has_rows:
         note = "Rows have no population curves or predictive check, and no Monte Carlo noise."
         return Checks(None, {}, [note])
+    random = np.random.default_rng(0)
+    drawn = drawn_columns(likelihood, result, random, _CATALOGUES)
     try:
-        found = predictive_check(likelihood, result, key=jax.random.key(0))
+        found = predictions_from(drawn, likelihood, result, random)
     except NotApplicable as error:
         found, notes = {}, [*notes, str(error)]
     scalar = [(name, x) for name, x in found.items() if x.observed.ndim == 2][:MOST_PANELS]
     predictions = {name: Prediction(*map(_quantiles, x)) for name, x in scalar}
-    return Checks(variance_advice(likelihood, result), predictions, notes)
+    is_small = core_of(likelihood).is_covered_by("few")
+    catalogues = catalogues_from(drawn, likelihood, result) if is_small else None
+    return Checks(variance_advice(likelihood, result), predictions, notes, catalogues)
 
 
 def _quantiles(catalogues: np.ndarray) -> np.ndarray:
@@ -63,7 +64,8 @@ def with_checks(result: xr.DataTree, data_set: DataSet, checks: Checks) -> xr.Da
         group["predictive"] = axes, np.array(list(checks.predictions.values()))
     copy = result.copy()
     copy[data_set.variable("checks")] = xr.DataTree(group)
-    return copy
+    is_alone = len(data_sets_of(result)) == 1
+    return with_catalogues(copy, checks.catalogues) if is_alone and checks.catalogues else copy
 
 
 def stored_checks(result: xr.DataTree, data_set: DataSet) -> Checks | None:

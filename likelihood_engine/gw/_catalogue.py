@@ -1,7 +1,7 @@
 """A table of events, which chooses them and says how to read each."""
 
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from .._arguments import positive
 from .._data import Events
 from .._data.events import with_conventions
-from .._messages import listing
+from .._messages import choices, listing
 from ..io._cells import BOUNDS, is_number, number_in
 from ..io._event_files import Files, paths_of
 from ..io._events import EventData, labels_of
@@ -24,6 +24,8 @@ def read_catalogue(
     *,
     ifar_threshold: float | None = None,
     p_astro_threshold: float | None = None,
+    mass_threshold: float | None = None,
+    exclude: Sequence[str] = (),
     **options: Any,
 ) -> Events:
     """The events of a table that pass the thresholds. ``options`` are those of ``read_events``.
@@ -36,6 +38,8 @@ def read_catalogue(
             own, or that the table names.
         ifar_threshold: In years. Keep the events whose false-alarm rate is below its inverse.
         p_astro_threshold: Keep those above it.
+        mass_threshold: In solar masses. Keep those whose ``mass_2_source`` is above it.
+        exclude: The names of events to leave out.
     """
     rows = choose(open_tables(table), None, table)
     names = np.char.strip(labels_of(rows, rows.require("name", "event", "commonName")).astype(str))
@@ -45,16 +49,25 @@ def read_catalogue(
         raise ValueError(
             f"{table} has several rows for {listing(map(str, repeated))}. Keep one of each."
         )
-    kept = np.ones(len(names), bool)
-    if ifar_threshold is not None:
-        kept &= _passing(rows, "far", names, "<", 1 / positive(ifar_threshold, "ifar_threshold"))
-    if p_astro_threshold is not None:
-        kept &= _passing(rows, "p_astro", names, ">", p_astro_threshold)
+    for name in (name for name in exclude if name not in names):
+        raise ValueError(
+            f"exclude has {name!r}, which {table} lacks. {choices(name, names.tolist())}"
+        )
+    kept = ~np.isin(names, list(exclude))
+    most_far = None if ifar_threshold is None else 1 / positive(ifar_threshold, "ifar_threshold")
+    cuts = [
+        ("far", "<", most_far),
+        ("p_astro", ">", p_astro_threshold),
+        ("mass_2_source", ">", mass_threshold),
+    ]
+    for column, side, limit in cuts:  # An event that one cut drops needs no value for the next.
+        if limit is not None:
+            kept[kept] = _passing(rows, column, names, kept, side, limit)
     if not kept.any():
         raise ValueError(f"No event of {table} passes the thresholds. Lower them.")
 
     def by_event(column: str) -> dict[str, str]:
-        return dict(zip(names[kept].tolist(), labels_of(rows, rows.require(column))[kept].tolist()))
+        return dict(zip(names[kept].tolist(), labels_of(rows, rows.require(column), kept).tolist()))
 
     for key in ("label", "distance_prior"):
         if rows.find(key) and key in options:
@@ -76,13 +89,13 @@ def read_catalogue(
 
 
 def _values(
-    rows: Table, column: str, names: np.ndarray, which: Any = ...
+    rows: Table, column: str, names: np.ndarray, which: Any
 ) -> Iterator[tuple[str, str, float]]:
     """Each event's name, the sign of its bound if it has only that, and its number.
 
     Catalogues give extreme values as bounds, such as ``<1e-5`` and ``>0.99``.
     """
-    cells = labels_of(rows, rows.require(column))[which]
+    cells = labels_of(rows, rows.require(column), which)
     for name, cell in zip(names[which].tolist(), map(str, cells)):
         digits = cell.lstrip(BOUNDS)
         if not (is_number(digits) and number_in(digits) >= 0):
@@ -93,10 +106,12 @@ def _values(
         yield name, {"\u2264": "<", "\u2265": ">"}.get(cell[0], cell[0]), number_in(digits)
 
 
-def _passing(rows: Table, column: str, names: np.ndarray, side: str, limit: float) -> list[bool]:
+def _passing(
+    rows: Table, column: str, names: np.ndarray, which: Any, side: str, limit: float
+) -> list[bool]:
     """Which values are on that side, ``<`` or ``>``, of the limit."""
     found = []
-    for name, sign, value in _values(rows, column, names):
+    for name, sign, value in _values(rows, column, names, which):
         passes = value < limit if side == "<" else value > limit
         if sign in "<>" and value != limit and passes != (sign == side):
             raise ValueError(

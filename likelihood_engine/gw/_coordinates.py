@@ -1,6 +1,7 @@
 """From the standard columns to those that a model asks for, with the reference density."""
 
 import dataclasses
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -101,3 +102,14 @@ class Coordinates:
             spins = table["chi_eff"], table["chi_p"], table["mass_ratio"]
             return change + chi_eff_chi_p_prior(*spins, self.a_max)
         return change
+
+
+def derived_spins(columns: Container[str]) -> dict[str, Any]:
+    """The quantities that papers show, as functions of a sample, if it has the spins' parts."""
+
+    def chi_eff(s: Any) -> Any:
+        aligned = s["a_1"] * s["cos_tilt_1"] + s["mass_ratio"] * s["a_2"] * s["cos_tilt_2"]
+        return aligned / (1 + s["mass_ratio"])
+
+    needed = "mass_ratio", "a_1", "a_2", "cos_tilt_1", "cos_tilt_2"
+    return {"chi_eff": chi_eff} if all(name in columns for name in needed) else {}

@@ -1,48 +1,193 @@
-"""The community's format for population results."""
+"""The community's format for population results, with the names and units of the LVK's files."""
 
 import os
 import pathlib
+import tomllib
+import warnings
 from typing import Any
 
 import numpy as np
 
 from .._files import replacing
+from .._likelihood import Likelihood
+from ._redshift import RATE_UNIT
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_LVK_COLUMNS = {"mass_1_source": "mass_1"}
+_RATES = {"R(z)": "redshift", "dR/dm1": "mass_1", "dR/dq": "mass_ratio"}
+_OF_BOTH_SPINS = {"a": ("a_1", "a_2"), "cos_tilt": ("cos_tilt_1", "cos_tilt_2")}
 
 
-def write_popsummary(result: Any, path: str | os.PathLike[str]) -> None:
-    """Write the draws, the events' names and the result's stored curves, through popsummary."""
+class OmissionWarning(UserWarning):
+    """The file lacks something that the LVK's have."""
+
+
+def write_popsummary(
+    result: Any,
+    path: str | os.PathLike[str],
+    *,
+    likelihood: Likelihood | None = None,
+    model_name: str | None = None,
+) -> None:
+    """Write a result and its stored curves through popsummary. It warns of whatever is left out.
+
+    Args:
+        likelihood: The one that was sampled. The reweighted events and injections need it, unless
+            the command line has stored them.
+        model_name: The default is the function that the run's config names.
+    """
     try:
         from popsummary.popresult import PopulationResult
     except ImportError as error:
         raise ImportError("This needs popsummary. Install it, or the 'gw' extra.") from error
-    from .._inference.convergence import scalar_draws
-    from ..analysis._curves import stored_variables
+    from ..analysis._catalogues import reweighted_catalogues, stored_catalogues
 
-    draws, stats = scalar_draws(result), result["sample_stats"]
-    draws |= {
-        "log_likelihood": stats["total_log_likelihood"].values,
-        "variance": stats["likelihood_variance"].values,
-    }
-    attrs = {name: x.attrs for name, x in result["posterior"].data_vars.items()}
-    described = {
-        f"hyperparameter_{key}": [attrs.get(name, {}).get(own, "") for name in draws]
-        for key, own in [("units", "units"), ("descriptions", "description")]
-    }
-    coords = result["log_likelihood"].coords if "log_likelihood" in result else {}
-    events = [str(x) for name, own in coords.items() if name.endswith("event") for x in own.values]
+    columns, grids = _hyperparameters(result), _grids(result)
+    table = np.stack(list(columns.values()), axis=1)
+    # The LVK's scripts take a grid's rows to be those of the hyperparameters.
+    drawn = {tuple(grid["draws"]) for grid in grids.values()}
+    rows = np.array(drawn.pop()) if len(drawn) == 1 else np.arange(len(table))
+    catalogues = stored_catalogues(result)
+    if catalogues is None and likelihood is not None:
+        catalogues = reweighted_catalogues(
+            likelihood, result, np.random.default_rng(0), min(len(rows), 500)
+        )
     with replacing(pathlib.Path(path)) as draft:
         draft.unlink(missing_ok=True)  # It would add to a file that is there.
-        file = PopulationResult(
-            str(draft), list(draws), events=events or None, verbose=False, **described
-        )
-        file.set_metadata("format_version", FORMAT_VERSION)
-        file.set_hyperparameter_samples(np.stack([x.ravel() for x in draws.values()], axis=1))
-        for name, curve in stored_variables(result).items():
-            numbers, x = (curve[dimension].values for dimension in curve.dims)
-            column, unit = curve.attrs.get("column", name), curve.attrs.get("quantity", "density")
-            key = name.replace("/", "_") or "sample"
-            file.set_rates_on_grids(
-                key, column or key, x, curve.values, numbers, ["quantity"], [unit]
-            )
+        file = PopulationResult(str(draft), list(columns), verbose=False)
+        for name, value in _metadata(result, list(columns), model_name).items():
+            file.set_metadata(name, value)
+        file.set_hyperparameter_samples(table[rows])
+        _add_all_draws(draft, table)
+        for key, grid in grids.items():
+            arrays = grid["x"], grid["values"], np.searchsorted(rows, grid["draws"])
+            file.set_rates_on_grids(key, grid["column"], *arrays, ["quantity"], [grid["quantity"]])
+        if catalogues is not None:
+            _add_catalogues(file, catalogues.isel(sample=np.isin(catalogues["sample"], rows)), rows)
+    for omission in _omissions(grids, catalogues):
+        warnings.warn(f"{path} has no {omission}", OmissionWarning, stacklevel=2)
+
+
+def _hyperparameters(result: Any) -> dict[str, np.ndarray]:
+    from .._inference.convergence import scalar_draws
+
+    columns, stats = {n: x.ravel() for n, x in scalar_draws(result).items()}, result["sample_stats"]
+    for name, fixed in (
+        result["constant_data"].data_vars.items() if "constant_data" in result else ()
+    ):
+        for index, value in np.ndenumerate(fixed.values):
+            columns[f"{name}{list(index) or ''}"] = np.full(stats["lp"].size, float(value))
+    own = {"log_likelihood": "total_log_likelihood", "variance": "likelihood_variance"}
+    for name, statistic in own.items():  # A parameter may have the LVK's name for one of these.
+        columns[statistic if name in columns else name] = np.ravel(stats[statistic])
+    return columns
+
+
+def _metadata(result: Any, names: list[str], model_name: str | None) -> dict[str, Any]:
+    from .._inference.noise import error_parts, stored_error
+
+    attrs, described = result.attrs, {n: x.attrs for n, x in result["posterior"].data_vars.items()}
+    config = tomllib.loads(attrs["config"]) if "paths" in attrs else {}
+    tables = [config, *config.get("datasets", {}).values()]
+    functions = [x["model"]["function"] for x in tables if "function" in x.get("model", {})]
+    coords = result["log_likelihood"].coords if "log_likelihood" in result else {}
+    events = [str(x) for name, own in coords.items() if name.endswith("event") for x in own.values]
+    found = {
+        "format_version": FORMAT_VERSION,
+        "events": events or None,
+        "model_names": [model_name] if model_name else functions or None,
+        "hyperparameter_units": [described.get(x, {}).get("units", "") for x in names],
+        "hyperparameter_descriptions": [described.get(x, {}).get("description", "") for x in names],
+    }
+    if error := stored_error(attrs):
+        found["monte_carlo_error_in_bits"] = error.total
+    if "log_evidence" in attrs:
+        found["log_evidence"] = attrs["log_evidence"]
+        found["log_evidence_sampler_error"] = sampler = attrs["log_evidence_error"]
+        found["log_evidence_error"] = error and error_parts(sampler, error.log_evidence_parts)[0]
+    return found
+
+
+def _add_all_draws(path: pathlib.Path, table: np.ndarray) -> None:
+    import h5py
+
+    with h5py.File(path, "a") as file:
+        file["all_draws/hyperparameter_samples"] = table
+
+
+def _grids(result: Any) -> dict[str, dict[str, Any]]:
+    """Each stored curve by its key. In a joint analysis that begins with its likelihood's name."""
+    from .._store.result import data_sets_of
+    from ..analysis._curves import stored_variables
+
+    grids, stored = {}, stored_variables(result)
+    for data_set in data_sets_of(result):
+        prefix, own = data_set.curve(""), dict[str, Any]()
+        for name in [name for name in stored if name.startswith(prefix)]:
+            curve, key = stored.pop(name), name.removeprefix(prefix)
+            own[key] = _grid(key, curve)
+        sampled = result["posterior"].get(data_set.variable("rate"))
+        is_local = sampled is not None and sampled.attrs.get("units") == RATE_UNIT
+        own = _as_the_lvks(own, np.ravel(sampled) if is_local else None)
+        grids |= {prefix.replace(": ", "_") + key: grid for key, grid in own.items()}
+    grids |= {name: _grid(name, curve) for name, curve in stored.items()}
+    return {key.replace("/", "_") or "sample": grid for key, grid in grids.items()}
+
+
+def _grid(name: str, curve: Any) -> dict[str, Any]:
+    (draws, x), column = (
+        (curve[axis].values for axis in curve.dims),
+        curve.attrs.get("column", name),
+    )
+    quantity, column = curve.attrs.get("quantity", "density"), _LVK_COLUMNS.get(column, column)
+    return {
+        "x": x,
+        "values": curve.values,
+        "draws": draws,
+        "column": column or "sample",
+        "quantity": quantity,
+    }
+
+
+def _as_the_lvks(grids: dict[str, Any], local_rates: np.ndarray | None) -> dict[str, Any]:
+    """Theirs are rates at redshift 0 for the masses, and densities for the spins."""
+    from ..analysis import Curve
+
+    for key, both in _OF_BOTH_SPINS.items():
+        if all(name in grids for name in both):
+            first, second = (grids[name] for name in both)
+            values = first["values"] + Curve(second["x"], second["values"]).at(first["x"])
+            grids[key] = first | {"values": values / 2, "column": key}
+    if "R(z)" not in grids:
+        return grids | {"mass_1": grids["mass_1_source"]} if "mass_1_source" in grids else grids
+    rates = {key: grids.pop(name) for name, key in _RATES.items() if name in grids}
+    local = rates["redshift"]["values"][:, 0]
+    # A marginalised rate is drawn at random, and the file should hold one such draw for each row.
+    local = local if local_rates is None else local_rates[rates["redshift"]["draws"]]
+    for key, grid in rates.items():
+        values = grid["values"]
+        total = values[:, 0] if key == "redshift" else Curve(grid["x"], values).integral()
+        with np.errstate(all="ignore"):
+            grid["values"] = np.where(np.c_[total > 0], values * np.c_[local / total], values)
+        grid["quantity"] += "" if key == "redshift" else ", scaled to the rate at redshift 0"
+    return {f"p_{key}" if key in rates else key: grid for key, grid in grids.items()} | rates
+
+
+def _add_catalogues(file: Any, catalogues: Any, rows: np.ndarray) -> None:
+    names = [_LVK_COLUMNS.get(x, x) for x in catalogues["column"].values.tolist()]
+    file.set_metadata("event_parameters", names)
+    numbers = np.searchsorted(rows, catalogues["sample"].values)
+    file.set_reweighted_event_samples(catalogues["events"].values[:, None], numbers)
+    if "injections" in catalogues:
+        file.set_reweighted_injections(catalogues["injections"].values[:, None], numbers)
+
+
+def _omissions(grids: dict[str, Any], catalogues: Any) -> list[str]:
+    found = [] if grids else ["curves. Store some with analysis.with_curves."]
+    if catalogues is None:
+        return [*found, "reweighted samples. Give the likelihood, if it has events and is alone."]
+    return (
+        found
+        if "injections" in catalogues
+        else [*found, "reweighted injections, as the likelihood has none."]
+    )

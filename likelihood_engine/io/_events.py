@@ -210,8 +210,8 @@ def _with_own_weights(reading: Reading, table: Table) -> Reading:
     return Reading(reading.columns | {_OWN_WEIGHTS: weights}, convert)
 
 
-def labels_of(table: Table, column: str) -> np.ndarray:
-    return table.as_text(column) if table.as_text else table.read([column])[column]
+def labels_of(table: Table, column: str, rows: Any = ...) -> np.ndarray:
+    return table.as_text(column, rows) if table.as_text else table.read([column])[column][rows]
 
 
 def _groups(table: Table, event_column: str) -> dict[str, range | np.ndarray]:

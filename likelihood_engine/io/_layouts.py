@@ -33,9 +33,10 @@ def find_tables(root: Any, path: object) -> dict[str, Table]:
     return tables
 
 
-def _as_written(root: dict[str, Any], table: Table, name: str) -> np.ndarray:
+def _as_written(root: dict[str, Any], table: Table, name: str, rows: Any) -> np.ndarray:
     """An event that JSON names "007" is not the number 7."""
-    return np.asarray(root[name]) if isinstance(root.get(name), list) else table.read([name])[name]
+    is_listed = isinstance(root.get(name), list)
+    return (np.asarray(root[name]) if is_listed else table.read([name])[name])[rows]
 
 
 def _is_array(node: Any) -> bool:

@@ -88,8 +88,8 @@ class Table:
     layout: str = ""
     """"bilby", "pesummary" or "gwtc1", where the file has that program's layout."""
     scalars: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    as_text: Callable[[str], np.ndarray] | None = None
-    """A column as it was written, where the file is text."""
+    as_text: Callable[[str, Any], np.ndarray] | None = None
+    """Some rows of a column as they were written, where the file is text."""
     weights: str | None = None
     """The column of the rows' weights, where the file's format says that it has one."""
     run: Run | None = None

@@ -5,6 +5,7 @@ import functools
 import io
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -60,9 +61,9 @@ def parse_text(text: str, path: object, given_names: Sequence[str] | None = None
     def place(name: str, row: int) -> str:
         return f"{path}, line {rows[row].number}: column {name!r}"
 
-    def written(name: str) -> np.ndarray:
-        cells = frame[name].str.strip().to_numpy(str)
-        for row in np.flatnonzero(cells == "")[:1]:
+    def written(name: str, which: Any = ...) -> np.ndarray:
+        cells = frame[name].str.strip().to_numpy(str)[which]
+        for row in np.arange(len(rows))[which][cells == ""][:1]:
             raise ValueError(
                 f"{place(name, row)} is empty. Fill the cell, remove the row, or read only the "
                 "other columns."

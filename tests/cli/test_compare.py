@@ -51,7 +51,7 @@ def test_a_bayes_factor_between_particles_and_chains(run, capsys):
     good, wide = run("good"), run("wide", sigma=2.0, sampler="nuts")
     assert "The log evidence is" in capsys.readouterr().out
     assert main(["compare", wide, good]) == 0
-    _, first, second = capsys.readouterr().out.splitlines()
+    _, first, second, *_ = capsys.readouterr().out.splitlines()
     exact = [stats.multivariate_normal(cov=s**2 * np.eye(20) + 4).logpdf(X) for s in (1, 2)]
     numbers = [float(x) for x in re.findall(r"(-?[\d.]+) \+-", second)]
     assert (first.split()[0], second.split()[0]) == (good, wide)
@@ -63,11 +63,31 @@ def test_a_bayes_factor_between_particles_and_chains(run, capsys):
         assert "The log evidence is" in page.read()
 
 
-def test_different_shares_of_the_priors_and_different_data(run, capsys, tmp_path):
+def test_errors_with_and_without_the_samples_noise_and_different_data(run, capsys, tmp_path):
     limited = {"data": "noisy.csv", "model": ", max_variance = 0.5"}
     narrow, broad = run("narrow", **limited), run("broad", scale=20, **limited)
+    capsys.readouterr()
     assert main(["compare", narrow, broad]) == 0
-    assert "removed different shares of the priors" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "would move" not in said and "without the noise" not in said
+    # Each run's evidence has the samples' noise, and nearly all of it cancels between the two.
+    own, shared = [float(x) for x in re.findall(r"\+- ([\d.]+)", said.splitlines()[2])[:2]]
+    weights = stats.norm.pdf(np.c_[X - 0.1, X + 0.1], X.mean())
+    expected = np.sqrt(np.sum((weights / weights.sum(axis=1, keepdims=True) - 0.5) ** 2))
+    assert abs(own - expected) < 0.02 and shared < 0.04
+
+    lacking = shutil.copytree(narrow, tmp_path / "lacking")
+    result = le.io.read_result(lacking / "posterior.nc").drop_nodes("monte_carlo")
+    del result.attrs["monte_carlo_error"]
+    result.to_netcdf(lacking / "posterior.nc", engine="h5netcdf")
+    assert main(["compare", str(lacking), broad]) == 0
+    said = capsys.readouterr().out
+    assert "Bayes factor's error is" in said and "alone, without the noise of the samples" in said
+    assert f"{lacking} lacks its samples' noise" in said
+    assert (
+        main(["compare", str(lacking), broad, "--config", f"{narrow}.toml", f"{broad}.toml"]) == 0
+    )
+    assert "without the noise" not in capsys.readouterr().out
 
     # A result of format 1 has its checksums only in the checkpoint beside it.
     older = shutil.copytree(run("good"), tmp_path / "older")

@@ -60,7 +60,7 @@ def pair(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unlike_pair(tmp_path_factory):
     """The second process has fewer of x86's instructions, and so rounds differently."""
-    return workers("draws,unlike", 2, tmp_path_factory.mktemp("run"))
+    return workers("draws,curvature,unlike", 2, tmp_path_factory.mktemp("run"))
 
 
 @pytest.mark.parametrize(("count", "devices"), [(1, 64), (2, 1), (4, 1)])
@@ -88,8 +88,10 @@ def test_a_joint_analysis_of_every_form(pair):
 def test_each_sampler_gives_every_process_the_same_draws(unlike_pair):
     first, second = results(unlike_pair, "draws")
     assert first == second
-    assert np.shape(first) == (3, 2, 10)
+    assert np.shape(first) == (4, 2, 10)
     assert all(len(np.unique(draws)) > 5 for draws in first)
+    first, second = results(unlike_pair, "curvature")
+    assert first == second and len(np.unique(first)) > 10
     assert ["sampling" in errors for _, errors, _ in unlike_pair] == [True, False]
 
 

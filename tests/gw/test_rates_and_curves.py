@@ -102,15 +102,18 @@ def test_the_mass_curve_and_the_rates_of_a_rate_density(mock, tmp_path):
     )
 
     result["sample_stats"] = xr.Dataset(
-        dict.fromkeys(["total_log_likelihood", "likelihood_variance"], result["posterior"]["lamb"])
+        dict.fromkeys(
+            ["total_log_likelihood", "likelihood_variance", "lp"], result["posterior"]["lamb"]
+        )
     )
     stored = analysis.with_curves(result, rates.curves, rates.labels)
     stored.attrs["format_version"] = 2
     stored.to_netcdf(tmp_path / "result.nc", engine="h5netcdf")
-    gw.write_popsummary(le.io.read_result(tmp_path / "result.nc"), tmp_path / "summary.h5")
+    with pytest.warns(UserWarning, match="no reweighted samples"):
+        gw.write_popsummary(le.io.read_result(tmp_path / "result.nc"), tmp_path / "summary.h5")
     read = PopulationResult(str(tmp_path / "summary.h5"))
     assert read.get_hyperparameter_samples(hyperparameters=["mmax"]).item() == 87
-    assert_close(read.get_rates_on_grids("dR_dm1"), (mass.x[None], mass.density))
+    assert_close(read.get_rates_on_grids("mass_1"), (mass.x[None], mass.density / 1.2**2.7), 0.005)
 
 
 @pytest.mark.slow

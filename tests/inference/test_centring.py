@@ -72,7 +72,7 @@ def test_schools_with_poor_sharp_and_mixed_measurements(sampler):
     y, poor = np.array([[28.0, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]])
     prior = SCALES | {"theta": lambda p: dist.Normal(p["mu"], p["tau"])}
     mu, tau = np.meshgrid(np.linspace(-25, 30, 441), np.exp(np.linspace(-12, 5, 681)))
-    for errors in (poor, poor / 1000, np.where(np.arange(8) == 1, 0.01, poor)):
+    for errors in (poor, poor / 1000, np.where(np.arange(8) < 2, 0.01, poor)):
         rows = le.Rows({"y": y, "error": errors, "school": np.arange(8)})
 
         def model(p, row):

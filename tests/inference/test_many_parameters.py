@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import xarray as xr
 from jax.scipy.stats import norm
 from numpyro import distributions as dist
 from oracle import mesh
@@ -95,14 +96,13 @@ def test_a_warm_up_ends_only_once_the_chains_mix_and_the_metric_has_settled():
     assert schedule.early_end(2000, 80, mixed, 1) is None  # Asking for more warm-up gives more.
 
 
-@pytest.mark.filterwarnings("ignore::likelihood_engine._inference.convergence.ConvergenceWarning")
 @pytest.mark.parametrize("sampler", ["nuts", "hmc"])
 @pytest.mark.slow
 def test_a_large_hierarchy_restarts_exactly(sampler, tmp_path):
     prior = {"tau": dist.HalfNormal(1.0), "a": lambda p: dist.Normal(0.0, p["tau"])}
     y, step = np.random.default_rng(0).normal(0, 1.3, 70), chains.Chains.step
     posterior = of_function(lambda p: norm.logpdf(y, p["a"]).sum(), prior, {"tau": 1.0, "a": y})
-    options = {"sampler": sampler, "chains": 8, "draws": 20, **OPTIONS}
+    options = {"sampler": sampler, "chains": 8, "draws": 300, **OPTIONS}
 
     def watched(self, state, request):
         state.chunk = 7
@@ -157,6 +157,6 @@ def test_one_bad_parameter_among_thousands_passes_the_screen(fault):
     draws = np.random.default_rng(0).normal(size=(4, 200, 2000))
     draws[..., 1234] *= np.c_[fault]
     result = result_of(draws[..., 0])
-    result["posterior"]["b"] = ("chain", "draw", "entry"), draws
+    result["posterior"]["b"] = xr.DataArray(draws, dims=["chain", "draw", "entry"])
     estimates = summarise(result, screened=True)
     assert len(estimates) == 120 and "b[1234]" in concerns(result, estimates)[0]

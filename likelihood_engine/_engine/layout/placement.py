@@ -18,12 +18,12 @@ from ..._data.catalogue import LOG_REF_PRIOR, OFFSET, Groups, Name, describe_col
 from ..._data.params import default_dtype
 from ..._messages import byte_size
 from ..compiling import quick_jit
-from ..trace.graph import Var
+from ..trace.graph import Var, schedule
 from ..trace.staging import StagedModel
 from .mesh import BY_STRIP, DATA, free_memory, is_free, on_mesh
 from .packing import Packing
 
-_DERIVED_TOGETHER = 2**14
+_DERIVED_TOGETHER, _LONG_WORK = 2**14, 2**26
 
 # For each source, its columns that some likelihood still holds, which another can then share.
 _PLACED: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -84,8 +84,9 @@ def place(
     for groups, packing, own, earlier in zip(all_groups, packings, columns, shared):
         earlier.update({keys[name]: array for name, array in own.items()})
         arrays = dict(zip(model.columns.values(), own.values()))
+        derive = _DERIVE[packing.slots * sum(op.elements for op in schedule(derived)) > _LONG_WORK]
         arrays.update(
-            zip(derived, _derive(model, mesh, width, list(own.values())) if derived else ())
+            zip(derived, derive(model, mesh, width, list(own.values())) if derived else ())
         )
         event, ending = _distribute(functools.partial(_labels, groups, packing), mesh)
         placed.append(PlacedStrips([arrays[value] for value in model.stored], event, ending))
@@ -198,7 +199,6 @@ def _narrow(values: np.ndarray, dtype: Any, owner: Callable[[int], str], name: N
     return narrowed
 
 
-@functools.partial(quick_jit, effort=0, static_argnums=(0, 1, 2))
 def _derive(
     model: StagedModel, mesh: Mesh, width: int, columns: list[jax.Array]
 ) -> list[jax.Array]:
@@ -212,3 +212,7 @@ def _derive(
         return lax.map(one_strip, columns, batch_size=max(1, _DERIVED_TOGETHER // width))
 
     return on_mesh(on_device, mesh, (BY_STRIP,), BY_STRIP)(columns)
+
+
+_DERIVE = [quick_jit(_derive, effort, static_argnums=(0, 1, 2)) for effort in (0, 1)]
+"""It runs only once, so XLA takes trouble over it only where the work is long."""

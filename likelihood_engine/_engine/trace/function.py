@@ -333,14 +333,16 @@ def _is_entrywise(function: FrozenFunction) -> bool:
     """Nothing in it has an axis to act along, but to spread a scalar over the inputs' one shape."""
     shapes = {value.shape for value in (*function.inputs, *function.outputs)}
     return (len(shapes), len(function.outputs)) == (1, 1) and all(
-        op.inputs[0].shape == () if op.name == "broadcast_in_dim" else _acts_on_no_axis(op)
+        op.inputs[0].shape == () if op.name == "broadcast_in_dim" else acts_on_no_axis(op)
         for op in function.ops
     )
 
 
-def _acts_on_no_axis(op: Op) -> bool:
+def acts_on_no_axis(op: Op) -> bool:
     settings = {key for key, value in op.params.items() if value is not None}
-    return settings <= {"y", "new_dtype", "weak_type"} and not op.operation.opaque
+    return (
+        settings <= {"y", "new_dtype", "weak_type", "rounding_method"} and not op.operation.opaque
+    )
 
 
 def _of_varied(original: Callable[..., Any], inputs: list[Var], arrays: Sequence[Any]) -> Any:

@@ -27,6 +27,7 @@ from .geometry import Geometry
 from .metric import Metric
 from .state import Chain, ChainsState, Shared
 
+_FOR_TUNING = ("gradient", "gradient_at")
 _NOT_IN_THE_RESULT = ("position", "extra_gradients", "jumps")
 _NEARLY_NORMAL = 1.2
 _MOST_EDGES, _LINES = 8, 4
@@ -65,16 +66,16 @@ class Chains(Ensemble):
             gradients[:, self.moved] = record["gradient"][0]
         return gradients
 
-    def gradients_since(self, state: ChainsState, first: int) -> np.ndarray:
-        """At the positions of the warm-up from that iteration on, in the prior's coordinates."""
-        geometry, x = self.geometry(state), state.recent("position", first)
+    def gradients_since(self, state: ChainsState, first: int) -> tuple[np.ndarray, np.ndarray]:
+        """Points of the warm-up from that iteration on, and the gradients there."""
+        geometry, x = self.geometry(state), state.recent("gradient_at", first)
         gradients = np.zeros(x.shape)
         if len(self.moved):
             # They are whitened by the present metric, which began with this window.
             whitened = state.recent("gradient", first).reshape(-1, len(self.moved))
             found = geometry.metric.unwhitened_gradients(whitened)
             gradients[..., self.moved] = found.reshape(*x.shape[:2], -1)
-        return geometry.gradients_in_x(x, np.nan_to_num(gradients, posinf=0, neginf=0))
+        return x, geometry.gradients_in_x(x, np.nan_to_num(gradients, posinf=0, neginf=0))
 
     def geometry(self, state: ChainsState) -> Geometry:
         assert state.metric
@@ -202,7 +203,7 @@ class Chains(Ensemble):
         chunk = int(np.clip(count / (time.monotonic() - began), 1, longest_chunk(state.chains)))
         state.chunk = _distributed.gather(chunk)[0]
         if not is_warm_up:
-            state.draws.append({name: x for name, x in record.items() if name != "gradient"})
+            state.draws.append({name: x for name, x in record.items() if name not in _FOR_TUNING})
             return state
         state.warmup.append(record)
         is_settled = state.tuned == schedule.first_settled(self.settings.warmup)
@@ -226,7 +227,7 @@ class Chains(Ensemble):
         first, old = self.window_start(state), state.chains
         x, lp = state.recent("position", first), state.recent("lp", first)
         geometry, before, misfit = self.geometry(state).refitted(
-            x, self.gradients_since(state, first)
+            *self.gradients_since(state, first)
         )
         # The step sizes and the whitened gradients belong to the metric that has been replaced.
         fresh = self.untuned(geometry.y_of(x[-1]), key)[0]

@@ -87,6 +87,9 @@ class Ensemble(Sampler[ChainsState]):
     def iteration(self, chains: Chain, shared: Shared, key: jax.Array) -> tuple[Chain, Any]:
         """Under ``jit``: the chains, and what to record of each, in the prior's coordinates."""
 
+        def place(y: jax.Array) -> tuple[jax.Array, Any]:
+            return self.density.prior.from_centring(y, shared.centring)
+
         def rest(stepped: Chain, key: jax.Array) -> tuple[Chain, dict[str, Any]]:
             moves = self.moves(shared)
             after = metropolis_steps(
@@ -95,8 +98,11 @@ class Ensemble(Sampler[ChainsState]):
             if after.gradient is not None:
                 is_still = (after.position == stepped.position).all()
                 after = after._replace(gradient=jnp.where(is_still, after.gradient, jnp.nan))
-            x, log_jacobian = self.density.prior.from_centring(after.position, shared.centring)
-            return after, {"position": x, "lp": after.lp - log_jacobian}
+            x, log_jacobian = place(after.position)
+            record = {"position": x, "lp": after.lp - log_jacobian}
+            if after.gradient is not None:
+                record["gradient_at"] = place(stepped.position)[0] if moves else x
+            return after, record
 
         keys = jax.vmap(jax.random.split, out_axes=1)(jax.random.split(key, len(chains.position)))
         chains, record = self.gradient_steps(chains, shared, keys[0])

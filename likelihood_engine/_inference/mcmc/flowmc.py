@@ -80,9 +80,10 @@ class FlowSampler(Chains):
         history, settings = history.astype(self.density.likelihood.dtype), self.settings
         return state.proposal.trained(history, settings.flow_layers, settings.training_steps, key)
 
-    def gradients_since(self, state: ChainsState, first: int) -> np.ndarray:
+    def gradients_since(self, state: ChainsState, first: int) -> tuple[np.ndarray, np.ndarray]:
         # flowMC's kernel does not give up its gradients. These cost a sixteenth more, by default.
-        return np.array(list(map(self.density.gradients, state.recent("position", first))))
+        x = state.recent("position", first)
+        return x, np.array(list(map(self.density.gradients, x)))
 
     def start_gradients(self, points: np.ndarray) -> np.ndarray:
         return self.density.gradients(points)

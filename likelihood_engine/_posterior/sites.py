@@ -1,0 +1,171 @@
+"""A NumPyro model's sites, and its latent ones as the entries of a prior."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from numpyro import distributions as dist
+from numpyro import handlers
+from numpyro.infer import init_to_uniform
+
+from .._data.params import Leaf, Structure
+from .._likelihood import Likelihood, core_of, standing_in
+from .entries import Entries, shaped
+from .supports import with_whole_mixtures
+
+_LARGEST_DERIVED = 10_000
+
+
+class Run(NamedTuple):
+    sites: dict[str, Any]
+    returned: Any
+    calls: list[tuple[int, Likelihood, Any]]
+    """Each call of one of our likelihoods, which gave zero: the sites before it, and its params."""
+
+    def derived(self) -> dict[str, Any]:
+        """The deterministic sites, and any further parameters of those likelihoods."""
+        found = {n: x["value"] for n, x in self.sites.items() if x["type"] == "deterministic"}
+        for _, likelihood, params in self.calls:
+            own = core_of(likelihood).structure.by_name(params)
+            found = {name: x for name, x in own.items() if name not in self.sites} | found
+        return found
+
+
+class _Enough(Exception):
+    pass
+
+
+class Sites:
+    """Of a model of no arguments.
+
+    Attributes:
+        latent: Each one's ``Leaf``.
+        derived: The same for what ``Run.derived`` gives, but for those that are ``too_large``.
+        in_a_loop: The flat priors of the latent sites within a ``scan``. Each step's prior depends
+            on the steps before it, so their density is a factor.
+        dims: The names of each site's axes, as far as plates give them.
+    """
+
+    def __init__(self, model: Callable[[], Any]) -> None:
+        self.model = model
+        self.latent: dict[str, Leaf] = {}
+        self.in_a_loop: dict[str, dist.Distribution] = {}
+        self.dims: dict[str, list[str | None]] = {}
+        derived = jax.eval_shape(self._survey)
+        if not self.latent:
+            raise ValueError("The model has no latent site. Give it one, with numpyro.sample.")
+        self.too_large = [n for n, x in derived.items() if math.prod(x.shape) > _LARGEST_DERIVED]
+        kept = {n: x for n, x in derived.items() if n not in self.too_large}
+        self.derived = {n: Leaf(n, x.shape, x.dtype) for n, x in kept.items()}
+
+    def run(self, values: Mapping[str, Any], choose: Any = None) -> Run:
+        """``choose`` gives the value of each other latent site, from the site."""
+        calls, trace = list[Any](), handlers.trace()
+
+        def noted(likelihood: Likelihood, params: Any) -> jax.Array:
+            calls.append((len(trace.trace), likelihood, params))
+            return jnp.zeros(())
+
+        def chosen(site: dict[str, Any]) -> Any:
+            is_open = _is_latent(site) and site["name"] not in values
+            return choose(site) if choose and is_open else None
+
+        returned, outermost = None, handlers.substitute(substitute_fn=chosen)
+        with contextlib.suppress(_Enough), standing_in(noted), trace, outermost:
+            returned = handlers.substitute(handlers.seed(self.model, 0), values)()
+        return Run(trace.trace, returned, calls)
+
+    def _survey(self) -> Any:
+        run = self.run({}, init_to_uniform)
+        for name, site in run.sites.items():
+            if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+                raise ValueError(
+                    f"The plate {name!r} is subsampled, which would give another density at each "
+                    "call. Leave out subsample_size: the rows are shared out over the devices."
+                )
+            if site["type"] in ("sample", "deterministic") and hasattr(site["value"], "shape"):
+                rank = site["value"].ndim - getattr(site.get("fn"), "event_dim", 0)
+                plates = {rank + x.dim: x for x in site.get("cond_indep_stack", ())}
+                self.dims[name] = [
+                    plates[i].name if i in plates and plates[i].size == n else None
+                    for i, n in enumerate(site["value"].shape)
+                ]
+            if _is_latent(site):
+                self._note_latent(name, site)
+        return {n: jnp.asarray(x) for n, x in run.derived().items() if eqx.is_array_like(x)}
+
+    def _note_latent(self, name: str, site: dict[str, Any]) -> None:
+        law, shape = site["fn"], jnp.shape(site["value"])
+        if law.is_discrete:
+            raise ValueError(
+                f"The latent site {name!r} is discrete, and the samplers are continuous. Sum it "
+                "out, as dist.MixtureSameFamily does, or observe it."
+            )
+        self.latent[name] = Leaf(name, shape, jnp.dtype(jnp.result_type(float)))
+        if site.get("_control_flow_done"):
+            is_fixed = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(law.support))
+            support = law.support if is_fixed else dist.constraints.real
+            self.in_a_loop[name] = dist.ImproperUniform(support, (), shape)
+
+
+def _is_latent(site: dict[str, Any]) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+class SiteEntries(Entries):
+    """``rest`` gives the parameters that are no latent sites, from a ``Run``."""
+
+    def __init__(
+        self, structure: Structure, sites: Sites, rest: Callable[[Run], dict[str, Any]] | None
+    ) -> None:
+        self.structure, self._sites, self._rest = structure, sites, rest
+
+    def visit(self, choose: Callable[[Leaf, dist.Distribution], jax.Array]) -> dict[str, jax.Array]:
+        latent = self._sites.latent
+        values = {name: choose(latent[name], law) for name, law in self._sites.in_a_loop.items()}
+
+        def of_site(site: dict[str, Any]) -> jax.Array:
+            leaf = latent[site["name"]]
+            values[leaf.name] = choose(leaf, shaped(leaf, with_whole_mixtures(site["fn"])))
+            if len(values) == len(latent) and self._rest is None:
+                raise _Enough  # The work on the data plays no part in the prior.
+            return values[leaf.name]
+
+        run = self._sites.run(dict(values), of_site)
+        values = (self._rest(run) if self._rest else {}) | values
+        return self.structure.by_name(self.structure.from_names(values))
+
+
+def as_a_prior(model: Callable[[], Any], wanted: Structure) -> tuple[Sites, dict[str, Leaf], Any]:
+    """For a model that returns such parameters: its sites, the hyperparameters, and ``rest``."""
+    sites, names = Sites(model), {leaf.name for leaf in wanted.leaves}
+
+    def rest(run: Run) -> dict[str, Any]:
+        for name in (n for n, x in run.sites.items() if x["type"] == "sample"):
+            if (
+                run.sites[name]["is_observed"]
+                or run.sites[name]["scale"] is not None
+                or name in sites.in_a_loop
+            ):
+                raise ValueError(
+                    f"The prior's site {name!r} is observed, scaled or in a scan. Use Posterior."
+                    "from_numpyro, and end the model with numpyro.factor(NAME, likelihood(params))."
+                )
+        if jax.tree.structure(run.returned) != wanted.tree:
+            raise ValueError(wanted.mismatch(run.returned, "What the prior returns"))
+        given = dict(zip((leaf.name for leaf in wanted.leaves), jax.tree.leaves(run.returned)))
+        for name in (
+            n for n in names & sites.latent.keys() if given[n] is not run.sites[n]["value"]
+        ):
+            raise ValueError(
+                f"The prior returns something other than its site {name!r} under that name. "
+                "Rename the site."
+            )
+        return run.derived() | given
+
+    others = {n: x for n, x in (sites.latent | sites.derived).items() if n not in names}
+    return sites, others, rest

@@ -1,0 +1,63 @@
+"""What a posterior loses to the noise of its samples."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .._arguments import whole_number
+from .._inference.noise import DRAWS, MonteCarloError
+from .._likelihood import Likelihood, Noise, core_of, has_samples, noise_of
+from .._store.result import DataSet, data_sets_of
+from ._draws import NotApplicable, diagnostics_of, flat_batch, gave, parameter_draws
+
+Likelihoods = Likelihood | Mapping[str, Likelihood]
+
+
+def monte_carlo_error(
+    likelihood: Likelihoods, result: xr.DataTree, *, draws: int = DRAWS
+) -> MonteCarloError:
+    """The information that the posterior loses to finite samples, and the noise of its evidence.
+
+    ``likelihood`` is ``posterior.likelihood``, which in a joint analysis is a dict of them.
+    """
+    noises = noises_of(likelihood, result, whole_number(draws, "draws", 2))
+    return MonteCarloError.of(noises or {"": Noise.none(draws)})
+
+
+def by_data_set(likelihood: Likelihoods | None, result: xr.DataTree) -> Mapping[str, Any]:
+    """``posterior.likelihood``, under the names that the result has."""
+    if isinstance(likelihood, Mapping):
+        return likelihood
+    return {data_set.name: likelihood for data_set in data_sets_of(result)[:1]}
+
+
+def noises_of(likelihood: Likelihoods, result: xr.DataTree, draws: int = DRAWS) -> dict[str, Noise]:
+    named = by_data_set(likelihood, result)
+    if set(named) != (names := {data_set.name for data_set in data_sets_of(result)}):
+        raise ValueError(
+            f"The result has the likelihoods {sorted(names)}. Give posterior.likelihood."
+        )
+    return {x.name: _noise(named[x.name], x, result, draws) for x in data_sets_of(result)}
+
+
+def _noise(likelihood: Likelihood, data_set: DataSet, result: xr.DataTree, draws: int) -> Noise:
+    core, points = core_of(likelihood), parameter_draws(likelihood, result, draws)
+    if len(points) < 2:
+        raise NotApplicable("The Monte Carlo error needs two draws or more.")
+    if core.has_rows and core.formula.selection_function is None:
+        return Noise.none(len(points))
+    d = diagnostics_of(core, points)
+    if not gave(d.log_likelihood, data_set, result):
+        raise ValueError(data_set.about("The result came from another likelihood. Give that one."))
+    if core.formula.selection_function is not None and np.any(d.selection_variance):
+        raise NotApplicable(
+            "There is no Monte Carlo error, as a selection function gives only its variance at "
+            "each draw, and not how much of that the draws share. Give Injections."
+        )
+    return (
+        noise_of(core, flat_batch(core, points), d)
+        if has_samples(core)
+        else Noise.none(len(points))
+    )
