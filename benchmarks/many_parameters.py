@@ -7,6 +7,7 @@ closed over its data, in the non-centred form.
 import argparse
 import functools
 import json
+import operator
 import os
 import pathlib
 import runpy
@@ -31,6 +32,7 @@ from likelihood_engine import gw
 
 _CONFIGS = pathlib.Path(__file__).parents[1] / "configs" / "binaries"
 _COLUMNS = "model", "sampler", "gradients", "seconds", "effective", "R-hat", "for each", "a second"
+_log_prior = operator.itemgetter("log_prior")
 
 
 class Case(NamedTuple):
@@ -105,9 +107,9 @@ def _field(
         tables = [dict(zip(events, columns)) for columns in zip(*events.values())]
         likelihood = le.Likelihood(
             density,
-            le.Events(tables, log_ref_prior="log_prior"),
+            le.Events(tables, log_ref_prior=_log_prior),
             {"heights": np.zeros(shape)} | dict.fromkeys(others, 0.0),
-            selection=found and le.Injections(found, log_ref_prior="log_prior", total=total),
+            selection=found and le.Injections(found, log_ref_prior=_log_prior, total=total),
             **options,
         )
         prior = others | {"heights": law}

@@ -48,7 +48,7 @@ def build_posterior(config: Config, data_folder: pathlib.Path) -> Posterior:
         options = {name: _options(own.model, config.model) for name, own in data_sets.items()}
         prior: Any
         if found_prior := numpyro_prior(config):
-            (prior, example), hyperparameters = found_prior, {}
+            (prior, example), hyperparameters = found_prior, dict[str, Any]()
         else:
             hyperparameters, prior = build_prior(config)
             example = {

@@ -102,7 +102,7 @@ class Catalogue:
     def __init__(self, events: Events | Rows, injections: Injections | None) -> None:
         self.events, self.injections, self.has_rows = events, injections, isinstance(events, Rows)
         self.names: Sequence[str] = (
-            labels_of(events).index or Numbered(len(events))
+            labels_of(events).names or Numbered(len(events))
             if isinstance(events, Rows)
             else events.names
         )

@@ -14,7 +14,7 @@ class Labelled(NamedTuple):
     """Those of each column of categories or text, in the order of their numbers."""
     faults: dict[str, str]
     """Why a column cannot be used. That matters only to a model that asks for it."""
-    index: tuple[str, ...] | None
+    names: tuple[str, ...] | None
     """The rows' names, if they have others than their positions."""
 
 

@@ -46,7 +46,7 @@ def axes_of(
             default, labels = indexed.get((name, axis), (plate, None))
             # A parameter and its axis cannot have one name.
             default = default and default.replace("/", ".") + "_dim" * (default in taken)
-            if default in own or sizes.get(default, size) != size:
+            if not default or default in own or sizes.get(default, size) != size:
                 default = None
             dim: Any = given[axis] if axis < len(given) else default or f"{name}_dim_{axis}"
             if (

@@ -41,7 +41,7 @@ class Estimate(NamedTuple):
 def scalar_draws(result: xr.DataTree) -> dict[str, np.ndarray]:
     """``(chains, draws)`` arrays, one for each element of each parameter."""
     return {
-        label: values[(slice(None), slice(None), *index)]
+        label: np.asarray(values)[:, :, *index]
         for variable, values in ((x, x.values) for x in result["posterior"].data_vars.values())
         for index, label in _entries(variable)
     }
@@ -190,7 +190,10 @@ def concerns(result: xr.DataTree, estimates: list[Estimate]) -> list[str]:
         return found + [repr(error)] * (not error.is_acceptable)
     # Without that figure, only the variance can tell.
     for data_set, variance, limit in _variances(result):
-        if limit is None and (share := np.mean(variance > _MOST_VARIANCE)) > _MOST_NEAR_LIMIT:
+        if (
+            limit is None
+            and (share := float(np.mean(variance > _MOST_VARIANCE))) > _MOST_NEAR_LIMIT
+        ):
             found.append(
                 data_set.about(
                     f"The likelihood's variance exceeds {_MOST_VARIANCE:g} in {share:.0%} of the "

@@ -111,7 +111,7 @@ def between(first: xr.DataTree, second: xr.DataTree) -> np.ndarray | None:
     samples, if both have stored their noise. What they share cancels."""
     if not all(_GROUP in result for result in (first, second)):
         return None
-    gap = (first[_GROUP]["influence"] - second[_GROUP]["influence"]).values
+    gap = np.asarray(first[_GROUP].to_dataset().influence - second[_GROUP].to_dataset().influence)
     # A product of the two halves, unlike a square, holds none of the noise of so few draws.
     return np.sqrt(np.maximum(np.sum(gap[:, :, 0] * gap[:, :, 1], axis=(0, 2)), 0))
 

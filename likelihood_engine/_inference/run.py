@@ -71,9 +71,11 @@ def sample(
         if not checkpoint_seconds >= 0:
             raise ValueError(f"checkpoint_seconds is {checkpoint_seconds}. Give zero or more.")
         asked = _asked(chosen, key, chains, initial is not None)
-        *keys, for_rate = jax.random.split(key, 4)
+        start_key, tuning_key, step_key, for_rate = jax.random.split(key, 4)
         starts = None if initial is None else given_starts(density, initial, chains)
-        request = Request(chains, draws, starts, *keys, hard_edges is None)
+        request = Request(
+            chains, draws, starts, start_key, tuning_key, step_key, hard_edges is None
+        )
     others = {"draws": draws, "prior": density.fingerprint, "overwrite": overwrite}
     _distributed.require_agreement(asked | others | {"has_output": bool(output)})
     facts = {name: x for name, x in asked.items() if name not in kind.limits}

@@ -1,5 +1,7 @@
 """Which parameters a table's labels name."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -36,7 +38,7 @@ def labelled_axes(
 
     It is one along which a row's gradient is only in the entry of that row's label.
     """
-    held, found = labels_of(catalogue.events).labels, {}
+    held, found = labels_of(catalogue.events).labels, dict[tuple[str, int], Any]()
     columns = [name for name in model.used_columns if name in held]
     if not columns:
         return found

@@ -40,7 +40,7 @@ class Noise(NamedTuple):
 
     @classmethod
     def none(cls, draws: int) -> "Noise":
-        return cls(*np.zeros((3, 2)), np.zeros((2, draws)), np.zeros((2, 2, BUCKETS)))
+        return cls._make(map(np.zeros, [2, 2, 2, (2, draws), (2, 2, BUCKETS)]))
 
 
 def has_samples(core: Core) -> bool:
@@ -91,7 +91,9 @@ def _derivatives(core: Core, d: Diagnostics) -> tuple[list[np.ndarray], Any]:
     """Each group's ``c`` at each draw. Also the likelihood's relative bias, over half the variance
     that the injections give. An event's term is taken to be the log of a line in its sum."""
     formula = core.formula
-    of_events = np.ones(d.event_variance.shape) if d.event_influence is None else d.event_influence
+    of_events: Any = (
+        np.ones(d.event_variance.shape) if d.event_influence is None else d.event_influence
+    )
     if formula.poisson:
         time = core.catalogue.injections.time if core.catalogue.injections else 1
         expected, curvature = time * np.exp(d.log_selection), 1.0

@@ -92,7 +92,7 @@ def _metadata(result: Any, names: list[str], model_name: str | None) -> dict[str
     functions = [x["model"]["function"] for x in tables if "function" in x.get("model", {})]
     coords = result["log_likelihood"].coords if "log_likelihood" in result else {}
     events = [str(x) for name, own in coords.items() if name.endswith("event") for x in own.values]
-    found = {
+    found: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "events": events or None,
         "model_names": [model_name] if model_name else functions or None,
@@ -120,7 +120,7 @@ def _grids(result: Any) -> dict[str, dict[str, Any]]:
     from .._store.result import data_sets_of
     from ..analysis._curves import stored_variables
 
-    grids, stored = {}, stored_variables(result)
+    grids, stored = dict[str, Any](), stored_variables(result)
     for data_set in data_sets_of(result):
         prefix, own = data_set.curve(""), dict[str, Any]()
         for name in [name for name in stored if name.startswith(prefix)]:

@@ -160,7 +160,7 @@ def renamed(table: Table, names: Sequence[str], source: str = "names has") -> Ta
     return dataclasses.replace(
         table,
         columns={name: table.columns[own] for name, own in old.items()},
-        as_text=as_text and (lambda name: as_text(old[name])),
+        as_text=as_text and (lambda name, rows: as_text(old[name], rows)),
         weights=next((name for name, own in old.items() if own == table.weights), None),
     )
 

@@ -102,12 +102,10 @@ def test_the_release_config_gives_a_file_that_the_lvks_scripts_can_read(
     assert file.get_metadata("model_names").tolist() == ["gwtc4"]
     assert file.get_metadata("log_evidence") == result.attrs["log_evidence"]
     assert file.get_metadata("log_evidence_error") > 3 * result.attrs["log_evidence_error"]
-    masses = file.get_reweighted_event_samples(events=["GW230101"], parameters=["mass_1"])
+    ratios = file.get_reweighted_event_samples(events=["GW230101"], parameters=["mass_ratio"])
     with h5py.File(release / "events/MOCK00001.h5") as mock:
-        own = mock["Mock/posterior_samples"]["mass_1"] / (
-            1 + mock["Mock/posterior_samples"]["redshift"]
-        )
-    assert masses.shape == (1, 1, 4, 1) and np.isclose(masses.reshape(-1, 1), own).any(axis=1).all()
+        own = mock["Mock/posterior_samples"]["mass_2"] / mock["Mock/posterior_samples"]["mass_1"]
+    assert ratios.shape == (1, 1, 4, 1) and np.isclose(ratios.reshape(-1, 1), own).any(axis=1).all()
     assert file.get_reweighted_injections().shape == (9, 1, 4, 7)
 
 

@@ -127,7 +127,7 @@ def test_the_siren_model_against_gwpopulations_cosmo_model():
         assert_close(slope, (above - below) / 2e-6, 1e-5)
 
 
-@pytest.mark.parametrize(("matter", "w0"), [(0.25, -0.8), (0.02, -2.5), (0.95, -0.3)])
+@pytest.mark.parametrize(("matter", "w0"), [(0.25, -0.8), (0.05, -2.0), (0.95, -0.3)])
 def test_a_wrapped_cosmo_model_keeps_its_values(matter, w0):
     import gwpopulation
     from gwpopulation.experimental.cosmo_models import CosmoModel

@@ -174,4 +174,6 @@ class HmcSampler(Chains):
         ends = jnp.where(info.is_divergent[:, None], 0, jnp.stack(info.proposal[:2]))
         state = update(state, z + ends[0], ends[1], z, accepted, accepted < 0, jnp.ones(z.shape[1]))
         slopes = optax.tree.get(state.optim_state, "nu")
-        return Tuning(*state.da_state, jnp.log(state.trajectory_length), slopes, tuning.iterations)
+        return Tuning._make(
+            [*state.da_state, jnp.log(state.trajectory_length), slopes, tuning.iterations]
+        )

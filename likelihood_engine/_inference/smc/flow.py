@@ -166,7 +166,9 @@ def _loss(weights: list[jax.Array], shuffles: jax.Array, table: Any, draws: Any)
 
     masked = [x * mask for x, mask in zip(weights, _masks(draws.shape[1]))]
     z, log_widths = lax.scan(layer, jnp.concatenate([table[:, :-2], draws]).T, [shuffles, *masked])
-    found = log_student(jnp, jnp.clip(z, -1e6, 1e6), np.float32([DEGREES])) - log_widths.sum(axis=0)
+    found = log_student(
+        jnp, jnp.clip(z, -1e6, 1e6), np.full(1, DEGREES, np.float32)
+    ) - log_widths.sum(axis=0)
     wanted, floors = table[:, -2:].T
     lack = jnp.maximum(wanted, floors) - found[:_VALUES]
     # Where the flow is too low the importance weights are large, which is the worse fault.

@@ -23,7 +23,7 @@ class Particles(NamedTuple):
     @classmethod
     def of(cls, density: Density, x: np.ndarray, evaluation: Evaluation) -> "Particles":
         distance = distance_from_usable(density, evaluation).astype(np.float64)
-        return cls(x, *usable_parts(evaluation), distance)
+        return cls._make([x, *usable_parts(evaluation), distance])
 
     @property
     def log_density(self) -> np.ndarray:
