@@ -28,7 +28,7 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Learning: [tutorial.md, recipes.md, paper.md]
+  - Learning: [tutorial.md, numpyro.md, recipes.md, paper.md]
   - Using: [likelihoods.md, samplers.md, comparing.md, trust.md, command-line.md, files.md, gravitational-waves.md, scaling.md]
   - Looking up: [formulas.md, api.md, reference.md, performance.md]
   - Contributing: [contributing.md, design.md]

@@ -20,9 +20,11 @@ from scipy import stats
 from scipy.special import gammaln
 
 import likelihood_engine as le
+from likelihood_engine._data.params import Structure
 from likelihood_engine._inference.protocol import Draws
 from likelihood_engine._inference.result import build_result
-from likelihood_engine._posterior import density_of
+from likelihood_engine._posterior import Prior, density_of
+from likelihood_engine._posterior.entries import Entries
 
 X = np.random.default_rng(1).normal(1.0, 1.0, 12)
 # With a N(0, 2) prior and unit noise.
@@ -162,3 +164,8 @@ def result_at(posterior, params):
     drawn = Draws(x, {"lp": x[..., 0]}, {})
     settings = json.dumps(density_of(posterior).likelihood.settings())
     return build_result(density_of(posterior), drawn, [0], {"settings": settings})
+
+
+def prior_of(example, entries):
+    structure = Structure.of(example)
+    return Prior(structure, Entries(structure, entries))

@@ -64,9 +64,22 @@ def test_the_recipes_and_the_errors_that_they_promise(run):
 
 
 @pytest.mark.slow
-def test_the_worked_analysis_finds_its_peak(run):
-    assert run("paper.md")["log_bayes_factor"] > 0
-    assert pathlib.Path("popsummary.h5").exists()
+def test_the_worked_analysis_finds_its_peak(run, capsys):
+    peak, plain = (x.attrs["log_evidence"] for x in run("paper.md")["results"].values())
+    assert peak > plain
+    assert re.search(r"log Bayes factor's error is .* from the injections", capsys.readouterr().out)
+    assert pathlib.Path("popsummary.h5").exists() and pathlib.Path("report.html").exists()
+
+
+@pytest.mark.filterwarnings("error::likelihood_engine._inference.convergence.ConvergenceWarning")
+@pytest.mark.slow
+def test_the_page_for_numpyro_users(run):
+    names = run("numpyro.md")
+    county, radon = names["county"], names["radon"]
+    means = np.bincount(county, radon) / np.bincount(county)
+    assert abs(names["predicted"][..., county == 3].mean() - means[3]) < 0.02
+    alphabetical = means[np.argsort(names["names"])]
+    np.testing.assert_allclose(names["best"].params["level"], alphabetical, atol=0.01)
 
 
 def test_the_reference_lists_every_public_name():

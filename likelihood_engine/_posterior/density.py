@@ -122,9 +122,9 @@ class Density(eqx.Module):
             named = [d and core.named(d) for core, d in zip(cores, evaluation.diagnostics)]
             yield evaluation._replace(diagnostics=named)
 
-    def compile_ahead(self) -> Any:
+    def compile_ahead(self, detail: Detail = "few") -> Any:
         """Begin on the program of ``evaluate``. Ask for the ``result`` before using that."""
-        details = tuple(core.is_covered_by("few") for core in self.likelihood.cores)
+        details = tuple(core.is_covered_by(detail) for core in self.likelihood.cores)
         points = np.zeros((self.batch, self.prior.size), self.likelihood.dtype)
         return compile_ahead(_evaluate, self, self.everywhere(points), details)
 

@@ -59,7 +59,8 @@ class _Distances:
     """One of wcosmo's flat cosmologies, with its distances by quadrature of its own ``1 / E(z)``.
 
     wcosmo's continued fraction is written out in thousands of operations for each use, which take
-    a minute to compile. The two agree to 1e-10.
+    a minute to compile. The two agree to 1e-10, except where there is very little matter and the
+    fraction loses digits.
     """
 
     def __init__(self, cosmology: Any) -> None:

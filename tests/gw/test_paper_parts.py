@@ -144,6 +144,20 @@ def test_a_wrapped_cosmo_model_keeps_its_values(matter, w0):
     np.testing.assert_allclose(ours, np.log(theirs), rtol=0, atol=1e-10)
 
 
+def test_the_distances_of_a_universe_with_little_matter_against_quadrature():
+    import gwpopulation
+    from scipy.integrate import quad
+    from wcosmo.astropy import FlatwCDM
+
+    from likelihood_engine.gw._gwpopulation import _Distances
+
+    gwpopulation.set_backend("jax")
+    ours = _Distances(FlatwCDM(H0=80.0, Om0=0.02, w0=-2.5))
+    for z in 0.001, 0.5, 2.3:
+        exact = quad(lambda z: (0.02 * (1 + z) ** 3 + 0.98 * (1 + z) ** -4.5) ** -0.5, 0, z)[0]
+        np.testing.assert_allclose(ours.comoving_distance(z).value, exact * 299792.458 / 80, rtol=1e-10)
+
+
 def test_the_gap_model_against_its_formula():
     p = {
         "alpha_1": 2.2,

@@ -1,11 +1,14 @@
 """The numbers that papers quote."""
 
+import json
+
 import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
+from numpyro.distributions import Normal
 from oracle import assert_close, mesh
 from popsummary.popresult import PopulationResult
 from scipy import stats
@@ -37,12 +40,9 @@ def built_on(work, model, params=A, **options):
 
 
 def stored_rate(likelihood):
-    from numpyro.distributions import Normal
-
     density = density_of(le.Posterior(likelihood, A | {"lamb": Normal(0.0, 1.0)}))
-    return build_result(density, Draws(np.full((2, 1, 1), A["lamb"]), {}, {}), [0], {})[
-        "posterior"
-    ]["rate"]
+    drawn = Draws(np.full((1, 1, 1), A["lamb"]), {}, {})
+    return build_result(density, drawn, [0], {})["posterior"]["rate"]
 
 
 def test_a_rate_has_its_unit_however_the_model_is_wrapped(mock):
@@ -107,7 +107,8 @@ def test_the_mass_curve_and_the_rates_of_a_rate_density(mock, tmp_path):
         )
     )
     stored = analysis.with_curves(result, rates.curves, rates.labels)
-    stored.attrs["format_version"] = 2
+    settings = density_of(le.Posterior(built, A | {"lamb": Normal()})).likelihood.settings()
+    stored.attrs |= {"format_version": 2, "settings": json.dumps(settings)}
     stored.to_netcdf(tmp_path / "result.nc", engine="h5netcdf")
     with pytest.warns(UserWarning, match="no reweighted samples"):
         gw.write_popsummary(le.io.read_result(tmp_path / "result.nc"), tmp_path / "summary.h5")

@@ -2,13 +2,12 @@ import jax
 import numpy as np
 import pytest
 from oracle import assert_close, mesh
+from problems import prior_of
 from scipy.special import expit, ndtri
 
 import likelihood_engine as le
 from benchmarks import workloads
 from likelihood_engine import gw
-from likelihood_engine._data.params import Structure
-from likelihood_engine._posterior.prior import Prior
 
 A = workloads.GWTC3_POINT
 B = dict(zip(A, [2.5, 0.0, 4.0, 95.0, 0.1, 30.0, 6.0, 2.0, 0.35, 0.04, 0.2, 3.0, 1.0]))
@@ -96,7 +95,7 @@ def test_a_wrapped_gwpopulation_model_keeps_its_value():
 
 @pytest.mark.parametrize(("entries", "point"), [(gw.gwtc3_prior, A), (gw.gwtc4_prior, GWTC4_POINT)])
 def test_priors_are_flat_over_their_regions(entries, point):
-    prior = Prior(Structure.of(point), entries())
+    prior = prior_of(point, entries())
 
     def in_parameters(x):
         params, log_density = prior.constrain(x)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax.scipy.stats import norm
 from numpyro import distributions as dist
+from oracle import mesh
 from problems import assert_follows, of_function
 from scipy import stats
 
@@ -112,6 +113,7 @@ def test_a_walk_of_free_roughness_under_poor_and_sharp_measurements():
             lambda p, row: norm.logpdf(row["y"], p["x"][row["step"]], row["error"]),
             le.Rows({"y": y, "step": steps, "error": np.full(200, error)}),
             {"rough": 0.1, "x": walk},
+            mesh=mesh(1),
         )
         result = le.sample(le.Posterior(likelihood, prior), draws=1500, **OPTIONS)
         logs = stats.norm.logpdf(

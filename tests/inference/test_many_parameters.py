@@ -37,6 +37,7 @@ def correlated(size, ridges):
         lambda p, row: -0.5 * (row["y"] - row["x"] @ p) ** 2,
         le.Rows({"x": design, "y": y}),
         np.zeros(size),
+        mesh=mesh(1),
     )
     return le.Posterior(likelihood, dist.Normal(0.0, 1.0)), covariance @ design.T @ y, covariance
 

@@ -15,7 +15,7 @@ from scipy import integrate, stats
 from scipy.special import gammaln
 
 import likelihood_engine as le
-from likelihood_engine._inference.convergence import ConvergenceWarning, limit_lines, search_lines
+from likelihood_engine._inference.convergence import ConvergenceWarning, search_lines
 from likelihood_engine._inference.evidence import _prior_share
 from likelihood_engine._inference.mixture import Mixture
 from likelihood_engine._inference.protocol import Request
@@ -210,8 +210,8 @@ def test_the_share_that_a_limit_keeps_is_unbiased(reach, most_error):
 
 def test_a_limit_that_keeps_a_millionth_where_nothing_points_the_way():
     """Beyond a radius of 19 the variance is flat, so about two draws of the prior show the way."""
-    result = run(limited(lambda radius: radius, 500.0))
-    assert "press on the variance limit" in limit_lines(result)[0]
+    with pytest.warns(ConvergenceWarning, match="press on the variance limit"):
+        result = run(limited(lambda radius: radius, 500.0))
     integral = integrate.quad(lambda r: 2 * np.pi * r * np.cosh(r), 0, np.arctanh(0.5))[0]
     assert_evidence(result, np.log(integral / 1e6))
     assert result.attrs["prior_share_error"] > 0.3 * result.attrs["prior_share_kept"]

@@ -7,12 +7,10 @@ import pytest
 from numpyro import distributions as dist
 from numpyro.distributions import transforms
 from oracle import assert_close
-from problems import X, shifted_exponential
+from problems import X, prior_of, shifted_exponential
 from scipy import stats
 
 import likelihood_engine as le
-from likelihood_engine._data.params import Structure
-from likelihood_engine._posterior import Prior
 
 Affine, Transformed = transforms.AffineTransform, dist.TransformedDistribution
 HALVES = dist.Categorical(np.array([0.5, 0.5]))
@@ -44,7 +42,7 @@ HALVES = dist.Categorical(np.array([0.5, 0.5]))
     ],
 )
 def test_the_coordinates_carry_all_of_the_distribution(law, exact):
-    prior = Prior(Structure.of(1.0), law)
+    prior = prior_of(1.0, law)
     grid = np.linspace(-20, 20, 8001)[:, None] + 1e-3
     values, log_density = map(np.asarray, jax.jit(jax.vmap(prior.constrain))(grid))
     low, high = exact.support()
@@ -63,7 +61,7 @@ def test_arrays_and_bounds_that_depend_on_other_parameters():
         "above": lambda p: Transformed(dist.Exponential(1.0), Affine(p["low"], 1.0)),
         "shares": Transformed(dist.Dirichlet(np.ones(3)), Affine(0.0, 5.0)),
     }
-    prior = Prior(Structure.of({"low": 0.0, "above": np.zeros(2), "shares": np.ones(3)}), entries)
+    prior = prior_of({"low": 0.0, "above": np.zeros(2), "shares": np.ones(3)}, entries)
     x = np.random.default_rng(0).normal(0, 3, (50, prior.size))
     values, log_density = jax.jit(jax.vmap(prior.constrain))(x)
     assert (values["above"] > values["low"][:, None]).all() and jnp.isfinite(log_density).all()

@@ -5,6 +5,7 @@ directions that this suits worst, by the block Lanczos method (Golub and Underwo
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ class Slope(NamedTuple):
     x: Any
 
 
-@quick_jit
+@functools.partial(quick_jit, effort=0)
 def _slope(density: Density, y: jax.Array, centring: Centring | None) -> Slope:
     (lp, x), gradient = jax.value_and_grad(density.in_centring, has_aux=True)(y, centring)
     return Slope(lp, gradient, x)
@@ -177,7 +178,7 @@ class _Laplace:
         curvatures, vectors = np.linalg.eigh((projected + projected.T) / 2)
         variances = 1 / np.maximum(np.abs(curvatures), 1e-10)
         typical = float(np.median(variances) if stop == size else 1 / np.median(rest))
-        ranks = [*RANKS, size] if stop == size else RANKS
+        ranks = [size] if size <= RANKS[-1] else [*RANKS, *[size] * (stop == size)]
         rank = min(ranks, key=lambda rank: self._price(np.log(variances / typical), rank))
         factor = self.geometry.metric.factor * np.sqrt(typical)
         metric = Metric.of(factor, basis[:stop].T @ vectors, variances / typical, rank, 1.2)

@@ -1,6 +1,7 @@
 """An iteration of Markov chains on the devices: a gradient step, and then any Metropolis moves."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -134,7 +135,7 @@ class Ensemble(Sampler[ChainsState]):
         return self.density.everywhere((chains, shared, words, np.int32(first), np.int32(count)))
 
 
-@quick_jit
+@functools.partial(quick_jit, effort=1)
 def advance(
     sampler: Ensemble, chains: Chain, shared: Shared, words: jax.Array, first: Any, count: Any
 ) -> tuple[Chain, dict[str, jax.Array]]:

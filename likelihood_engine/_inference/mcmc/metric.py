@@ -23,7 +23,9 @@ class Metric(NamedTuple):
     def unit(cls, size: int, rank: int = RANKS[0]) -> "Metric":
         if size <= _MOST_DENSE:
             return cls(unit_factor(size))
-        return cls(np.ones(size), np.zeros((size, min(size, rank))), np.ones(min(size, rank)))
+        # So few directions cost less than compiling the chains again for another number of them.
+        rank = size if size <= RANKS[-1] else rank
+        return cls(np.ones(size), np.zeros((size, rank)), np.ones(rank))
 
     @classmethod
     def of(cls, factor: Any, directions: Any, variances: Any, rank: int, least: float) -> "Metric":

@@ -25,3 +25,13 @@ def learn(averaging: jax.Array, shortfall: jax.Array, is_warm_up: jax.Array) -> 
     """Update one chain, whose acceptance rate fell that far short of the target."""
     updated = dual_averaging()[1](shortfall, tuple(averaging))
     return jnp.where(is_warm_up, jnp.stack(updated), averaging)
+
+
+def pooled(averaging: np.ndarray) -> np.ndarray:
+    """At the end of the warm-up, with the median step size for the chains that are near it.
+
+    A short tuning is noisy. A chain that is far off may be in another mode, and keeps its own.
+    """
+    logs = averaging[:, 1]
+    is_near = np.abs(logs - np.median(logs)) < np.log(2)
+    return np.c_[averaging[:, :1], np.where(is_near, np.median(logs), logs), averaging[:, 2:]]
