@@ -50,6 +50,17 @@ def whole_search(quick_particles, monkeypatch):
 
 
 @pytest.fixture
+def long_chains(monkeypatch):
+    """For the few tests whose time goes into running chains, their program is optimised."""
+    from likelihood_engine._inference.mcmc import chains, ensemble
+
+    options = {"xla_backend_optimization_level": 1}
+    optimised = jax.jit(ensemble.advance.__wrapped__, compiler_options=options)
+    for module in chains, ensemble:
+        monkeypatch.setattr(module, "advance", optimised)
+
+
+@pytest.fixture
 def any_subset(monkeypatch):
     """A subset is made however cheap the calls are."""
     monkeypatch.setattr("likelihood_engine._posterior.approximation._WORTH_A_SUBSET", 0)

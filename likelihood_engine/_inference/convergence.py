@@ -41,7 +41,7 @@ class Estimate(NamedTuple):
 def scalar_draws(result: xr.DataTree) -> dict[str, np.ndarray]:
     """``(chains, draws)`` arrays, one for each element of each parameter."""
     return {
-        label: np.asarray(values)[:, :, *index]
+        label: values[(..., *index)]
         for variable, values in ((x, x.values) for x in result["posterior"].data_vars.values())
         for index, label in _entries(variable)
     }

@@ -129,8 +129,16 @@ def _at_draws(
     points = positions.reshape(-1, density.prior.size)
     distinct, repeats = np.unique(points, axis=0, return_inverse=True)
     evaluations = density.evaluations(distinct, "all" if by_event else "few")
-    batches = [_stored(evaluation, data_sets, by_event) for evaluation in evaluations]
-    return jax.tree.map(lambda *x: np.concatenate(x)[repeats.ravel()], *batches)
+    repeats, whole, done = repeats.ravel(), None, 0
+    # Each batch goes straight to its place, since the terms of many rows can take gigabytes.
+    for evaluation in evaluations:
+        parts, tree = jax.tree.flatten(_stored(evaluation, data_sets, by_event))
+        whole = whole or [np.empty((len(points), *x.shape[1:]), x.dtype) for x in parts]
+        (places,) = np.nonzero((repeats >= done) & (repeats < done + len(parts[0])))
+        for array, part in zip(whole, parts):
+            array[places] = part[repeats[places] - done]
+        done += len(parts[0])
+    return jax.tree.unflatten(tree, whole or [])
 
 
 def _stored(evaluation: Evaluation, data_sets: list[tuple[DataSet, Core]], by_event: bool) -> Any:

@@ -19,6 +19,9 @@ from .lock import locked
 from .result import NAME as RESULT
 from .result import open_result, write_result
 
+_RENEWED = "curves", "checks", "reweighted"
+"""The groups that another config can change, as by asking for a further curve."""
+
 
 class StoredRun:
     """Call ``resume``, and ``begin`` if there is nothing to resume.
@@ -147,7 +150,11 @@ def amend(folder: pathlib.Path, result: xr.DataTree) -> xr.DataTree:
         ours, theirs = (np.asarray(x["sample_stats"]["lp"]) for x in (result, stored))
         if not np.array_equal(ours, theirs):
             return result
-        groups = {name: x for name, x in result.children.items() if name not in stored}
+        groups = {
+            name: x
+            for name, x in result.children.items()
+            if name not in stored or (name.startswith(_RENEWED) and not x.identical(stored[name]))
+        }
         if groups or result.attrs.keys() - stored.attrs.keys():
             stored.attrs = result.attrs | stored.attrs
             stored.update(groups)

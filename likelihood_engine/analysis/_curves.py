@@ -55,10 +55,15 @@ class Curve(NamedTuple):
         )
 
 
+def _cells(x: np.ndarray) -> np.ndarray:
+    """The edges of the cells that a curve's points stand for."""
+    x = np.concatenate([[2 * x[0] - x[1]], x, [2 * x[-1] - x[-2]]])
+    return (x[1:] + x[:-1]) / 2
+
+
 def _running(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
-    """Each point stands for a cell. Returns the cells' edges, and the area up to each."""
-    x = np.concatenate([[2 * curve.x[0] - curve.x[1]], curve.x, [2 * curve.x[-1] - curve.x[-2]]])
-    edges = (x[1:] + x[:-1]) / 2
+    """The cells' edges, and the area up to each."""
+    edges = _cells(curve.x)
     return edges, np.pad(np.cumsum(curve.density * np.diff(edges), axis=1), [(0, 0), (1, 0)])
 
 
@@ -141,8 +146,8 @@ def derived_curve(marginals: Marginals, name: str, function: Derived) -> Curve:
     shares = (below / below[:, -1:]).mean(axis=0)
     blend = (values - values[0]) / np.ptp(values) + np.nan_to_num(shares)
     edges = np.unique(np.interp(np.linspace(0, blend[-1], _DERIVED_BINS + 1), blend, values))
-    masses = np.diff([np.interp(edges, values, row) for row in below])
-    return Curve((edges[1:] + edges[:-1]) / 2, masses / np.diff(edges))
+    cells = _cells(x := (edges[1:] + edges[:-1]) / 2)
+    return Curve(x, np.diff([np.interp(cells, values, row) for row in below]) / np.diff(cells))
 
 
 def population_curves(

@@ -8,7 +8,7 @@ gravitational-wave models then need no integral of more than two dimensions.
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -28,7 +28,7 @@ _TRIED, _PAIRS, _ROUGH_DRAWS = 1024, 64, 16
 _PARENT_BINS, _BACKGROUNDS = 64, 6
 _BEYOND = 240
 """The points tried on each side of the samples."""
-_NEGLIGIBLE, _FAR_BEYOND = 1e-5, 0.5
+_NEGLIGIBLE, _FAR, _CROWD, _LINES = 1e-5, 2, 16, 32
 
 
 def spread(unit: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -75,19 +75,20 @@ class Marginals:
         if has_weight.any():
             self._groups = self._tied(self._alive)
         tangled = [name for group in self._groups if len(group) > 2 for name in group]
-        limits = {
-            name: ranges.get(name)
-            or _support(x, functools.partial(self._along, name, tried), name in tangled)
+        sides = {
+            name: _sides(x, functools.partial(self._along, name, tried, name in tangled))
             for name, x in columns.items()
+            if name not in ranges
         }
+        # A model of some function of several columns often leaves their own bounds unsaid.
+        held = {n: [n in tangled and x.lacks_a_bound for x in sides[n]] for n in sides}
+        limits = {**ranges, **{name: _limits(sides[name], held[name]) for name in sides}}
         self.edges = {name: _first_edges(x, *limits[name]) for name, x in columns.items()}
         # With several tied columns, a tail can need them all to move at once, which no line does.
-        for name in tangled:
-            if name not in ranges:
-                ends = limits[name] + _support(
-                    columns[name], functools.partial(self._marginal, name), True
-                )
-                self.edges[name] = _first_edges(columns[name], min(ends), max(ends))
+        for name in (name for name in tangled if name in sides):
+            own = _sides(columns[name], functools.partial(self._marginal, name))
+            ends = limits[name] + _limits(own, held[name])
+            self.edges[name] = _first_edges(columns[name], min(ends), max(ends))
         # Selection puts the samples far from the population, so rough passes find where it is.
         for _ in range(2):
             self.edges = {name: self._refined(name) for name in columns}
@@ -141,12 +142,15 @@ class Marginals:
         count, labels = connected_components(links, directed=False)
         return [[name for name, x in zip(names, labels) if x == label] for label in range(count)]
 
-    def _along(self, name: str, tried: Columns, x: np.ndarray) -> np.ndarray:
+    def _along(self, name: str, tried: Columns, is_tangled: bool, x: np.ndarray) -> np.ndarray:
         """The log density along some lines on which only this column changes."""
         # The columns that are tied to this one take the values of samples at their own extremes.
         group = next(group for group in self._groups if name in group)
         known = self._alive if len(self._alive[name]) else tried
         picks = np.unique([find(known[n]) for n in group for find in (np.argmin, np.argmax)])
+        picks = np.union1d(
+            picks, np.linspace(0, len(known[name]) - 1, _LINES * is_tangled, dtype=int)
+        )
         others = {n: np.append(known[n][picks], self._anchor[n]) for n in group if n != name}
         lines = len(picks) + 1 if others else 1
         points = {name: np.tile(x, lines)} | {
@@ -279,31 +283,45 @@ class Marginals:
         return spread(midpoints(points), self.edges[name])[0]
 
 
-def _support(
-    values: np.ndarray, log_densities: Callable[[np.ndarray], np.ndarray], is_tangled: bool
-) -> tuple[float, float]:
-    """The samples' range, widened on each side where a density goes on and then dies out.
+class _Side(NamedTuple):
+    """One end of a column's samples."""
 
-    A model of some function of several columns often leaves their own bounds unsaid. So a side of
-    such a column is not widened if the samples crowd up to it, and the density goes far beyond.
-    """
+    end: float
+    limit: float
+    """Further out, if a density goes on and then dies out."""
+    lacks_a_bound: bool
+    """Whether the samples end sharply, as spins do at 1, while a density goes far beyond."""
+
+
+def _sides(values: np.ndarray, log_densities: Callable[[np.ndarray], np.ndarray]) -> list[_Side]:
     low, high = float(values.min()), float(values.max())
-    reach = (high - low) * np.geomspace(1e-4, 1e3, _BEYOND)
-    x = np.concatenate([(low - reach)[::-1], np.linspace(low, high, 224), high + reach])
+    reach = (high - low) * np.geomspace(1e3, 1e-4, _BEYOND)
+    x = np.concatenate([low - reach, np.linspace(low, high, 224), high + reach[::-1]])
     logs = np.nan_to_num(log_densities(x), nan=-np.inf, neginf=-np.inf) + np.log(np.gradient(x))
     inside = logsumexp(logs[:, _BEYOND:-_BEYOND], axis=1, keepdims=True)
     with np.errstate(all="ignore"):
         shares = np.where(inside > -np.inf, np.exp(logs - inside), 0).max(axis=0)
-        sides = shares[:_BEYOND], shares[::-1][:_BEYOND]
-        beyond = [np.cumsum(side) > _NEGLIGIBLE for side in sides]
-    for matters, side, end in zip(beyond, sides, (low, high)):
-        is_crowded = np.mean(np.abs(values - end) < (high - low) / 50) > 1e-3
-        matters &= not (is_tangled and is_crowded and side.sum() > _FAR_BEYOND)
-    below, above = (
-        reach[::-1][np.argmax(matters) - 1] if matters.any() and not matters[_BEYOND // 8] else 0.0
-        for matters in beyond
-    )
-    return low - below, high + above
+
+    def side(end: float, sign: int, inwards: np.ndarray) -> _Side:
+        with np.errstate(over="ignore"):
+            matters = np.cumsum(inwards[:_BEYOND]) > _NEGLIGIBLE
+        dies_out = matters.any() and not matters[_BEYOND // 8]
+        limit = end + sign * reach[np.argmax(matters) - 1] if dies_out else end
+        goes_far = matters[reach > _FAR * (high - low)].any()
+        return _Side(end, limit, bool(goes_far and _ends_sharply(np.abs(values - end))))
+
+    return [side(low, -1, shares), side(high, 1, shares[::-1])]
+
+
+def _limits(sides: list[_Side], held: list[bool]) -> tuple[float, float]:
+    low, high = (x.end if is_held else x.limit for x, is_held in zip(sides, held))
+    return low, high
+
+
+def _ends_sharply(distances: np.ndarray) -> bool:
+    """At an even density, eight times the samples reach eight times as far. In a tail, less."""
+    near, distances = max(len(distances) // 500, _CROWD), np.sort(distances)
+    return len(distances) > 8 * near and distances[8 * near] > 4 * distances[near]
 
 
 def _first_edges(values: np.ndarray, low: float, high: float) -> np.ndarray:

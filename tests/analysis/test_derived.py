@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import norm
 from numpyro.distributions import Uniform
@@ -17,9 +18,11 @@ def test_the_density_of_a_function_of_a_sample_against_a_closed_form():
     result = result_at(
         le.Posterior(built, {"mu": Uniform(-1.0, 1.0)}), {"mu": np.array([0.0, 0.5])}
     )
-    curve = analysis.population_curves(built, result, derived={"sum": lambda s: s["x"] + s["y"]})[
-        "sum"
-    ]
+    derived = {"sum": lambda s: s["x"] + s["y"], "skewed": lambda s: jnp.exp(s["x"] + s["y"])}
+    curves = analysis.population_curves(built, result, derived=derived)
+    np.testing.assert_allclose(curves["skewed"].integral(), 1, 0.005)
+    np.testing.assert_allclose(curves["skewed"].percentile(50), [1, np.e], 0.01)
+    curve = curves["sum"]
     np.testing.assert_allclose(
         curve.density, stats.norm.pdf(curve.x, [[0], [1]], 2**0.5), atol=0.005
     )

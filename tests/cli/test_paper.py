@@ -23,6 +23,7 @@ LAYOUTS = [
     ("IGWN-GWTC4p0-1a206db3d_721-{}-combined_PEDataRelease.hdf5", ["C00:Mixed", "C00:NRSur7dq4"]),
 ]
 SPIN_MODEL = """
+import jax.numpy as jnp
 from likelihood_engine import gw
 def secondary(s):
     return s["mass_1_source"] * s["mass_ratio"]
@@ -33,7 +34,7 @@ def model(p, s):
     chi_eff = (s["a_1"] * s["cos_tilt_1"] + q * s["a_2"] * s["cos_tilt_2"]) / (1 + q)
     masses = gw.power_law(s["mass_1_source"], -2.0, 3.0, 150.0) + gw.power_law(q, 1.0, 0.05, 1.0)
     redshift = gw.redshift_power_law(s["redshift"], p["lamb"], 2.3)
-    return masses + redshift + gw.effective_spin(chi_eff, 0.1, 0.15)
+    return masses + redshift + gw.effective_spin(chi_eff, 0.1, 0.15) - jnp.log1p(-chi_eff**2)
 """
 
 
@@ -146,6 +147,8 @@ def test_a_model_that_derives_its_spin_gets_curves_and_what_is_left_out_is_said(
     )
     chi_eff = (a_1 * c_1 + q * a_2 * c_2) / (1 + q)
     levels, weights = np.array([0.05, 0.5, 0.95]), stats.norm.pdf(chi_eff, 0.1, 0.15)
+    weights /= 1 - chi_eff**2
+    assert file.get_rates_on_grids("a_1")[0].max() < 1
     (x,), densities = file.get_rates_on_grids("chi_eff")
     expected = np.quantile(chi_eff, levels, weights=weights, method="inverted_cdf")
     np.testing.assert_allclose(

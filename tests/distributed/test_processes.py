@@ -15,6 +15,7 @@ import pytest
 from oracle import PARAMS, assert_close, finite_gradient, gaussian_numpy, gaussian_reference
 from problems import many_samples_on_a_grid
 from scipy.special import logsumexp, softmax
+from scipy.stats import norm
 from worker import COUNTS, TABLES
 
 pytestmark = pytest.mark.slow
@@ -54,7 +55,9 @@ def results(outcomes, task):
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    return workers("value,faults,joint,loops,subsets", 2, tmp_path_factory.mktemp("run"))
+    return workers(
+        "value,faults,joint,from_numpyro,loops,subsets", 2, tmp_path_factory.mktemp("run")
+    )
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +86,13 @@ def test_a_joint_analysis_of_every_form(pair):
     first, second = results(pair, "joint")
     assert first == second
     assert_close(first, [expected({}), finite_gradient(expected, {"mu": 0.3})["mu"]], 1e-8)
+
+
+def test_a_numpyro_model(pair):
+    (mu, lp), second = results(pair, "from_numpyro")
+    assert [mu, lp] == second and len(set(mu)) > 3
+    terms = norm.logpdf(TABLES[0] - TABLES[0].mean(), np.c_[mu])
+    assert_close(np.array(lp), norm.logpdf(mu) + terms.sum(axis=1))
 
 
 def test_each_sampler_gives_every_process_the_same_draws(unlike_pair):

@@ -10,6 +10,7 @@ import forms
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 from numpyro.distributions import Normal, Uniform
 from oracle import PARAMS, gaussian, ragged
 from problems import SOURCES, many_samples
@@ -93,6 +94,19 @@ def curvature(index, folder):
     posterior = le.Posterior(likelihood, prior | {"a": lambda p: Normal(0.0, p["tau"])})
     result = le.sample(posterior, sampler=le.HMC(warmup=20), key=jax.random.key(0), draws=10)
     return result["posterior"]["tau"].values.tolist()
+
+
+def from_numpyro(index, folder):
+    def model(y):
+        numpyro.sample("y", Normal(numpyro.sample("mu", Normal()) + y.mean()), obs=y)
+
+    posterior = le.Posterior.from_numpyro(model, TABLES[0])
+    options = {"sampler": le.NUTS(warmup=20), "chains": 1, "draws": 10, "progress": False}
+    result = le.sample(posterior, key=jax.random.key(0), **options)
+    return [
+        result[x][name].values[0].tolist()
+        for x, name in [("posterior", "mu"), ("sample_stats", "lp")]
+    ]
 
 
 def subsets(index, folder):

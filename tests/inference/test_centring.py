@@ -101,7 +101,7 @@ def test_a_funnel_is_followed_to_its_neck_and_lp_is_in_the_users_coordinates():
 
 
 @pytest.mark.slow
-def test_a_walk_of_free_roughness_under_poor_and_sharp_measurements():
+def test_a_walk_of_free_roughness_under_poor_and_sharp_measurements(long_chains):
     random, steps, roughness = np.random.default_rng(0), np.arange(200), np.geomspace(0.01, 1, 600)
     walk, shape = random.normal(0, 0.1, 200).cumsum(), 1 + np.minimum.outer(steps, steps)
     prior = {"rough": dist.LogUniform(0.01, 1.0)}
@@ -115,7 +115,7 @@ def test_a_walk_of_free_roughness_under_poor_and_sharp_measurements():
             {"rough": 0.1, "x": walk},
             mesh=mesh(1),
         )
-        result = le.sample(le.Posterior(likelihood, prior), draws=1500, **OPTIONS)
+        result = le.sample(le.Posterior(likelihood, prior), draws=800, **OPTIONS)
         logs = stats.norm.logpdf(
             y @ modes, 0, np.sqrt(np.outer(roughness**2, variances) + error**2)
         )

@@ -75,7 +75,7 @@ def test_the_maximum_in_a_funnels_neck_is_not_used():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("sampler", "count"), [("nuts", 4), ("hmc", 16)])
-def test_a_correlated_normal_of_a_thousand_dimensions(sampler, count):
+def test_a_correlated_normal_of_a_thousand_dimensions(sampler, count, long_chains):
     posterior, mean, covariance = correlated(1000, 40)
     result = le.sample(posterior, sampler=sampler, chains=count, draws=2400 // count, **OPTIONS)
     offsets = result["posterior"]["params"].values.reshape(-1, 1000) - mean

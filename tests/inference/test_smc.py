@@ -21,6 +21,7 @@ from likelihood_engine._inference.mixture import Mixture
 from likelihood_engine._inference.protocol import Request
 from likelihood_engine._inference.smc.importance import Round
 from likelihood_engine._inference.smc.particles import Particles
+from likelihood_engine._inference.smc.proposal import Proposal
 from likelihood_engine._inference.smc.sampler import ParticleSampler, ParticleState
 from likelihood_engine._inference.smc.tempering import Tempering
 from likelihood_engine._posterior import density_of
@@ -303,13 +304,18 @@ def test_tails_that_no_mixture_has_are_reported(warnings_of):
     assert re.search("heavy-tailed.*NUTS", warnings_of(cauchy, 0))
 
 
-def test_a_part_that_only_the_walkers_reach_is_reported(warnings_of):
-    def funnel(x):
-        return norm.logpdf(x[0], 0, 3) + norm.logpdf(x[1:], 0, jnp.exp(x[0] / 2)).sum()
+def test_a_part_that_only_the_walkers_reach_is_reported(warnings_of, monkeypatch):
+    """The proposal is made to lack all that lies above 1, which is 16% of the posterior."""
+    draw, log_density = Proposal.draw, Proposal.log_density
 
-    assert "The proposal is poor" in warnings_of(
-        of_function(funnel, dist.Normal(0, 10.0), np.zeros(10)), 0
-    )
+    def below_one(self, count, random):
+        x, logs = draw(self, 2 * count, random)
+        return x[x[:, 0] < 1][:count], logs[x[:, 0] < 1][:count]
+
+    monkeypatch.setattr(Proposal, "draw", below_one)
+    monkeypatch.setattr(Proposal, "log_density", lambda *x: log_density(*x) - 6 * (x[1][:, 0] > 1))
+    normal = of_function(lambda x: -0.5 * jnp.sum(x**2), dist.Normal(0, 10.0), np.zeros(2))
+    assert "The proposal is poor" in warnings_of(normal, 0)
 
 
 @pytest.mark.slow
