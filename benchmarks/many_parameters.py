@@ -140,11 +140,11 @@ def _field(
 
 def joint_field(folder: pathlib.Path) -> Case:
     """The config of that name, on a GWTC-3 mock of 80 events of 500 and 100,000 injections."""
-    from likelihood_engine._likelihood import core_of
-
-    from .answer import posterior_of
-
     if not (stored := folder / "joint_field.npz").exists():
+        from likelihood_engine._likelihood import core_of
+
+        from .answer import posterior_of
+
         sizes = ["--events", "80", "--samples", "500", "--injections", "100000"]
         command = ["simulate", "--population", "gwtc3", "--output", folder / "mock", "--overwrite"]
         subprocess.run([sys.executable, "-m", "likelihood_engine", *command, *sizes], check=True)

@@ -72,6 +72,13 @@ def test_run_killed_resumed_and_reported(config, tmp_path, capsys):
     assert "R-hat       true" in capsys.readouterr().out
     assert main(["report", str(whole), "--config", str(config)]) == 0
     assert "Predictive check</h2>" in (whole / "report.html").read_text()
+    config.with_name("more.py").write_text("def twice(s): return 2 * s['mass']")
+    more = config.with_name("more.toml")
+    more.write_text(config.read_text() + '\n[curves]\ntwice = "more.py:twice"')
+    assert main(["report", str(whole), "--config", str(more)]) == 0
+    curves = le.analysis.stored_curves(le.io.read_result(whole / "posterior.nc"))
+    medians = [curves[name].percentile(50) for name in ("twice", "mass")]
+    np.testing.assert_allclose(medians[0], 2 * medians[1], 0.005)
     assert main(["run", str(config), "--output", str(whole), "--no-report", "--overwrite"]) == 0
     assert not (whole / "report.html").exists()
 

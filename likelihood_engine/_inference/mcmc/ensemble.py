@@ -80,7 +80,7 @@ class Ensemble(Sampler[ChainsState]):
         def one(before: Chain, key: jax.Array) -> tuple[Chain, dict[str, Any]]:
             after, shortfall, info = step(before, shared, key)
             record = {"step_size": step_size.current(before.averaging, shared.is_warm_up)}
-            averaging = step_size.learn(before.averaging, shortfall, shared.is_warm_up)
+            averaging = step_size.learn(before.averaging, shortfall, shared)
             return after._replace(averaging=averaging), record | (info._asdict() if info else {})
 
         return self.each(one, chains, keys)

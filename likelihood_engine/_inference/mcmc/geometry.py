@@ -76,7 +76,9 @@ class Geometry(NamedTuple):
             for pair in (before, after)
         )
         metric = fit_metric(new[0], np.nan_to_num(new[1], posinf=0, neginf=0), geometry.metric)
-        return geometry._replace(metric=metric), self.metric.misfit(*old), metric.misfit(*new)
+        misfits = self.metric.misfit(*old), metric.misfit(*new)
+        metric = metric.bolder_along(self.prior.sets_a_width[self.moved], new[1])
+        return geometry._replace(metric=metric), *misfits
 
 
 @functools.partial(quick_jit, effort=0, static_argnums=0)

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.infer.hmc_util import dual_averaging
 
+from .state import Shared
+
 
 def first_log_step(size: int) -> float:
     """It suits a standard normal."""
@@ -21,10 +23,15 @@ def current(averaging: jax.Array, is_warm_up: jax.Array) -> jax.Array:
     return jnp.exp(jnp.where(is_warm_up, averaging[0], averaging[1]))
 
 
-def learn(averaging: jax.Array, shortfall: jax.Array, is_warm_up: jax.Array) -> jax.Array:
-    """Update one chain, whose acceptance rate fell that far short of the target."""
-    updated = dual_averaging()[1](shortfall, tuple(averaging))
-    return jnp.where(is_warm_up, jnp.stack(updated), averaging)
+def learn(averaging: jax.Array, shortfall: jax.Array, shared: Shared) -> jax.Array:
+    """Update one chain, whose acceptance rate fell that far short of the target.
+
+    The usual wide swings find a step from far away, but end on one that is too short. For a
+    posterior that is nearly normal the first guess is close, so they are damped.
+    """
+    damping = jnp.where(shared.is_normal, 0.25, 0.05)
+    updated = dual_averaging(gamma=damping)[1](shortfall, tuple(averaging))
+    return jnp.where(shared.is_warm_up, jnp.stack(updated), averaging)
 
 
 def pooled(averaging: np.ndarray) -> np.ndarray:
