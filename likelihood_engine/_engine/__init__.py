@@ -4,7 +4,7 @@ The names here are all that the layers above may use.
 """
 
 from .compiling import compile_ahead, quick_jit
-from .engine import Engine, Results
+from .engine import FEW_CHAINS, Engine, Results
 from .kernels import KERNELS
 from .layout.mesh import CHAINS, DATA, EVERYWHERE, offer_all_cores, on_mesh
 from .layout.packing import Packing

@@ -14,6 +14,8 @@ from .reduce.strategy import Finished, Finisher, Strategy
 from .xla.kernel import PortableKernel
 
 _SAMPLES_THAT_FILL_A_CORE = 2**12
+FEW_CHAINS = 4
+"""On one CPU device so few run as fast in turn, and a batch takes a second longer to trace."""
 
 
 class Results(NamedTuple):
@@ -87,5 +89,7 @@ class Engine:
             for each in strips
         )
         reducer = self.reductions[0][0]
-        is_busy = reducer.planner.on_cpu and slots // reducer.shards >= _SAMPLES_THAT_FILL_A_CORE
-        return not is_busy or reducer.slices(chains) > 1 or reducer.threads > 1
+        is_busy = slots // reducer.shards >= _SAMPLES_THAT_FILL_A_CORE
+        if reducer.slices(chains) > 1 or not reducer.planner.on_cpu:
+            return True
+        return reducer.threads > 1 if is_busy else reducer.shards > 1 or chains > FEW_CHAINS

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from .._data.params import Flat, Structure
-from .._engine import CHAINS, DATA, FrozenFunction, freeze, trace_scalar
+from .._engine import CHAINS, DATA, FEW_CHAINS, FrozenFunction, freeze, trace_scalar
 from .._likelihood import Core, Likelihood, core_of
 from .._messages import listing
 
@@ -135,6 +135,8 @@ class Product(eqx.Module):
         return sum([*terms, *self.log_factors(params).values()], jnp.zeros((), self.dtype))
 
     def gains_from_a_batch(self, chains: int) -> bool:
+        if not self.cores:
+            return chains > FEW_CHAINS or self.mesh.devices.flat[0].platform != "cpu"
         return all(core.gains_from_a_batch(chains) for core in self.cores)
 
     def keyed(self, name: str, facts: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from .metric import Metric
 from .metropolis import Move
 from .state import Chain, ChainsState, Shared
 
-_ABOVE_ANY_ENERGY, _NEARLY_HALF_AN_ORBIT = 1e37, 2.4
+_ABOVE_ANY_ENERGY = 1e37
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,8 +105,8 @@ class NutsSampler(Chains):
         step = step_size.current(chain.averaging, shared.is_warm_up)
         # A standard normal's orbits all have one period. Where a doubling takes a trajectory from
         # just under half of that to just over a whole one, it misses its U-turn again and again
-        # (Bou-Rabee and Oberdörster, 2024). There it need go no further than that first half.
-        enough = jnp.ceil(jnp.log2(1 + _NEARLY_HALF_AN_ORBIT / step)).astype(int)
+        # (Bou-Rabee and Oberdörster, 2024). So it stops once it has covered half an orbit.
+        enough = jnp.ceil(jnp.log2(1 + np.pi / step)).astype(int)
         deepest = jnp.minimum(shared.deepest, jnp.where(shared.is_normal, enough, depth))
         deepest = jnp.clip(deepest, 1, depth)
 
