@@ -41,9 +41,11 @@ class Estimate(NamedTuple):
 def scalar_draws(result: xr.DataTree) -> dict[str, np.ndarray]:
     """``(chains, draws)`` arrays, one for each element of each parameter."""
     return {
-        label: values[(..., *index)]
-        for variable, values in ((x, x.values) for x in result["posterior"].data_vars.values())
-        for index, label in _entries(variable)
+        label: draws
+        for x in result["posterior"].data_vars.values()
+        for (_, label), draws in zip(
+            _entries(x), x.values.reshape(*x.shape[:2], -1).transpose(2, 0, 1)
+        )
     }
 
 

@@ -153,7 +153,8 @@ def amend(folder: pathlib.Path, result: xr.DataTree) -> xr.DataTree:
         groups = {
             name: x
             for name, x in result.children.items()
-            if name not in stored or (name.startswith(_RENEWED) and not x.identical(stored[name]))
+            if name not in stored
+            or (name.startswith(_RENEWED) and not x.identical(stored.children[name]))
         }
         if groups or result.attrs.keys() - stored.attrs.keys():
             stored.attrs = result.attrs | stored.attrs
