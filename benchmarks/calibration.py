@@ -19,6 +19,8 @@ from likelihood_engine._mocks.scalar import POPULATIONS, simulate
 
 POPULATION = POPULATIONS["masses"]
 TREATMENTS = ("with selection", "selection left out")
+SAMPLERS = {"smc": ("smc", 1), "nuts": (le.NUTS(warmup=100), 1), "hmc": (le.HMC(warmup=60), 8)}
+"""Each one's settings and chains."""
 
 
 def ranks(seed: int, injections: le.Injections, sampler: str) -> list[list[float]]:
@@ -26,17 +28,17 @@ def ranks(seed: int, injections: le.Injections, sampler: str) -> list[list[float
     truth = {name: random.uniform(*bounds) for name, bounds in POPULATION.prior_ranges.items()}
     events = simulate(dataclasses.replace(POPULATION, truth=truth), 40, 200, 1, seed).as_events()
     prior = {name: Uniform(*bounds) for name, bounds in POPULATION.prior_ranges.items()}
-    found = []
+    found, (settings, chains) = [], SAMPLERS[sampler]
     for selection in (injections, None):
         posterior = le.Posterior(
             le.Likelihood(MODELS["masses"], events, truth, selection=selection), prior
         )
         result = le.sample(
             posterior,
-            sampler=le.NUTS(warmup=100) if sampler == "nuts" else "smc",
+            sampler=settings,
             key=jax.random.key(seed),
-            chains=1,
-            draws=200,
+            chains=chains,
+            draws=200 // chains,
             progress=False,
         )
         found.append(
@@ -74,7 +76,7 @@ def plot(all_ranks: np.ndarray, path: pathlib.Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--catalogues", type=int, default=300)
-    parser.add_argument("--sampler", choices=["smc", "nuts"], default="smc")
+    parser.add_argument("--sampler", choices=SAMPLERS, default="smc")
     parser.add_argument("--output", type=pathlib.Path, default="results/calibration")
     arguments = parser.parse_args()
     warnings.filterwarnings(

@@ -21,7 +21,7 @@ events = {{ files = "{data}", event_column = "event", log_ref_prior = 0.0 }}
 model = {{ function = "models.py:normal"{model} }}
 priors = {{ mu = {{ distribution = "Normal", loc = 0.0, scale = {scale} }} }}
 fixed = {{ sigma = {sigma} }}
-sampler = {{ name = "{sampler}", seed = 0, draws = 300, nuts = {{ warmup = 100 }} }}
+sampler = {{ name = "{sampler}", seed = 0, draws = {draws}, nuts = {{ warmup = 100 }} }}
 """
 
 
@@ -33,9 +33,9 @@ def run(tmp_path_factory):
         rows = [f"e{i},{x + sign * spread}" for i, x in enumerate(X) for sign in (-1, 1)]
         (folder / f"{name}.csv").write_text("\n".join(["event,x", *rows]))
 
-    def run(name, **changes):
+    def run(name, draws=300, **changes):
         given = {"data": "exact.csv", "model": "", "scale": 2, "sigma": 1.0, "sampler": "smc"}
-        (folder / f"{name}.toml").write_text(CONFIG.format(**given | changes))
+        (folder / f"{name}.toml").write_text(CONFIG.format(**given | changes, draws=draws))
         assert (
             main(
                 ["run", str(folder / f"{name}.toml"), "--output", str(folder / name), "--no-report"]
@@ -48,7 +48,8 @@ def run(tmp_path_factory):
 
 
 def test_a_bayes_factor_between_particles_and_chains(run, capsys):
-    good, wide = run("good"), run("wide", sigma=2.0, sampler="nuts")
+    # With so many draws, the leave-one-out score's own noise is about 0.02.
+    good, wide = run("good"), run("wide", 3000, sigma=2.0, sampler="nuts")
     assert "The log evidence is" in capsys.readouterr().out
     assert main(["compare", wide, good]) == 0
     _, first, second, *_ = capsys.readouterr().out.splitlines()

@@ -155,9 +155,8 @@ def test_the_distances_of_a_universe_with_little_matter_against_quadrature():
     ours = _Distances(FlatwCDM(H0=80.0, Om0=0.02, w0=-2.5))
     for z in 0.001, 0.5, 2.3:
         exact = quad(lambda z: (0.02 * (1 + z) ** 3 + 0.98 * (1 + z) ** -4.5) ** -0.5, 0, z)[0]
-        np.testing.assert_allclose(
-            ours.comoving_distance(z).value, exact * 299792.458 / 80, rtol=1e-10
-        )
+        ratio = ours.comoving_distance(z) / ours.hubble_distance  # They may have units.
+        np.testing.assert_allclose(getattr(ratio, "value", ratio), exact, rtol=1e-10)
 
 
 def test_the_gap_model_against_its_formula():

@@ -35,10 +35,24 @@ FAULTS = [
     ),
     (
         "NUTS stale gradient",
-        MCMC + "chains.py",
+        MCMC + "ensemble.py",
         "jnp.where(is_still,",
         "jnp.where(True,",
         "test_jumps.py::test_the_gradient_that_a_chain_keeps_is_the_one_where_it_is",
+    ),
+    (
+        "centring's Jacobian",
+        "_posterior/centring.py",
+        "- jnp.log(narrowing)",
+        "- 0.9 * jnp.log(narrowing)",
+        "test_centring.py::test_the_change_of_coordinates_has_its_inverse_and_its_jacobian",
+    ),
+    (
+        "HMC's step",
+        MCMC + "hmc.py",
+        "(chains, shared.metric, z)",
+        "(chains, shared.metric, 0.9 * z)",
+        "test_centring.py::test_schools_with_poor_sharp_and_mixed_measurements[hmc]",
     ),
     (
         "edge acceptance",
@@ -71,8 +85,8 @@ FAULTS = [
     (
         "flow's target",
         MCMC + "flowmc.py",
-        "(position(z)),",
-        "(position(z)) - 0.2 * z @ z,",
+        "position(z)),",
+        "position(z)) - 0.2 * z @ z,",
         f"{KNOWN}[flowmc]",
     ),
     (
@@ -85,8 +99,8 @@ FAULTS = [
     (
         "flowMC's local target",
         MCMC + "flowmc.py",
-        "shared.metric, z)),",
-        "shared.metric, 1.2 * z)) + z[0],",
+        "shared.metric, z)\n            ),",
+        "shared.metric, 1.2 * z)\n            ) + z[0],",
         f"{KNOWN}[flowmc]",
     ),
     (

@@ -123,6 +123,7 @@ class Chains(Ensemble):
         if (own := self._of(state)).hard_edges != self.hard_edges:
             compiled = own.compiling(request)
         centring, for_result = self._first_geometry.centring, density.compile_ahead("all")
+        jax.random.fold_in(jax.random.split(request.key)[0], 0)  # These too compile meanwhile.
 
         def gradients(points: np.ndarray) -> np.ndarray:
             y = self._first_geometry.y_of(points)
@@ -186,6 +187,7 @@ class Chains(Ensemble):
         if state.chains is None:
             self.begin(state, request)
         assert state.chains and state.metric
+        for_steps, for_tuning = jax.random.split(request.key)
         ends = [] if state.warmup_end else schedule.window_ends(self.settings.warmup)
         stops = [end - state.tuned for end in [*ends, state.warmup_end or self.settings.warmup]]
         is_warm_up, to_come = stops[-1] > 0, sum(stop > 0 for stop in stops[:-1])
@@ -197,7 +199,7 @@ class Chains(Ensemble):
             state.metric, state.proposal, is_warm_up, to_come, state.centring, state.is_normal
         )
         began = time.monotonic()
-        state.chains, record = self.iterate(state.chains, shared, request.key, done, count)
+        state.chains, record = self.iterate(state.chains, shared, for_steps, done, count)
         # Clocks differ between processes, and their chunks must not.
         chunk = int(np.clip(count / (time.monotonic() - began), 1, longest_chunk(state.chains)))
         state.chunk = _distributed.gather(chunk)[0]
@@ -209,8 +211,8 @@ class Chains(Ensemble):
         if is_settled and state.edges is not None and (again := self._with_more_edges(state)):
             return again
         if state.tuned in ends:
-            self._adapt(state, request.tuning_key)
-        if count == stops[-1]:
+            self._adapt(state, jax.random.fold_in(for_tuning, done + count))
+        if state.tuned == state.warmup_end:
             state.chains = state.chains._replace(averaging=step_size.pooled(state.chains.averaging))
         return state
 

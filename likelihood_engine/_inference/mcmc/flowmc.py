@@ -78,7 +78,6 @@ class FlowSampler(Chains):
     def fit_proposal(self, state: ChainsState, key: jax.Array) -> Flow:
         history = self.geometry(state).y_of(state.recent("position", state.tuned // 2))
         history, settings = history.astype(self.density.likelihood.dtype), self.settings
-        key = jax.random.fold_in(key, state.warmup.iterations)
         return state.proposal.trained(history, settings.flow_layers, settings.training_steps, key)
 
     def gradients_since(self, state: ChainsState, first: int) -> tuple[np.ndarray, np.ndarray]:

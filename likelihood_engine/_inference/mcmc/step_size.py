@@ -35,7 +35,7 @@ def learn(averaging: jax.Array, shortfall: jax.Array, shared: Shared) -> jax.Arr
 
 
 def pooled(averaging: np.ndarray) -> np.ndarray:
-    """At the end of the warm-up, with the median step size for the chains that are near it.
+    """After a short warm-up, with the median step size for the chains that are near it.
 
     A short tuning is noisy. A chain that is far off may be in another mode, and keeps its own.
     """
