@@ -106,7 +106,7 @@ def test_errors_with_and_without_the_samples_noise_and_different_data(run, capsy
 
 
 def test_looking_at_a_folder_never_runs_its_code(run, capsys, tmp_path):
-    runs = run("good"), run("wide", sigma=2.0, sampler="nuts")
+    runs = run("good"), run("wide", 3000, sigma=2.0, sampler="nuts")
     folders = [shutil.copytree(x, tmp_path / name) for x, name in zip(runs, "ab")]
     result = le.io.read_result(folders[1] / "posterior.nc")
     own = pathlib.Path(json.loads(result.attrs["paths"])["config"])
