@@ -88,6 +88,7 @@ def disagreement(
             values, gradients = plain.terms(points[point], alone, terms[0, -len(alone) :])
             expected, weights = _expected(values, events, task.with_variance)
             if groups.is_plain_sum:
+                terms = np.stack([terms[0], expected[1]])  # Rows have no variance.
                 terms[:, 0], expected[:, 0] = totals[0], expected[0].sum()
             if (differs := _differ(terms, expected)).any():
                 own = np.flatnonzero(differs[0, -len(alone) :])

@@ -144,7 +144,8 @@ def _breakdown(
 ) -> tuple[Summary, Diagnostics]:
     engine = _engine(program, differentiable).for_values()
     terms, (events, found, _) = _reduce(program, engine, params, inputs, per_group=True)
-    log_z, variance, n_eff, *finished = events.per_group.swapaxes(0, 1)
+    log_z, *rest = events.per_group.swapaxes(0, 1)
+    variance, n_eff, *finished = rest or (log_z, log_z)
     own_term, variance, influence = finished or (None, variance, None)
     if program.formula.is_exact:
         variance, n_eff = jnp.zeros_like(variance), jnp.full_like(n_eff, jnp.inf)

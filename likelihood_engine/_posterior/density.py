@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -25,7 +26,8 @@ BATCH, _LARGEST_BATCH = 32, 2**13
 _COST_OF_A_LAUNCH = 2**26
 """A batch of this cost takes a few milliseconds, beside which its launch is short."""
 _COST_OF_A_COORDINATE = 2**10
-_MOST_EVENT_TERMS = 2**22
+_MOST_EVENT_TERMS = 2**20
+"""In one batch. Larger arrays get fresh pages from the system at every call, which is slow."""
 
 
 class Evaluation(NamedTuple):
@@ -81,11 +83,7 @@ class Density(eqx.Module):
 
     def in_large_batches(self) -> "Density":
         """For evaluations of many thousands of points, which should fill an accelerator."""
-        events = sum(
-            core.formula.events for core in self.likelihood.cores if core.is_covered_by("events")
-        )
-        fitting = min(_MOST_EVENT_TERMS // max(events, 1), _COST_OF_A_LAUNCH // self.cost)
-        batch = min(max(BATCH, 2 ** int(np.log2(max(fitting, 1)))), _LARGEST_BATCH)
+        batch = min(max(BATCH, _power_of_two_within(_COST_OF_A_LAUNCH / self.cost)), _LARGEST_BATCH)
         return dataclasses.replace(self, batch=batch)
 
     @property
@@ -111,21 +109,26 @@ class Density(eqx.Module):
 
     def evaluations(self, points: np.ndarray, detail: Detail = "few") -> Iterator[Evaluation]:
         """Everything about each of the points, on the host, a batch at a time."""
-        cores = self.likelihood.cores
-        # The terms of few events always come, so that one compiled program serves every use.
-        details = tuple(core.is_covered_by(detail) for core in cores)
-        for start in range(0, len(points), self.batch):
-            batch = points[start : start + self.batch]
-            padded = self.everywhere(np.resize(batch, (self.batch, self.prior.size)))
+        cores, (details, size) = self.likelihood.cores, self._planned(detail)
+        for start in range(0, len(points), size):
+            batch = points[start : start + size]
+            padded = self.everywhere(np.resize(batch, (size, self.prior.size)))
             evaluation = _distributed.from_leader(jax.device_get(_evaluate(self, padded, details)))
             evaluation = jax.tree.map(operator.itemgetter(slice(len(batch))), evaluation)
             named = [d and core.named(d) for core, d in zip(cores, evaluation.diagnostics)]
             yield evaluation._replace(diagnostics=named)
 
+    def _planned(self, detail: Detail) -> tuple[tuple[bool, ...], int]:
+        """Which likelihoods give their terms, and a batch whose terms take little memory."""
+        # The terms of few events always come, so that one compiled program serves every use.
+        details = tuple(core.is_covered_by(detail) for core in self.likelihood.cores)
+        terms = sum(core.formula.events for core in compress(self.likelihood.cores, details))
+        return details, min(self.batch, _power_of_two_within(_MOST_EVENT_TERMS / max(terms, 1)))
+
     def compile_ahead(self, detail: Detail = "few") -> Any:
         """Begin on the program of ``evaluate``. Ask for the ``result`` before using that."""
-        details = tuple(core.is_covered_by(detail) for core in self.likelihood.cores)
-        points = np.zeros((self.batch, self.prior.size), self.likelihood.dtype)
+        details, size = self._planned(detail)
+        points = np.zeros((size, self.prior.size), self.likelihood.dtype)
         return compile_ahead(_evaluate, self, self.everywhere(points), details)
 
     def evaluate(self, points: np.ndarray, detail: Detail = "few") -> Evaluation:
@@ -149,6 +152,10 @@ class Density(eqx.Module):
             2**32, size=(-(-count // self.batch), self.batch, 2), dtype=np.uint32
         )
         return np.concatenate([_prior_draws(self.prior, own) for own in words])[:count]
+
+
+def _power_of_two_within(most: float) -> int:
+    return 2 ** int(np.log2(max(most, 1)))
 
 
 @functools.partial(quick_jit, effort=1, static_argnums=2)

@@ -91,10 +91,13 @@ def test_a_correlated_normal_of_a_thousand_dimensions(sampler, count, long_chain
 def test_a_warm_up_ends_only_once_the_chains_mix_and_the_metric_has_settled():
     mixed = np.random.default_rng(0).normal(size=(40, 4, 3))
     drifting, apart = mixed + np.linspace(0, 4, 40)[:, None, None], mixed + np.c_[[0, 0, 0, 3]]
-    assert schedule.early_end(500, 80, mixed, 1.05) == 120
-    for arguments in [(500, 80, mixed, 2), (500, 80, drifting, 1), (500, 80, apart, 1)]:
-        assert schedule.early_end(*arguments) is None
-    assert schedule.early_end(2000, 80, mixed, 1) is None  # Asking for more warm-up gives more.
+    assert schedule.early_end(500, 80, mixed, 1.05, False) == 120
+    for is_normal in (False, True):
+        for values, gain in [(mixed, 2), (drifting, 1), (apart, 1)]:
+            assert schedule.early_end(500, 80, values, gain, is_normal) is None
+        # Asking for more warm-up gives more.
+        assert schedule.early_end(2000, 80, mixed, 1, is_normal) is None
+        assert schedule.early_end(500, 40, mixed[:20], 1, is_normal) == (80 if is_normal else None)
 
 
 @pytest.mark.parametrize("sampler", ["nuts", "hmc"])

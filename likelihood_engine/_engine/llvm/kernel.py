@@ -101,9 +101,11 @@ class CompiledKernel:
     def add_up(
         self, plan: Pass, prepared: Prepared, strips: PlacedStrips, factors: jax.Array | None
     ) -> Added:
-        given = jnp.zeros((4, 0), strips.ending.dtype) if factors is None else factors
-        sums = self._distinct(self._launch(plan, prepared, strips, given)[0]).sum(axis=0)
-        return Added(sums[:2], sums[SCALARS:])
+        slots = len(strips.ending) * plan.width if plan.events and not plan.moments else 0
+        given = jnp.zeros((1, slots), strips.ending.dtype) if factors is None else factors
+        states, terms = self._launch(plan, prepared, strips, given)
+        sums = self._distinct(states).sum(axis=0)
+        return Added(sums[:2], sums[SCALARS:], terms if slots else None)
 
     def log_weights(self, plan: Pass, prepared: Prepared, strips: PlacedStrips) -> jax.Array:
         """Of every slot, from a ``WeightLoop``."""

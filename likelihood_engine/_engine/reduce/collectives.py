@@ -20,7 +20,8 @@ class Reduced(NamedTuple):
     jacobian: jax.Array
     """``(moments, reals)``: derivatives of ``totals[:moments]``."""
     per_group: jax.Array
-    """``(3, groups)``: ``log Z``, ``v`` and ``n_eff``, where they were asked for."""
+    """``(3, groups)``: ``log Z``, ``v`` and ``n_eff``, where they were asked for. Rows have
+    only the first."""
 
     def pull_back(self, by_totals: jax.Array) -> jax.Array:
         """For one chain, the gradient of a function that has those derivatives by ``totals``."""

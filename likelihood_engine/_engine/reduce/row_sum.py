@@ -27,13 +27,14 @@ class RowSum(OneSweep):
 def _one_chain(reducer: Reducer, plan: Pass, strips: PlacedStrips, params: Flat) -> Reduced:
     prepared, pull_back = reducer.prepare(params, plan.moments)
     kernel = reducer.kernel(plan.moments)
-    totals, gradient = kernel.add_up(plan._replace(events=0), prepared, strips, None)
+    totals, gradient, terms = kernel.add_up(plan, prepared, strips, None)
     totals = jnp.where(totals == jnp.inf, jnp.nan, totals)
     jacobian = pull_back(gradient)[None] if plan.moments else params.reals[None][:0]
-    per_group = jnp.zeros((3, 0), totals.dtype)
+    per_group = jnp.zeros((1, 0), totals.dtype)
     if plan.events:
-        terms = reducer.weigh_slots(prepared, strips).ravel()
+        terms = (reducer.weigh_slots(prepared, strips) if terms is None else terms).ravel()
         terms = jnp.where(terms == jnp.inf, jnp.nan, terms)
-        columns = jnp.stack([terms, jnp.zeros_like(terms), jnp.ones_like(terms)])
-        per_group = among_all(columns, own_shard(reducer.shards) * len(terms), reducer.groups[0])
+        per_group = among_all(
+            terms[None], own_shard(reducer.shards) * len(terms), reducer.groups[0]
+        )
     return Reduced(totals, jacobian, per_group)

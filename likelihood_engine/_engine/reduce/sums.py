@@ -116,6 +116,8 @@ class Added(NamedTuple):
     totals: jax.Array
     """Of a plain sum: the sum, and how many of its terms are ``-inf``."""
     gradient: jax.Array
+    terms: jax.Array | None = None
+    """Those of every slot, if the pass keeps its groups and the kernel has them at hand."""
 
 
 def scaled(factors: jax.Array, scale: jax.Array) -> jax.Array:

@@ -80,11 +80,18 @@ def log1p(on_cpu: bool, x: jax.Array) -> jax.Array:
     """``log(1 + x)``, with the rounding of the sum put back."""
     # The barrier keeps XLA from simplifying (1 + x) - 1 to x.
     total = lax.optimization_barrier(1 + x)
-    return log(on_cpu, total) + jnp.where(jnp.abs(x) < 0.5, (x - (total - 1)) / total, 0)
+    return log(on_cpu, total) + jnp.where(jnp.abs(x) < 0.5, (x - (total - 1)) * (1 / total), 0)
+
+
+@jax.custom_jvp
+def log1p_up_to_one(x: jax.Array) -> jax.Array:
+    """``log(1 + x)`` for ``x`` from 0 to 1, as it comes in a softplus that is written out."""
+    return _twice_atanh(x, 2 + x, 0.334)
 
 
 log.defjvp(lambda on_cpu, x, tangent: (log(on_cpu, *x), tangent[0] * (1 / x[0])))
-log1p.defjvp(lambda on_cpu, x, tangent: (log1p(on_cpu, *x), tangent[0] / (1 + x[0])))
+log1p.defjvp(lambda on_cpu, x, tangent: (log1p(on_cpu, *x), tangent[0] * (1 / (1 + x[0]))))
+log1p_up_to_one.defjvp(lambda x, tangent: (log1p_up_to_one(*x), tangent[0] * (1 / (1 + x[0]))))
 
 
 @jax.custom_jvp

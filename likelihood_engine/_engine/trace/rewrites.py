@@ -110,9 +110,18 @@ def _cheaper_form(op: Op, on_cpu: bool) -> Form | None:
         return (forms.divide,)
     if op.name == "pow" and depends == [Depends.DATA, Depends.PARAMS]:
         return (forms.power_of_data,)
+    if _ends_with(op, "abs", "neg", "exp", "log1p"):
+        return (forms.log1p_up_to_one,)
     if form := {"log": forms.log, "log1p": forms.log1p, "pow": forms.power}.get(op.name):
         return form, on_cpu
     for function, log in [(special.xlogy, jnp.log), (special.xlog1py, jnp.log1p)]:
         if depends == [Depends.PARAMS, Depends.DATA] and _computes(op, function):
             return forms.times_log, function, log
     return None
+
+
+def _ends_with(op: Op | None, *names: str) -> bool:
+    """Whether it is the last of those ops, each of which takes the result of the one before."""
+    if not names:
+        return True
+    return op is not None and op.name == names[-1] and _ends_with(op.inputs[0].op, *names[:-1])

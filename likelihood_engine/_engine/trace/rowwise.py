@@ -102,7 +102,10 @@ def by_row(
         names[value, axis] = (
             "observed" if value is observed else f"{content_hash(column)[-12:]} {column.shape[1:]}"
         )
-        table[names[value, axis]] = column
+        # With the row's own axis in place, the loop reads the column itself and needs no copy.
+        table[names[value, axis]] = (
+            column if value is observed else np.expand_dims(column, axis + 1)
+        )
     kept = {x: fixed[x] for x in [*plan.whole, *used] if x in fixed}
 
     def term(arrays: Sequence[Any], row: Any) -> Any:
@@ -111,7 +114,7 @@ def by_row(
             own = row[names[value, axis]] if (value, axis) in names else None
             if own is None:
                 own = jnp.moveaxis(evaluate([value], known)[0], axis, 0)[row[INDEX]]
-            rows[value, axis] = jnp.expand_dims(own.astype(value.dtype), axis)
+            rows[value, axis] = own.astype(value.dtype).reshape(_one_row(value.shape, axis))
         return jnp.sum(plan(known, rows))
 
     return term, table

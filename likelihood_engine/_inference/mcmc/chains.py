@@ -241,8 +241,9 @@ class Chains(Ensemble):
         state.proposal = _distributed.from_leader(self.fit_proposal(state, key))
         state.is_normal = _distributed.gather(self.uses_curvature and misfit < _NEARLY_NORMAL)[0]
         if self.ends_when_tuned:
+            values, was_normal = np.dstack([x, lp]), before < _NEARLY_NORMAL
             end = schedule.early_end(
-                self.settings.warmup, state.tuned, np.dstack([x, lp]), before / misfit
+                self.settings.warmup, state.tuned, values, before / misfit, was_normal
             )
             state.warmup_end = _distributed.gather(end)[0]
 

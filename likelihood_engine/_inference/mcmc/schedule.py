@@ -25,15 +25,20 @@ def first_settled(warmup: int) -> int:
     return min((end for end in ends if end >= _SETTLED), default=max(ends, default=0))
 
 
-def early_end(warmup: int, end: int, values: np.ndarray, gain: float) -> int | None:
+def early_end(
+    warmup: int, end: int, values: np.ndarray, gain: float, is_normal: bool
+) -> int | None:
     """If that window shows the chains to be tuned, when their step sizes will be too.
 
     Args:
         values: The window's ``(draws, chains, ...)``, each of which has to mix well within it.
         gain: How many times better the new geometry fits the window than the old one.
+        is_normal: Whether the old one made it a standard normal. More draws could then add nothing.
     """
     length, chains = values.shape[:2]
-    if end < max(_SETTLED, int(_LEAST_SHARE * warmup)) or length * chains < _LEAST_DRAWS:
+    if end < max(_SETTLED, int(_LEAST_SHARE * warmup)) or (
+        length * chains < _LEAST_DRAWS and not is_normal
+    ):
         return None
     halves = np.concatenate(np.split(values[length % 2 :], 2), axis=1)
     has_mixed = halves.var(axis=(0, 1)) < _MOST_R_HAT**2 * halves.var(axis=0, ddof=1).mean(axis=0)

@@ -23,6 +23,15 @@ def test_within_a_few_roundings_of_numpy(name, dtype):
     np.testing.assert_allclose(jax.jit(form)(*arguments), expected, rtol=4 * info.eps)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_logarithm_of_a_softplus(dtype):
+    x = np.append(np.exp(-np.geomspace(1e-6, 80, 4000)), [0, 1, np.nan]).astype(dtype)
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(forms.log1p_up_to_one)))(x)
+    np.testing.assert_allclose(
+        [values, slopes], [np.log1p(x), 1 / (1 + x)], 4 * np.finfo(dtype).eps
+    )
+
+
 def test_logaddexp_at_infinities():
     a, b = np.array([-np.inf, -np.inf, 2.0]), np.array([-np.inf, 1.0, 2.0])
     values, gradients = jax.vmap(jax.value_and_grad(forms.logaddexp, (0, 1)))(a, b)

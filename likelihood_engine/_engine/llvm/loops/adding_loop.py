@@ -41,6 +41,9 @@ class AddingLoop(StripLoop):
                 with tile.step():
                     weights.store(0, self._weigh(tile, results, strip, numbers))
                 self._add_gradients(tile, results, weights, state)
+                if not self.moments:
+                    with self.out.when(self.given.events > 0), tile.step():
+                        self._keep_log_weight(tile, results, chain, strip)
         self._flush_gradients(state)
         total, failures = (self.simd.total(register.load()) for register in self._totals)
         with self.simd.once():

@@ -1,6 +1,7 @@
 """What every loop along a worker's strips has: the model's work, and a state to leave in memory."""
 
 import abc
+import contextlib
 import math
 from typing import Any
 
@@ -83,6 +84,13 @@ class StripLoop(abc.ABC):
     def _load_log_weight(self, tile: Tile, results: Results) -> Value:
         value = results[self._log_weight].element().spread(tile.lanes)
         return value if tile.in_strip is None else select(tile.in_strip, value, -math.inf)
+
+    def _keep_log_weight(self, tile: Tile, results: Results, chain: Value, strip: Value) -> None:
+        """It goes where other loops have ``per_event``, which then has a column for each slot."""
+        slot = chain * self.given.events + strip * self.width + tile.column
+        with contextlib.nullcontext() if tile.in_strip is None else self.out.when(tile.in_strip):
+            place = Pointer(self.given.per_event, self._vector) + slot
+            place.store(self._load_log_weight(tile, results))
 
     def _load_offset(self, tile: Tile, strip: Value) -> Value:
         """That of weighted samples, and zero where they have no weight."""
