@@ -16,6 +16,7 @@ from .. import _distributed
 from .._arguments import whole_number
 from .._posterior import Posterior, density_of, given_starts, key_numbers
 from .._store.run import StoredRun, stored_run
+from . import keys
 from .axes import axes_of
 from .convergence import ConvergenceWarning, concerns, summarise
 from .interrupts import deferred_signals, stop_for
@@ -71,7 +72,7 @@ def sample(
         if not checkpoint_seconds >= 0:
             raise ValueError(f"checkpoint_seconds is {checkpoint_seconds}. Give zero or more.")
         asked = _asked(chosen, key, chains, initial is not None)
-        start_key, tuning_key, step_key, for_rate = jax.random.split(key, 4)
+        start_key, tuning_key, step_key, for_rate = keys.split(key, 4)
         starts = None if initial is None else given_starts(density, initial, chains)
         request = Request(
             chains, draws, starts, start_key, tuning_key, step_key, hard_edges is None

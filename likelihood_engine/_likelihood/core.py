@@ -83,8 +83,11 @@ class Core:
         return summary, diagnostics if with_terms else None
 
     def is_covered_by(self, detail: Detail) -> bool:
-        is_few = self.formula.events <= _FEW_EVENTS
-        return detail == "all" or (not self.has_rows and (detail == "events" or is_few))
+        return detail == "all" or (not self.has_rows and (detail == "events" or self.has_few_terms))
+
+    @property
+    def has_few_terms(self) -> bool:
+        return self.formula.events <= _FEW_EVENTS
 
     @property
     def has_rows(self) -> bool:

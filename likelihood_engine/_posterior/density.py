@@ -121,7 +121,11 @@ class Density(eqx.Module):
     def _planned(self, detail: Detail) -> tuple[tuple[bool, ...], int]:
         """Which likelihoods give their terms, and a batch whose terms take little memory."""
         # The terms of few events always come, so that one compiled program serves every use.
-        details = tuple(core.is_covered_by(detail) for core in self.likelihood.cores)
+        # So do those of few rows, but for large batches, where they would slow many calls.
+        details = tuple(
+            core.is_covered_by(detail) or (core.has_few_terms and self.batch <= BATCH)
+            for core in self.likelihood.cores
+        )
         terms = sum(core.formula.events for core in compress(self.likelihood.cores, details))
         return details, min(self.batch, _power_of_two_within(_MOST_EVENT_TERMS / max(terms, 1)))
 

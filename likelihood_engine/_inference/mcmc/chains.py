@@ -19,6 +19,7 @@ from ..._posterior import (
     prior_steps,
     require_usable,
 )
+from .. import keys
 from ..protocol import Draws, Progress, Request
 from . import schedule, step_size
 from .curvature import slope_at, start_from_curvature
@@ -123,7 +124,7 @@ class Chains(Ensemble):
         if (own := self._of(state)).hard_edges != self.hard_edges:
             compiled = own.compiling(request)
         centring, for_result = self._first_geometry.centring, density.compile_ahead("all")
-        jax.random.fold_in(jax.random.split(request.key)[0], 0)  # These too compile meanwhile.
+        keys.fold_in(keys.split(request.key)[0], 0)  # These too compile meanwhile.
 
         def gradients(points: np.ndarray) -> np.ndarray:
             y = self._first_geometry.y_of(points)
@@ -187,7 +188,7 @@ class Chains(Ensemble):
         if state.chains is None:
             self.begin(state, request)
         assert state.chains and state.metric
-        for_steps, for_tuning = jax.random.split(request.key)
+        for_steps, for_tuning = keys.split(request.key)
         ends = [] if state.warmup_end else schedule.window_ends(self.settings.warmup)
         stops = [end - state.tuned for end in [*ends, state.warmup_end or self.settings.warmup]]
         is_warm_up, to_come = stops[-1] > 0, sum(stop > 0 for stop in stops[:-1])
@@ -211,7 +212,7 @@ class Chains(Ensemble):
         if is_settled and state.edges is not None and (again := self._with_more_edges(state)):
             return again
         if state.tuned in ends:
-            self._adapt(state, jax.random.fold_in(for_tuning, done + count))
+            self._adapt(state, keys.fold_in(for_tuning, done + count))
         if state.tuned == state.warmup_end:
             state.chains = state.chains._replace(averaging=step_size.pooled(state.chains.averaging))
         return state
