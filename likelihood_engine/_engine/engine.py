@@ -92,4 +92,4 @@ class Engine:
         is_busy = slots // reducer.shards >= _SAMPLES_THAT_FILL_A_CORE
         if reducer.slices(chains) > 1 or not reducer.planner.on_cpu:
             return True
-        return reducer.threads > 1 if is_busy else reducer.shards > 1 or chains > FEW_CHAINS
+        return not is_busy and (reducer.shards > 1 or chains > FEW_CHAINS)

@@ -40,6 +40,8 @@ class Modes(NamedTuple):
     """Of ``to_coordinates``, for each amplitude."""
     always_helps: bool = False
     """Whether its coordinates are so correlated that even a fixed prior is better in this form."""
+    are_coordinates: bool = False
+    """Whether ``z`` is what the law's support makes the sampler's coordinates."""
 
 
 @functools.singledispatch

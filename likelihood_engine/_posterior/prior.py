@@ -14,7 +14,7 @@ from numpyro import distributions as dist
 from .._data.params import Leaf, Structure
 from .._engine import FrozenFunction, freeze
 from .._messages import choices
-from .centring import Amplitudes, Centring, Hierarchy
+from .centring import Amplitudes, Centring, Hierarchy, modes_of
 from .entries import Entries
 from .quantiles import from_uniform
 from .supports import CIRCLE, coordinates_of, is_inside, is_narrower_than_declared
@@ -203,8 +203,12 @@ class Prior:
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
             transform, free = coordinates_of(law).transform, self._part(x, leaf)
             value = transform(free)
-            jacobian = transform.log_abs_det_jacobian(free, value)
-            terms.append(jnp.sum(law.log_prob(value)) + jnp.sum(jacobian))
+            if (modes := modes_of(law)) and modes.are_coordinates:
+                # The way back from the value, and two logarithms for each entry, would all cancel.
+                terms.append(jnp.where((modes.scale > 0).all(), norm.logpdf(free).sum(), jnp.nan))
+            else:
+                jacobian = transform.log_abs_det_jacobian(free, value)
+                terms.append(jnp.sum(law.log_prob(value)) + jnp.sum(jacobian))
             return value
 
         return entries.visit(choose), sum(terms, jnp.zeros(()))

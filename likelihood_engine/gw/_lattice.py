@@ -88,6 +88,5 @@ class Lattice(dist.Distribution):
 
 @modes_of.register
 def _(law: Lattice) -> Modes:
-    """Its coordinates are the standard normals already."""
     level = _transformed(jnp.broadcast_to(law.level, law.widths.shape), law.widths.ndim, True)
-    return Modes(level, law.widths, lambda z: z, lambda z: z, 0.0)
+    return Modes(level, law.widths, lambda z: z, lambda z: z, 0.0, are_coordinates=True)

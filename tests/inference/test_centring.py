@@ -13,6 +13,9 @@ from scipy import stats
 import likelihood_engine as le
 from likelihood_engine import gw
 from likelihood_engine._inference.convergence import summarise
+from likelihood_engine._inference.mcmc import ensemble
+from likelihood_engine._inference.mcmc.geometry import Geometry
+from likelihood_engine._inference.mcmc.metric import Metric
 from likelihood_engine._posterior import Centring, density_of
 
 pytestmark = pytest.mark.filterwarnings(
@@ -122,3 +125,30 @@ def test_a_walk_of_free_roughness_under_poor_and_sharp_measurements(long_chains)
         weights = np.exp(logs.sum(axis=1) - logs.sum(axis=1).max())
         assert_follows(result["posterior"]["rough"], Tabulated(roughness, weights))
         assert result.attrs["gradient_calls"] < 100 * min(x.effective for x in summarise(result))
+
+
+@pytest.mark.parametrize(("error", "is_fitted"), [(0.01, True), (np.inf, False)])
+def test_the_non_centred_form_is_kept_where_a_fitted_one_ties_the_width_more(error, is_fitted):
+    """Without a measurement, the slopes that a centring would be fitted to are only noise."""
+    prior = {"tau": dist.LogNormal(0.0, 0.5), "x": lambda p: dist.Normal(0.0, p["tau"])}
+    example, random = {"tau": 1.0, "x": np.zeros(400)}, np.random.default_rng(0)
+    density = density_of(of_function(lambda p: -jnp.sum((p["x"] / error) ** 2) / 2, prior, example))
+    x = random.normal(size=(10, 4, 401))
+    x[..., 0] /= 2
+    x[..., 1:] /= np.hypot(np.exp(-x[..., :1]), 1 / error)
+    gradients = density.gradients(x.reshape(40, 401)).reshape(x.shape).copy()
+    gradients[..., 1:] += random.normal(size=(10, 4, 400))
+    start = Geometry(density.prior, np.arange(401), Metric.unit(401), Centring.none(401))
+    fitted, chosen = (start.recentred(x, gradients, own)[0].centring for own in (False, True))
+    assert fitted.precision.any() and chosen.precision.any() == is_fitted
+
+
+def test_the_draws_do_not_depend_on_how_many_cores_share_the_chains(monkeypatch):
+    prior = {"v": dist.Normal(0.0, 1.0), "x": lambda p: dist.Normal(0.0, jnp.exp(p["v"]))}
+    model, rows = (lambda p, y: norm.logpdf(y, p["x"].sum())), le.Rows(np.arange(3.0))
+    likelihood = le.Likelihood(model, rows, {"v": 0.0, "x": np.zeros(2)}, mesh=mesh(1))
+    drawn = []
+    for cores in (1, 3):
+        monkeypatch.setattr(ensemble, "usable_cores", lambda cores=cores: cores)
+        drawn.append(le.sample(le.Posterior(likelihood, prior), **OPTIONS)["posterior"]["x"])
+    np.testing.assert_array_equal(*drawn)

@@ -107,7 +107,8 @@ class Chains(Ensemble):
             np.zeros((request.chains, self.density.prior.size)), request.key
         )
         shared = Shared(rest[0], rest[1], True, 0, self._first_geometry.centring)
-        return compile_ahead(advance, self, *self.inputs(chains, shared, request.key, 0, 0))
+        given = self.inputs(chains, shared, request.key, 0, 0)
+        return compile_ahead(advance, self, *given, self.teams(request.chains)[0])
 
     def _of(self, state: ChainsState) -> Self:
         """With the edges that the run has found."""

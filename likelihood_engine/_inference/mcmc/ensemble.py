@@ -1,6 +1,7 @@
 """An iteration of Markov chains on the devices: a gradient step, and then any Metropolis moves."""
 
 import abc
+import concurrent.futures
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from ... import _distributed
+from ..._node import usable_cores
 from ..._posterior import in_lockstep, key_numbers, quick_jit
 from ..protocol import Sampler
 from . import step_size
@@ -56,6 +58,14 @@ class Ensemble(Sampler[ChainsState]):
         """Whether the chains move one after another rather than as a batch."""
         return False
 
+    def teams(self, chains: int) -> np.ndarray:
+        """A row of chains for each thread. Those that move in turn share out one CPU device."""
+        mesh = self.density.likelihood.mesh
+        is_alone = mesh.size == jax.process_count() == 1 and mesh.devices.flat[0].platform == "cpu"
+        least = min(usable_cores(), chains) if is_alone and self.in_turn(chains) else 1
+        count = next(count for count in range(least, chains + 1) if not chains % count)
+        return np.arange(chains, dtype=np.int32).reshape(count, -1)
+
     def log_density(self, shared: Shared, y: jax.Array) -> jax.Array:
         return self.density.in_centring(y, shared.centring)[0]
 
@@ -85,7 +95,7 @@ class Ensemble(Sampler[ChainsState]):
 
         return self.each(one, chains, keys)
 
-    def iteration(self, chains: Chain, shared: Shared, key: jax.Array) -> tuple[Chain, Any]:
+    def iteration(self, chains: Chain, shared: Shared, keys: jax.Array) -> tuple[Chain, Any]:
         """Under ``jit``: the chains, and what to record of each, in the prior's coordinates."""
 
         def place(y: jax.Array) -> tuple[jax.Array, Any]:
@@ -105,7 +115,7 @@ class Ensemble(Sampler[ChainsState]):
                 record["gradient_at"] = place(stepped.position)[0] if moves else x
             return after, record
 
-        keys = jax.vmap(jax.random.split, out_axes=1)(jax.random.split(key, len(chains.position)))
+        keys = jax.vmap(jax.random.split, out_axes=1)(keys)
         chains, record = self.gradient_steps(chains, shared, keys[0])
         chains, found = self.each(rest, chains, keys[1])
         return chains, record | found
@@ -114,8 +124,22 @@ class Ensemble(Sampler[ChainsState]):
         self, chains: Chain, shared: Shared, key: jax.Array, first: int, count: int
     ) -> tuple[Chain, Record]:
         """``advance``, from and to the host."""
-        outputs = advance(self, *self.inputs(chains, shared, key, first, count))
-        chains, record = _distributed.from_leader(jax.tree.map(_distributed.to_host, outputs))
+        given, teams = self.inputs(chains, shared, key, first, count), self.teams(len(chains.lp))
+        is_double = self.density.likelihood.dtype == np.float64
+
+        def moved(team: np.ndarray) -> Any:
+            with jax.enable_x64(bool(is_double)):  # A new thread has not the caller's setting.
+                return jax.tree.map(_distributed.to_host, advance(self, *given, team))
+
+        with concurrent.futures.ThreadPoolExecutor(2 * usable_cores()) as pool:
+            others = pool.map(moved, teams[1:])
+            found = zip(moved(teams[0]), *others)
+        chains, record = _distributed.from_leader(
+            [
+                jax.tree.map(lambda *x, axis=axis: np.concatenate(x, axis), *parts)
+                for axis, parts in enumerate(found)
+            ]
+        )
         return chains, Record(**{name: x[:count].copy() for name, x in record.items()})
 
     def inputs(self, chains: Chain, shared: Shared, key: jax.Array, first: int, count: int) -> Any:
@@ -137,23 +161,35 @@ class Ensemble(Sampler[ChainsState]):
 
 @functools.partial(quick_jit, effort=1)
 def advance(
-    sampler: Ensemble, chains: Chain, shared: Shared, words: jax.Array, first: Any, count: Any
+    sampler: Ensemble,
+    chains: Chain,
+    shared: Shared,
+    words: jax.Array,
+    first: Any,
+    count: Any,
+    team: Any,
 ) -> tuple[Chain, dict[str, jax.Array]]:
-    """Run ``count`` iterations. Each has its own key, so it does not matter where a run pauses."""
+    """Run ``count`` iterations of the chains with the numbers in ``team``.
 
-    def one(sampler: Ensemble, chains: Chain, shared: Shared, words: jax.Array, number: Any) -> Any:
-        key = jax.random.fold_in(jax.random.wrap_key_data(words), number)
-        return sampler.iteration(chains, shared, key)
+    Each chain has its own key for each iteration, so it does not matter where a run pauses, or
+    which chains move together.
+    """
+    total, length = len(chains.lp), longest_chunk(chains)
 
+    def own(x: jax.Array, team: jax.Array) -> jax.Array:
+        return x if len(team) == total else x[team]
+
+    def one(sampler: Ensemble, chains: Chain, shared: Shared, words: Any, team: Any, n: Any) -> Any:
+        key = jax.random.fold_in(jax.random.wrap_key_data(words), n)
+        return sampler.iteration(chains, shared, own(jax.random.split(key, total), team))
+
+    chains = jax.tree.map(lambda x: own(x, team), chains)
     iterate = jax.jit(in_lockstep(one, sampler.density.likelihood.mesh))
 
     def step(index: jax.Array, carry: Any) -> Any:
-        chains, stats = iterate(sampler, carry[0], shared, words, first + index)
+        chains, stats = iterate(sampler, carry[0], shared, words, team, first + index)
         return chains, {name: carry[1][name].at[index].set(stats[name]) for name in stats}
 
-    shapes, length = (
-        iterate.eval_shape(sampler, chains, shared, words, first)[1],
-        longest_chunk(chains),
-    )
+    shapes = iterate.eval_shape(sampler, chains, shared, words, team, first)[1]
     record = {name: jnp.zeros((length, *x.shape), x.dtype) for name, x in shapes.items()}
     return lax.fori_loop(jnp.zeros_like(count), count, step, (chains, record))

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._posterior import Amplitudes, Centring, Prior, quick_jit
-from .metric import Metric, fit_metric, within_chains
+from .metric import RANKS, Metric, fit_metric, within_chains
 
-_BATCH = 64
+_BATCH, _CLEARLY_LESS = 64, 0.85
 
 
 class Converted(NamedTuple):
@@ -49,7 +49,9 @@ class Geometry(NamedTuple):
     def gradients_in_x(self, x: np.ndarray, in_y: np.ndarray) -> np.ndarray:
         return self.converted(x, in_y).in_x if self.centring else in_y
 
-    def recentred(self, x: np.ndarray, in_x: np.ndarray) -> tuple["Geometry", Any, Any]:
+    def recentred(
+        self, x: np.ndarray, in_x: np.ndarray, are_draws: bool = False
+    ) -> tuple["Geometry", Any, Any]:
         """With a centring that suits those points. Also their ``y``, and the gradients in that."""
         if not self.centring:
             return self, x, in_x
@@ -57,6 +59,13 @@ class Geometry(NamedTuple):
         flat = jax.tree.map(lambda a: a.reshape(-1, size), before)
         centring = self.centring.refitted(flat.amplitudes, flat.in_y, self.prior.is_centred)
         after = self._replace(centring=centring).converted(x, in_x)
+        # The fit has noise, and the data may be unlike a normal measurement, as in the empty parts
+        # of a field. With more coordinates than the metric has directions to mend that, the
+        # non-centred form may leave the widths freer.
+        if are_draws and size > RANKS[-1] and (widths := self.prior.sets_a_width).any():
+            other = self._replace(centring=Centring.none(size)).converted(x, in_x)
+            if (_stiffness(other, widths) < _CLEARLY_LESS * _stiffness(after, widths)).all():
+                centring, after = Centring.none(size), other
         # The metric goes on meaning the same steps, at the usual widths of the prior.
         variances = np.median(flat.amplitudes.scale, axis=0) ** 2
         ratios = (1 + centring.precision * variances) / (1 + self.centring.precision * variances)
@@ -70,7 +79,7 @@ class Geometry(NamedTuple):
             return self, 1.0, 1.0
         in_x = np.nan_to_num(in_x, posinf=0, neginf=0)
         before = self.converted(x, in_x)[::2] if self.centring else (x, in_x)
-        geometry, *after = self.recentred(x, in_x)
+        geometry, *after = self.recentred(x, in_x, are_draws=True)
         old, new = (
             [within_chains(a[..., self.moved]).reshape(-1, len(self.moved)) for a in pair]
             for pair in (before, after)
@@ -79,6 +88,11 @@ class Geometry(NamedTuple):
         misfits = self.metric.misfit(*old), metric.misfit(*new)
         metric = metric.bolder_along(self.prior.sets_a_width[self.moved], new[1])
         return geometry._replace(metric=metric), *misfits
+
+
+def _stiffness(found: Converted, chosen: np.ndarray) -> np.ndarray:
+    """The more a coordinate is tied to the others, the more its gradient varies."""
+    return found.in_y[..., chosen].reshape(-1, chosen.sum()).std(axis=0)
 
 
 @functools.partial(quick_jit, effort=0, static_argnums=0)
