@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from .._data.params import Flat
 from .layout.mesh import BY_STRIP, CHAINS, DATA, EVERYWHERE, on_mesh
@@ -62,24 +62,32 @@ class Weigher:
     def _spread(self, stored: list[jax.Array]) -> list[jax.Array]:
         return [jnp.broadcast_to(x, (*x.shape[:-1], self.reducer.planner.width)) for x in stored]
 
+    def blank(self, strips: PlacedStrips) -> jax.Array:
+        """A zero for each slot, sharded as the samples are."""
+        shape = len(strips.event), self.reducer.planner.width
+        sharding, dtype = NamedSharding(self.reducer.mesh, BY_STRIP), jnp.result_type(float)
+        zeros = np.zeros(sharding.shard_shape(shape), dtype)
+        return jax.make_array_from_callback(shape, sharding, lambda _: zeros)
+
     def shares(
         self,
         prepared: Prepared,
         log_sums: jax.Array,
         factors: jax.Array,
         power: jax.Array,
-        against: jax.Array | None,
+        so_far: jax.Array,
+        against: jax.Array,
         strips: PlacedStrips,
     ) -> tuple[jax.Array, jax.Array]:
         """Each slot's share of its group's sum to a ``power``, times its group's factor.
 
-        ``log_sums`` and ``factors`` have a row for each chain. The first result is the sum over the
-        chains, sharded as the samples are. The second is each shard's dot product with ``against``,
-        for each chain. No weights are kept from one turn of chains to the next.
+        ``log_sums`` and ``factors`` have a row for each chain. The first result is ``so_far`` plus
+        the sum over the chains. The second is each shard's dot product with ``against``, for each
+        chain. No weights are kept from one turn of chains to the next.
         """
 
         def on_device(turns: Any, power: jax.Array, own: Any) -> Any:
-            (strips, against), stored = own, self._spread(own[0].stored)
+            (strips, so_far, against), stored = own, self._spread(own[0].stored)
 
             def add(total: jax.Array, turn: Any) -> tuple[jax.Array, jax.Array]:
                 log_weights = self(turn[0], stored, _TOGETHER).reshape(_TOGETHER, *total.shape)
@@ -88,16 +96,15 @@ class Weigher:
                 )
                 terms = jnp.exp(power * (log_weights - log_sum))
                 terms = jnp.where(terms < jnp.inf, factor * terms, 0)
-                dots = jnp.zeros(_TOGETHER) if against is None else jnp.sum(terms * against, (1, 2))
-                return sum(terms, total), dots
+                return sum(terms, total), jnp.sum(terms * against, (1, 2))
 
-            blank = jnp.zeros((len(strips.event), self.reducer.planner.width))
-            total, dots = lax.scan(add, blank, turns)
+            total, dots = lax.scan(add, so_far, turns)
             return total, dots.reshape(1, -1)
 
         turns = jax.tree.map(
             lambda x: x.reshape(len(log_sums) // _TOGETHER, _TOGETHER, *x.shape[1:]),
             (prepared, log_sums, factors),
         )
-        specs, sharded = (EVERYWHERE, EVERYWHERE, BY_STRIP), (strips._replace(groups=None), against)
+        specs = EVERYWHERE, EVERYWHERE, BY_STRIP
+        sharded = strips._replace(groups=None), so_far, against
         return on_mesh(on_device, self.reducer.mesh, specs, BY_STRIP)(turns, power, sharded)

@@ -171,6 +171,9 @@ class Core:
     def thinning(self, params: Flat, exact: Diagnostics) -> Thinning:
         return Thinning(self.subset_program, self.host, self._inputs, params, exact)
 
+    def blank(self, program: SubsetProgram) -> list[jax.Array]:
+        return program.blank(self._inputs.placed)
+
     def shares(self, program: SubsetProgram, *arguments: Any) -> list[Any]:
         """``SubsetProgram.shares`` of its own samples."""
         return program.shares(*arguments, self._inputs.placed)

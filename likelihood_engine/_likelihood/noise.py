@@ -54,12 +54,14 @@ def noise_of(core: Core, params: Flat, d: Diagnostics) -> Noise:
     slopes, curvature = _derivatives(core, d)
     with jax.set_mesh(None):
         passes = _Passes(core, params, d, slopes[: len(all_groups)])
-        halves = [passes.sums(np.arange(draws) * 2 // draws == half)[0] for half in (0, 1)]
-        products = passes.sums(
-            np.ones(draws, bool), jax.tree.map(lambda a, b: (a + b) / 2, *halves)
-        )[1]
+        blank, (early, late) = core.blank(passes.program), np.array_split(np.arange(draws), 2)
+        first = passes.sums(early, blank, blank)[0]
+        both = passes.sums(late, first, blank)[0]
+        products = passes.sums(np.arange(draws), blank, both)[1] / 2
     ends = np.cumsum([groups.source.starts[-1] for groups in all_groups])
-    means = np.split(np.stack([core.host.placement.in_order(x) for x in halves]), ends[:-1], axis=1)
+    halves = np.stack([core.host.placement.in_order(x) for x in (first, both)])
+    halves[1] -= halves[0]
+    means = np.split(halves, ends[:-1], axis=1)
     variances, n_effs = (
         (d.event_variance, d.selection_variance[:, None]),
         (d.event_n_eff, d.selection_n_eff[:, None]),
@@ -125,11 +127,11 @@ class _Passes:
     """Over all the samples, on the devices. They keep one number for each sample, and no more."""
 
     def __init__(self, core: Core, params: Flat, d: Diagnostics, slopes: list[np.ndarray]) -> None:
-        self._core, self._program, self._slopes = core, core.subset_program, slopes
+        self._core, self.program, self._slopes = core, core.subset_program, slopes
         unit, draws = TOGETHER * core.mesh.size, len(d.variance)
         batch, parts = -(-_PREPARED_TOGETHER // unit) * unit, []
         for start in range(0, draws, batch):
-            prepared = self._program.prepare(self._everywhere(params, start + np.arange(batch)))
+            prepared = self.program.prepare(self._everywhere(params, start + np.arange(batch)))
             parts.append(jax.tree.map(_distributed.to_host, prepared))
         self._prepared = jax.tree.map(lambda *x: np.concatenate(x)[:draws], *parts)
         logs = d.event_log_likelihood, d.log_selection[:, None]
@@ -143,16 +145,16 @@ class _Passes:
 
         return self._core.host.plan.beside_the_samples(jax.tree.map(taken, arrays))
 
-    def sums(self, is_counted: np.ndarray, against: Any = None) -> tuple[Any, np.ndarray]:
-        """For each set, each slot's mean of ``c u`` over some draws, and each of those draws' dot
-        product of ``c u`` with ``against``."""
-        total, products, chosen = None, [], np.flatnonzero(is_counted)
+    def sums(self, chosen: np.ndarray, total: Any, against: Any) -> tuple[Any, np.ndarray]:
+        """For each set, ``total`` plus each slot's mean of ``c u`` over some draws, and each of
+        those draws' dot product of ``c u`` with ``against``."""
+        products = []
         for start in range(0, len(chosen), PASSES):
             rows = np.resize(own := chosen[start : start + PASSES], PASSES)
             share = (np.arange(PASSES) < len(own))[:, None] / len(chosen)
             factors = self._everywhere([c[rows] * share for c in self._slopes], np.arange(PASSES))
             batch = self._everywhere((self._prepared, self._log_sums), rows)
-            found, dots = zip(*self._core.shares(self._program, *batch, factors, 1.0, against))
-            total = found if total is None else jax.tree.map(jax.numpy.add, total, found)
+            found = self._core.shares(self.program, (*batch, factors), 1.0, total, against)
+            total, dots = map(list, zip(*found))
             products.append([_distributed.to_host(x).sum(axis=0)[: len(own)] for x in dots])
         return total, len(chosen) * np.hstack(products)

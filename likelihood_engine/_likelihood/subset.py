@@ -81,13 +81,18 @@ class SubsetProgram:
 
         return self._by_chain(turn, params)
 
+    def blank(self, placed: Any) -> list[jax.Array]:
+        return [weigher.blank(strips) for weigher, strips in zip(self.weighers, placed)]
+
     @functools.partial(quick_jit, effort=1, static_argnums=0)
-    def shares(
-        self, prepared: Any, log_sums: Any, factors: Any, power: float, against: Any, placed: Any
-    ) -> list[Any]:
-        """``Weigher.shares`` of each set, for a batch of ``PASSES``."""
-        each = zip(self.weighers, prepared, log_sums, factors, against or [None] * 2, placed)
-        return [weigher.shares(*own, power, other, strips) for weigher, *own, other, strips in each]
+    def shares(self, batch: Any, power: float, so_far: Any, against: Any, placed: Any) -> list[Any]:
+        """``Weigher.shares`` of each set, for a batch of ``PASSES``.
+
+        Args:
+            batch: The prepared parameters, the log sums and the factors, each for every set.
+        """
+        each = zip(self.weighers, zip(*batch), zip(so_far, against, placed))
+        return [weigher.shares(*own, power, *by_slot) for weigher, own, by_slot in each]
 
     @functools.partial(quick_jit, effort=1, static_argnums=0)
     def log_weights(self, params: Flat, prepared: list[Any], stored: list[Any]) -> list[jax.Array]:

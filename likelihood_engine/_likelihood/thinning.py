@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import _distributed
 from .._data.params import Flat, default_dtype
-from .._engine import Packing
+from .._engine import Packing, compile_ahead
 from .diagnostics import Diagnostics
 from .host import Host
 from .program import Inputs
@@ -49,9 +49,9 @@ class Thinning:
                 [np.full(x.shape, 1 / PASSES) for x in self._log_sums],
             ),
         )
-        self._squares = [
-            x for x, _ in program.shares(*self._everywhere(first), 2.0, None, inputs.placed)
-        ]
+        blank = program.blank(inputs.placed)
+        found = program.shares(self._everywhere(first), 2.0, blank, blank, inputs.placed)
+        self._squares = [squares for squares, _ in found]
 
     def _everywhere(self, arrays: Any) -> Any:
         arrays = jax.tree.map(lambda x: x.astype(default_dtype(x.dtype)), arrays)
@@ -59,21 +59,31 @@ class Thinning:
 
     def subset(self, sizes: Sequence[int]) -> Subset:
         """With that many samples of each event, and then of the injections."""
-        host, stored, multiplicities, sets = self._host, [], [], []
+        host, stored, multiplicities, raked = self._host, [], [], []
         for index, (packing, size) in enumerate(zip(host.placement.packings, sizes)):
             slots, own = _chosen(self._squares[index], packing, size)
             columns = self._inputs.placed[index].stored
             stored.append(self._everywhere([_copies(x, packing, slots) for x in columns]))
             multiplicities.append(own)
-        log_weights = self._program.log_weights(self._params, self._prepared, stored)
-        for index, (groups, own) in enumerate(zip(host.catalogue.groups, multiplicities)):
-            log_sums = self._log_sums[index]
-            logs = _distributed.to_host(log_weights[index])[: len(log_sums), : own.size]
+        unraked = self._assembled(stored, [np.stack([x, x]) for x in multiplicities])
+        # The raking changes no shape, so the subset's own program can compile meanwhile.
+        batch = self._params, self._prepared
+        compiling = compile_ahead(SubsetProgram.summaries, self._program, *batch, unraked)
+        for index, log_weights in enumerate(self._program.log_weights(*batch, stored)):
+            own, log_sums = multiplicities[index], self._log_sums[index]
+            logs = _distributed.to_host(log_weights)[: len(log_sums), : own.size]
             both = zip(own, np.split(logs, len(own), axis=1), log_sums.T, self._n_eff[index].T)
-            raked = np.stack([_both_raked(*group) for group in both], axis=1)
-            sets.append(Kept(stored[index], *self._everywhere((raked, groups.normalisers * 1.0))))
-        term, data = self._program.program.formula.event_term, host.catalogue.groups[0].data
-        event_data = {name: data[name] for name in (term.used_columns if term else ())}
+            raked.append(np.stack([_both_raked(*group) for group in both], axis=1))
+        compiling.result()
+        return self._assembled(stored, raked)
+
+    def _assembled(self, stored: list[Any], multiplicities: list[np.ndarray]) -> Subset:
+        groups, term = self._host.catalogue.groups, self._program.program.formula.event_term
+        sets = [
+            Kept(columns, *self._everywhere((counts, own.normalisers * 1.0)))
+            for columns, counts, own in zip(stored, multiplicities, groups)
+        ]
+        event_data = {name: groups[0].data[name] for name in (term.used_columns if term else ())}
         return Subset(sets, self._everywhere(event_data), self._inputs.log_time)
 
 

@@ -151,6 +151,10 @@ class Density(eqx.Module):
         """The program behind ``gradients``, which takes the density and such points."""
         return _gradients.lower(self, points).compile()
 
+    def compile_prior_draws(self) -> Any:
+        """Begin on the program of ``prior_draws``, as ``compile_ahead`` does."""
+        return compile_ahead(_prior_draws, self.prior, np.zeros((self.batch, 2), np.uint32))
+
     def prior_draws(self, count: int, random: np.random.Generator) -> np.ndarray:
         words = random.integers(
             2**32, size=(-(-count // self.batch), self.batch, 2), dtype=np.uint32

@@ -227,9 +227,11 @@ class Prior:
 
     def _drawn(self, entries: Entries, words: jax.Array) -> jax.Array:
         key, parts = jax.random.wrap_key_data(words, impl="threefry2x32"), list[jax.Array]()
+        # Each separate use of the generator is a loop of its own for XLA to compile.
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(self.places)))
 
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
-            transform, own = coordinates_of(law).transform, jax.random.fold_in(key, len(parts))
+            transform, own = coordinates_of(law).transform, keys[len(parts)]
             try:
                 parts.append(transform.inv(law.sample(own)))
             except NotImplementedError:

@@ -20,8 +20,10 @@ from .proposal import Proposal
 LEAST_DRAWS = 1024
 _NEGLIGIBLE = 0.05
 """A share of the posterior."""
-_BLIND = 0.03
-"""This share of the calls ignores the subset, so that it rules no point out for good."""
+_BLIND = 0.06
+"""This share of the calls goes to the candidates that the subset thinks least of. It is sometimes
+wrong, as where a few samples carry an event, and such a point's weight is then one over its chance.
+"""
 _AIM = 0.95
 """Above ``NEARLY_ALL``, since a long round meets larger weights than a short one has shown."""
 _COST_OF_A_DRAW = 0.002
@@ -161,8 +163,10 @@ def sifted(
 
 def _chances(log_weights: np.ndarray, count: int) -> np.ndarray:
     """They add up to ``count``, and follow the weights as far as a chance can."""
-    scores = np.full(len(log_weights), _BLIND / len(log_weights))
-    scores += softmax(log_weights) if log_weights.max() > -np.inf else 0
+    scores = softmax(log_weights) if log_weights.max() > -np.inf else np.zeros(len(log_weights))
+    # The lowest are all raised to one floor, by that share in all.
+    lowest = np.cumsum(np.sort(scores))
+    scores = np.maximum(scores, np.min((lowest + _BLIND) / np.arange(1, len(scores) + 1)))
     # If the largest so many are certain, the others share what is left at this rate.
     rests = np.cumsum(np.sort(scores))[::-1][:count]
     return np.minimum(scores * np.max((count - np.arange(count)) / rests), 1)

@@ -67,7 +67,9 @@ class ParticleSampler(Sampler[ParticleState]):
         require_proper(
             self.density.prior, 'The particle sampler starts from it. Use sampler="nuts".'
         )
+        compiling = self.density.compile_prior_draws()  # The likelihood is traced meanwhile.
         step = self._step(state := ParticleState(), request.start_key)
+        compiling.result()
         # Most draws of a prior can have no likelihood, and would show no change of model.
         return state, self._shared(step.calls.lead(lambda: step.begin()[:_PROBES]), _PROBES)
 

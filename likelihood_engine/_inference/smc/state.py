@@ -8,7 +8,7 @@ from .lessons import Lessons
 from .teaching import Teaching
 from .tempering import Tempering
 
-_AMPLE, _MOST_FOR_A_DRAW = 0.95, 2
+_AMPLE, _MOST_FOR_A_DRAW = 0.9, 2
 
 
 @dataclasses.dataclass

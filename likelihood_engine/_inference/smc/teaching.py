@@ -20,6 +20,9 @@ from .walkers import walk
 _FIRST_DRAWS, _PARTS = 2304, 3
 _HOPEFUL, _GOOD = 0.15, 0.4
 """The efficiency from which the flow may prove needless, and one that will do."""
+_GOOD_FOR_COSTLY_CALLS = 0.55
+"""Calls that are worth a subset are worth more teaching too. Its last rounds trim the largest
+weights, which decide how many exact calls the draws need."""
 _LITTLE_UNREACHED, _IN_A_FUNNEL = 0.002, 0.02
 _PLAIN_ROUNDS = 3
 """So many may go by without a flow, whose training takes seconds."""
@@ -79,7 +82,8 @@ class Teaching:
             return trial, self.rounds >= _MOST_ROUNDS
         walked, unreached = walk(self.proposal, *trial[:3], calls, random)
         self.efficiency = efficiency = effective_size(softmax(trial.log_weights)) / len(trial.x)
-        is_efficient = efficiency >= min(_GOOD, _PAYING / self.spent)
+        good = _GOOD_FOR_COSTLY_CALLS if is_rough else _GOOD
+        is_efficient = efficiency >= min(good, _PAYING / self.spent)
         self.lessons = self.lessons.joined(*walked, Lessons.of_draws(*trial[:3]))
         will_do = (is_efficient and unreached <= _LITTLE_UNREACHED) or self.rounds >= _MOST_ROUNDS
         if not will_do:
