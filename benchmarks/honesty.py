@@ -93,7 +93,7 @@ def measure(name: str, case: Case, seeds: int, draws: int) -> None:
     for key in map(jax.random.key, range(seeds)):
         with warnings.catch_warnings(record=True, action="always") as said:
             result = le.sample(case[0], sampler="smc", key=key, draws=draws, progress=False)
-        warned += any("variance limit" not in str(warning.message) for warning in said)
+        warned += any("Monte Carlo noise" not in str(warning.message) for warning in said)
         runs.append(list(scalar_draws(result).values()))
         evidences.append([result.attrs["log_evidence"], result.attrs["log_evidence_error"]])
 

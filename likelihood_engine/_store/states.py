@@ -119,6 +119,7 @@ SMC: Schema = {
                 "orders": "layer coordinate",
                 "inner": "layer unit input",
                 "outer": "layer output input",
+                **_numbers("breadth"),
             },
         },
         "lessons": _LESSONS,

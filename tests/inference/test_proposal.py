@@ -33,6 +33,7 @@ def proposal():
     x, weights = draws(random, 3000), np.ones(3000)
     values = x, funnel(x), funnel(x) - 5
     flow = Flow.untrained(fit(x, weights, 3000, 1), random).trained(values, weights, x, 500, random)
+    flow = flow._replace(breadth=0.3)
     return Proposal(
         np.array([0.2, 0.3, 0.5]), fit(x, weights, 3000, 4), Transport.fitted(x, weights), flow
     )
@@ -88,7 +89,13 @@ def test_sifting_leaves_the_evidence_unbiased_and_its_error_honest(noise):
 
 
 def test_no_candidate_is_ruled_out_or_more_than_certain():
-    log_weights = np.append([9.0, 8.0, -np.inf], np.zeros(97))
+    log_weights = np.append([9.0, 8.0, -np.inf, 4.0], np.zeros(96))
     chances = _chances(log_weights, 10)
     assert list(chances[:2]) == [1, 1] and 0 < chances[2] < chances[3] < 1
     assert_close(softmax(np.log(_chances(np.full(4, -np.inf), 2))), np.full(4, 0.25))
+
+
+def test_where_few_candidates_seem_worthless_each_keeps_a_fair_chance():
+    chances = _chances(np.append(np.full(250, -np.inf), np.zeros(750)), 300)
+    assert_close(chances[:250].sum(), 300 * 0.06 / 1.06)
+    assert chances[0] > chances[-1] / 6

@@ -288,7 +288,7 @@ def test_a_broken_capped_and_extended_run_ends_as_an_unbroken_one(tmp_path):
 @pytest.fixture
 def warnings_of(monkeypatch):
     """What a run says if it stops after its first round, as when its calls run out."""
-    monkeypatch.setattr("likelihood_engine._inference.smc.teaching._MOST_ROUNDS", 1)
+    monkeypatch.setattr("likelihood_engine._inference.smc.teaching._MOST_SPENT", 0)
     monkeypatch.setattr(Round, "is_enough", lambda self, _: len(self.x) >= 1024)
 
     def said(posterior, seed):

@@ -43,6 +43,7 @@ class Flow(NamedTuple):
     inner: np.ndarray
     outer: np.ndarray
     """Each layer's weights, for its hidden units and for its shifts and log widths."""
+    breadth: float = 0.0
 
     @classmethod
     def untrained(cls, broad: Mixture, random: np.random.Generator) -> "Flow":

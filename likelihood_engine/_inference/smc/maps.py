@@ -7,6 +7,7 @@ from scipy.special import gammaln
 
 DEGREES = 20
 """Of freedom, as a rule."""
+_BROAD_DEGREES, _BROAD_WIDTH = 8, 1.2
 
 
 class Map(Protocol):
@@ -15,6 +16,11 @@ class Map(Protocol):
     @property
     def degrees(self) -> np.ndarray:
         """Those of each coordinate's Student-t."""
+
+    @property
+    def breadth(self) -> float:
+        """The share of the images that come from wider Student-t's with heavier tails. Those draws
+        follow the posterior's branches beyond where the map has learnt that they go."""
 
     def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The images, and the log Jacobian of the map."""
@@ -32,8 +38,18 @@ def log_student(xp: Any, z: Any, degrees: np.ndarray) -> Any:
 
 def log_density(own: Map, x: np.ndarray) -> np.ndarray:
     z, log_jacobian = own.forward(x)
-    return log_student(np, z, own.degrees) + log_jacobian
+    usual = log_student(np, z, own.degrees)
+    if not own.breadth:
+        return usual + log_jacobian
+    broad = log_student(np, z / _BROAD_WIDTH, np.full(1, _BROAD_DEGREES))
+    broad += np.log(own.breadth) - len(z) * np.log(_BROAD_WIDTH)
+    return np.logaddexp(usual + np.log1p(-own.breadth), broad) + log_jacobian
 
 
 def draw(own: Map, count: int, random: np.random.Generator) -> np.ndarray:
-    return own.inverse(random.standard_t(own.degrees[:, None], (len(own.degrees), count)))[0]
+    size, broad = len(own.degrees), random.binomial(count, own.breadth)
+    z = [
+        random.standard_t(own.degrees[:, None], (size, count - broad)),
+        random.standard_t(_BROAD_DEGREES, (size, broad)) * _BROAD_WIDTH,
+    ]
+    return own.inverse(np.hstack(z))[0]

@@ -141,11 +141,12 @@ class Step:
             state.earlier = better(state.earlier, draws)
 
     def _renew_subsets(self, teaching: Teaching, strictness: int) -> None:
-        """The old subsets' values would mislead the flow, so the lessons get new ones."""
-        self.state.strictness, lessons = strictness, teaching.lessons
+        lessons, is_stricter = teaching.lessons, strictness > self.state.strictness
+        self.state.strictness = strictness
         self.calls.renew(lessons.chosen(TRAINING + HELD_OUT, _WIDE, self.random), 1.0, strictness)
-        kept = lessons.draws(self.random, _REVALUED)
-        teaching.lessons = kept.revalued(self.calls.rough(kept.x).log_density)
+        if is_stricter:  # The old subsets' values would mislead the flow.
+            kept = lessons.draws(self.random, _REVALUED)
+            teaching.lessons = kept.revalued(self.calls.rough(kept.x).log_density)
 
     def _weigh(self, teaching: Teaching, latest: Round) -> None:
         """Nothing here depends on the draws asked for, so an extension is exactly a longer run."""
@@ -161,7 +162,8 @@ class Step:
             teaching.lessons = teaching.lessons.joined(Lessons.of_draws(*latest[:3]))
             teaching.refit(latest.log_evidence, True, self.random)
             state.ratio, state.review_at = 0.0, 2 * state.review_at
-            if calls.approximation.is_in_use:
+            heaviest = latest.x[np.argsort(-latest.log_weights)[:HELD_OUT]]
+            if calls.approximation.is_in_use and calls.misfit(heaviest, 1.0) > 2 * ROUGH:
                 self._renew_subsets(teaching, state.strictness + 1)
 
 
@@ -176,5 +178,5 @@ def most_calls(state: ParticleState, density: Density, particles: int) -> int:
     if state.ratio:
         return _batch(density)
     if state.teaching:
-        return renewal + state.teaching.draws + counted_calls(density)
+        return renewal + state.teaching.draws(is_rough=False) + counted_calls(density)
     return renewal + particles * (2 if state.tempering else PRIOR_BATCHES)

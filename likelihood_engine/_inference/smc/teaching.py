@@ -17,7 +17,7 @@ from .proposal import Proposal
 from .transport import Transport
 from .walkers import walk
 
-_FIRST_DRAWS, _PARTS = 2304, 3
+_FIRST_DRAWS, _PARTS, _MOST_GROWTH = 2304, 3, 3
 _HOPEFUL, _GOOD = 0.15, 0.4
 """The efficiency from which the flow may prove needless, and one that will do."""
 _GOOD_FOR_COSTLY_CALLS = 0.55
@@ -28,7 +28,11 @@ _PLAIN_ROUNDS = 3
 """So many may go by without a flow, whose training takes seconds."""
 _PAYING = 14_000
 """Teaching stops once its draws would have been worth this many from the present proposal."""
-_MOST_ROUNDS, _MOST_COMPONENTS, _DEFENCE = 16, 16, 0.15
+_MOST_SPENT = 45
+"""In rounds of the largest size that a subset gets."""
+_MOST_COMPONENTS, _DEFENCE = 16, 0.15
+_BREADTHS = 0.4, 0.1
+"""The flow's, at an efficiency of zero and at one that will do."""
 _TRAINING_STEPS, _FLOOR, _ROOM = 1250, -5.0, 0.3
 """The flow is to leave that much room, in the log, for parts of the posterior not yet seen."""
 
@@ -65,27 +69,32 @@ class Teaching:
         proposal = Proposal(np.array([0.75, 0.25]), mixture, _transport_of(draws))
         return cls(proposal, lessons._replace(weights=lessons.weights / 4), anchor)
 
-    @property
-    def draws(self) -> int:
-        """Of the next round. Rounds grow, as a posterior that needs many is a hard one."""
-        return _FIRST_DRAWS * (1 + self.proposal.mixture.size // 32) * (1 + self.rounds)
+    def draws(self, is_rough: bool) -> int:
+        """Of the next round. Rounds grow, as a posterior that needs many is a hard one. Where calls
+        cost more than a refit, though, more rounds teach more than larger ones."""
+        growth = min(1 + self.rounds, _MOST_GROWTH) if is_rough else 1 + self.rounds
+        return _FIRST_DRAWS * (1 + self.proposal.mixture.size // 32) * growth
 
     def try_out(self, calls: Calls, random: np.random.Generator) -> tuple[Trial, bool]:
         """The round, and whether its proposal will do. If not, it is replaced."""
         parts, is_rough = [], calls.approximation.is_in_use
-        for x, log_proposal in self.proposal.batches([self.draws // _PARTS] * _PARTS, random):
+        sizes = [self.draws(is_rough) // _PARTS] * _PARTS
+        for x, log_proposal in self.proposal.batches(sizes, random):
             log_density = (calls.rough(x) if is_rough else calls.exact(x, True)).log_density
             parts.append((x, log_density, log_density - log_proposal, log_proposal))
         trial = Trial._make([*map(np.concatenate, zip(*parts)), 1.0])
         self.rounds, self.spent = self.rounds + 1, self.spent + len(trial.x)
+        is_last = self.spent >= _MOST_SPENT * self.draws(is_rough=True)
         if not (trial.log_weights > -np.inf).any():
-            return trial, self.rounds >= _MOST_ROUNDS
-        walked, unreached = walk(self.proposal, *trial[:3], calls, random)
+            return trial, is_last
+        new = Lessons.of_draws(*trial[:3])
+        starts = self.lessons.joined(new).draws(random)
+        walked, unreached = walk(self.proposal, starts, trial.log_weights.max(), calls, random)
         self.efficiency = efficiency = effective_size(softmax(trial.log_weights)) / len(trial.x)
         good = _GOOD_FOR_COSTLY_CALLS if is_rough else _GOOD
         is_efficient = efficiency >= min(good, _PAYING / self.spent)
-        self.lessons = self.lessons.joined(*walked, Lessons.of_draws(*trial[:3]))
-        will_do = (is_efficient and unreached <= _LITTLE_UNREACHED) or self.rounds >= _MOST_ROUNDS
+        self.lessons = self.lessons.joined(*walked, new)
+        will_do = (is_efficient and unreached <= _LITTLE_UNREACHED) or is_last
         if not will_do:
             # A funnel is followed a stretch at a time, and the transport does that best.
             can_wait = self.rounds <= _PLAIN_ROUNDS and (
@@ -123,7 +132,8 @@ class Teaching:
         # It studies most the points that the present proposal underrates.
         priorities = 1 + np.clip(wanted - self.proposal.log_density(points), 0, 6)
         values = points, wanted, mixture.log_density(points) + _FLOOR
-        steps = _TRAINING_STEPS * (1 + self.rounds // 4)
+        steps = _TRAINING_STEPS * min(1 + self.rounds // 4, _MOST_GROWTH)
+        flow = flow._replace(breadth=float(np.interp(self.efficiency, [0, _GOOD], _BREADTHS)))
         return flow.trained(values, priorities, x[resample(weights, len(x), random)], steps, random)
 
 

@@ -73,6 +73,10 @@ class Transport(NamedTuple):
         """A coordinate that sets several widths may have a long tail, such as a scale's log has."""
         return np.where(self.influences > 1, _HEAVY_TAILED, DEGREES)
 
+    @property
+    def breadth(self) -> float:
+        return 0.0
+
     @classmethod
     def fitted(cls, x: np.ndarray, weights: np.ndarray) -> "Transport":
         """To points whose weights add up to the number of independent draws that they are worth."""

@@ -28,17 +28,19 @@ def counted_calls(density: Density) -> int:
 
 
 def walk(
-    proposal: Proposal,
-    x: np.ndarray,
-    log_density: np.ndarray,
-    log_weights: np.ndarray,
-    calls: Calls,
-    random: np.random.Generator,
+    proposal: Proposal, known: Lessons, largest: float, calls: Calls, random: np.random.Generator
 ) -> tuple[list[Lessons], float]:
-    """What the walkers met, and the share of the posterior that outweighs every draw by far."""
+    """What the walkers met, and the share of the posterior that outweighs every draw by far.
+
+    Args:
+        known: Draws of the posterior. With earlier walkers among them, these go on from there.
+        largest: The largest log weight of the proposal's own draws.
+    """
     is_cheap = not (counted_calls(calls.density) or calls.approximation.is_in_use)
-    (walkers, steps), beyond = _MANY if is_cheap else _FEW, log_weights.max() + 1
-    starts = resample(softmax((1 + _FAVOUR) * clipped(log_weights, 8)), walkers, random)
+    (walkers, steps), beyond = _MANY if is_cheap else _FEW, largest + 1
+    x, log_density, log_weights = *known[:2], known.log_density - proposal.log_density(known.x)
+    favoured = clipped(np.log(known.weights) + _FAVOUR * log_weights, 16)
+    starts = resample(softmax(favoured), walkers, random)
     here, tried, path = [array[starts] for array in (x, log_density, log_weights)], [], []
     # The coordinates that set others' widths are the ones that a funnel makes slow.
     chances = 1.0 + proposal.transport.influences
