@@ -99,3 +99,12 @@ def test_where_few_candidates_seem_worthless_each_keeps_a_fair_chance():
     chances = _chances(np.append(np.full(250, -np.inf), np.zeros(750)), 300)
     assert_close(chances[:250].sum(), 300 * 0.06 / 1.06)
     assert chances[0] > chances[-1] / 6
+
+
+def test_the_evidences_error_covers_what_a_heavy_tail_hides():
+    """Most rounds lack the rare, large weights, so their own noise is too small an error."""
+    random, pulls = np.random.default_rng(4), []
+    for logs in 0.8 * random.standard_exponential((200, 2000)) + np.log(0.2):
+        found = Round.empty(0, 0.0).extended(np.zeros((2000, 0)), logs, logs, np.ones(2000), 2000)
+        pulls.append(found.log_evidence / found.log_evidence_error)
+    assert np.mean(np.abs(pulls) > 3) < 0.1  # Without the tail's part it is a fifth.

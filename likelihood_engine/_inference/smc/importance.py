@@ -20,6 +20,10 @@ from .proposal import Proposal
 LEAST_DRAWS = 1024
 _NEGLIGIBLE = 0.05
 """A share of the posterior."""
+_LEAST_FOR_A_TAIL, _OUTSTANDING = 32, 5
+"""A tail is fitted to no fewer draws, and only if a weight is so many times their mean."""
+_HEAVIEST_TAIL = 0.85
+"""An estimate of Pareto's k that is nearer to 1 is too rough to say how much the tail holds."""
 _BLIND = 0.06
 """This share of the calls goes to the candidates that the subset thinks least of. It is sometimes
 wrong, as where a few samples carry an event, and such a point's weight is then one over its chance.
@@ -88,9 +92,15 @@ class Round(NamedTuple):
 
     @property
     def log_evidence_error(self) -> float:
-        """The weights' noise, and the part of the posterior that they are known to lack."""
+        """The weights' noise, and the parts of the posterior that they lack.
+
+        One is what the walkers found. Another lies beyond the largest weight, if the tail is too
+        heavy to have a variance. Under a Pareto tail it is about ``1 / (1 - k)`` of that weight.
+        """
         squares = np.exp(self.log_squares - 2 * logsumexp(self.log_weights))
-        return float(np.sqrt(max(squares - 1 / self.candidates, 0) + self.unreached**2))
+        k = min(self._tail_shape, _HEAVIEST_TAIL)
+        lacking = self.unreached + (k > 0.5) * self.weights.max() / (1 - k)
+        return float(np.sqrt(max(squares - 1 / self.candidates, 0) + lacking**2))
 
     def effective_among(self, count: int) -> float:
         """What that many equally weighted draws are worth, once their repeats are allowed for."""
@@ -99,16 +109,23 @@ class Round(NamedTuple):
         return count**2 / float(_mean_squares(count * self.weights).sum())
 
     @property
-    def pareto_k(self) -> float:
-        """The shape of the weights' tail (Vehtari et al., 2024), or 0 where it cannot matter.
-
-        Under a Pareto tail, the weights beyond the largest add up to about ``1 / (1 - k)`` of it.
-        """
+    def _tail_shape(self) -> float:
+        """Pareto's k for the largest weights (Vehtari et al., 2024), or 0 if none stands out."""
         weights = self.weights
-        if 10 * weights.max() < _NEGLIGIBLE:
+        if len(weights) < _LEAST_FOR_A_TAIL or weights.max() < _OUTSTANDING * weights.mean():
             return 0.0
-        k = float(array_stats.pareto_khat(weights[None], r_eff=1.0, tail="right"))
-        return 0.0 if weights.max() < _NEGLIGIBLE * (1 - k) else k
+        with np.errstate(all="ignore"):  # Sifting can make many of the largest weights equal.
+            k = array_stats.pareto_khat(weights[None], r_eff=1.0, tail="right")
+        return float(np.nan_to_num(k))
+
+    @property
+    def pareto_k(self) -> float:
+        """The shape of the weights' tail, or 0 where that holds too little to matter."""
+        largest = self.weights.max()
+        if 10 * largest < _NEGLIGIBLE:
+            return 0.0
+        k = self._tail_shape
+        return 0.0 if largest < _NEGLIGIBLE * (1 - k) else k
 
     def is_enough(self, wanted: int) -> bool:
         """Whether it gives that many draws that are nearly independent."""
