@@ -91,8 +91,11 @@ class SubsetProgram:
         Args:
             batch: The prepared parameters, the log sums and the factors, each for every set.
         """
-        each = zip(self.weighers, zip(*batch), zip(so_far, against, placed))
-        return [weigher.shares(*own, power, *by_slot) for weigher, own, by_slot in each]
+        each = zip(self.weighers, *batch, so_far, against, placed)
+        return [
+            weigher.shares(prepared, log_sums, factors, power, total, other, strips)
+            for weigher, prepared, log_sums, factors, total, other, strips in each
+        ]
 
     @functools.partial(quick_jit, effort=1, static_argnums=0)
     def log_weights(self, params: Flat, prepared: list[Any], stored: list[Any]) -> list[jax.Array]:
