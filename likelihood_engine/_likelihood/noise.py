@@ -53,14 +53,8 @@ def noise_of(core: Core, params: Flat, d: Diagnostics) -> Noise:
     all_groups, noise = core.catalogue.groups, Noise.none(draws := len(d.variance))
     slopes, curvature = _derivatives(core, d)
     with jax.set_mesh(None):
-        passes = _Passes(core, params, d, slopes[: len(all_groups)])
-        blank, (early, late) = core.blank(passes.program), np.array_split(np.arange(draws), 2)
-        first = passes.sums(early, blank, blank)[0]
-        both = passes.sums(late, first, blank)[0]
-        products = passes.sums(np.arange(draws), blank, both)[1] / 2
+        halves, products = _Passes(core, params, d, slopes[: len(all_groups)]).means(draws)
     ends = np.cumsum([groups.source.starts[-1] for groups in all_groups])
-    halves = np.stack([core.host.placement.in_order(x) for x in (first, both)])
-    halves[1] -= halves[0]
     means = np.split(halves, ends[:-1], axis=1)
     variances, n_effs = (
         (d.event_variance, d.selection_variance[:, None]),
@@ -72,11 +66,12 @@ def noise_of(core: Core, params: Flat, d: Diagnostics) -> Noise:
         usual = np.stack([half.mean(axis=0) for half in np.array_split(c, 2)])
         # The injections that were not found have no share, but they too might have been others.
         absent = np.maximum(groups.normalisers - counts, 0) / groups.normalisers**2
-        influences = np.hstack(
-            [mean - np.repeat(usual, counts, axis=1) * p, -usual * np.sqrt(absent)]
-        )
+        starts = groups.source.starts[:-1]
+        by_group = np.add.reduceat(p * mean.mean(axis=0), starts), np.add.reduceat(p**2, starts)
+        influences = np.hstack([mean, -usual * np.sqrt(absent)])
+        for row, own in zip(influences, usual):  # The rows are long, so they change in place.
+            row[: len(p)] -= np.repeat(own, counts) * p
         noise.covariance[index] = np.sum(influences.mean(axis=0) ** 2)
-        by_group = np.add.reduceat([p * mean.mean(axis=0), p**2], groups.source.starts[:-1], axis=1)
         mean_c, of_p = usual.mean(axis=0), by_group[1] + absent
         with np.errstate(all="ignore"):  # The variance of a weighted sum gives c times sum u p.
             crossed = (
@@ -145,7 +140,18 @@ class _Passes:
 
         return self._core.host.plan.beside_the_samples(jax.tree.map(taken, arrays))
 
-    def sums(self, chosen: np.ndarray, total: Any, against: Any) -> tuple[Any, np.ndarray]:
+    def means(self, draws: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each sample's mean of ``c u`` over either half of the draws. Also, for each set, every
+        draw's dot product of ``c u`` with the mean of those two."""
+        blank, (early, late) = self._core.blank(self.program), np.array_split(np.arange(draws), 2)
+        first = self._sums(early, blank, blank)[0]
+        both = self._sums(late, first, blank)[0]
+        products = self._sums(np.arange(draws), blank, both)[1] / 2
+        halves = np.stack([self._core.host.placement.in_order(x) for x in (first, both)])
+        halves[1] -= halves[0]
+        return halves, products
+
+    def _sums(self, chosen: np.ndarray, total: Any, against: Any) -> tuple[Any, np.ndarray]:
         """For each set, ``total`` plus each slot's mean of ``c u`` over some draws, and each of
         those draws' dot product of ``c u`` with ``against``."""
         products = []
