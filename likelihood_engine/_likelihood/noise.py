@@ -53,7 +53,7 @@ def noise_of(core: Core, params: Flat, d: Diagnostics) -> Noise:
     all_groups, noise = core.catalogue.groups, Noise.none(draws := len(d.variance))
     slopes, curvature = _derivatives(core, d)
     with jax.set_mesh(None):
-        halves, products = _Passes(core, params, d, slopes[: len(all_groups)]).means(draws)
+        halves, products = _Passes(core, params, d, slopes[: len(all_groups)]).means()
     ends = np.cumsum([groups.source.starts[-1] for groups in all_groups])
     means = np.split(halves, ends[:-1], axis=1)
     variances, n_effs = (
@@ -67,17 +67,17 @@ def noise_of(core: Core, params: Flat, d: Diagnostics) -> Noise:
         # The injections that were not found have no share, but they too might have been others.
         absent = np.maximum(groups.normalisers - counts, 0) / groups.normalisers**2
         starts = groups.source.starts[:-1]
-        by_group = np.add.reduceat(p * mean.mean(axis=0), starts), np.add.reduceat(p**2, starts)
+        with_p = np.add.reduceat(p * mean.mean(axis=0), starts)
         influences = np.hstack([mean, -usual * np.sqrt(absent)])
         for row, own in zip(influences, usual):  # The rows are long, so they change in place.
             row[: len(p)] -= np.repeat(own, counts) * p
         noise.covariance[index] = np.sum(influences.mean(axis=0) ** 2)
-        mean_c, of_p = usual.mean(axis=0), by_group[1] + absent
+        mean_c, of_p = usual.mean(axis=0), np.add.reduceat(p**2, starts) + absent
         with np.errstate(all="ignore"):  # The variance of a weighted sum gives c times sum u p.
             crossed = (
                 np.nan_to_num(c / n_effs[index] - variances[index] / c + c * of_p, posinf=0) / 2
             )
-        noise.bias[index] = crossed @ mean_c + c @ (by_group[0] - mean_c * of_p) - products[index]
+        noise.bias[index] = crossed @ mean_c + c @ (with_p - mean_c * of_p) - products[index]
         noise.concentration[index] = np.sum(variances[index] / np.maximum(n_effs[index], 1)) / draws
         noise.sketch[index] = _sketch(influences)
     noise.bias[1] += curvature * d.selection_variance / 2
@@ -122,11 +122,11 @@ class _Passes:
     """Over all the samples, on the devices. They keep one number for each sample, and no more."""
 
     def __init__(self, core: Core, params: Flat, d: Diagnostics, slopes: list[np.ndarray]) -> None:
-        self._core, self.program, self._slopes = core, core.subset_program, slopes
+        self._core, self._program, self._slopes = core, core.subset_program, slopes
         unit, draws = TOGETHER * core.mesh.size, len(d.variance)
         batch, parts = -(-_PREPARED_TOGETHER // unit) * unit, []
         for start in range(0, draws, batch):
-            prepared = self.program.prepare(self._everywhere(params, start + np.arange(batch)))
+            prepared = self._program.prepare(self._everywhere(params, start + np.arange(batch)))
             parts.append(jax.tree.map(_distributed.to_host, prepared))
         self._prepared = jax.tree.map(lambda *x: np.concatenate(x)[:draws], *parts)
         logs = d.event_log_likelihood, d.log_selection[:, None]
@@ -140,13 +140,14 @@ class _Passes:
 
         return self._core.host.plan.beside_the_samples(jax.tree.map(taken, arrays))
 
-    def means(self, draws: int) -> tuple[np.ndarray, np.ndarray]:
+    def means(self) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's mean of ``c u`` over either half of the draws. Also, for each set, every
         draw's dot product of ``c u`` with the mean of those two."""
-        blank, (early, late) = self._core.blank(self.program), np.array_split(np.arange(draws), 2)
+        blank, draws = self._core.blank(self._program), np.arange(len(self._slopes[0]))
+        early, late = np.array_split(draws, 2)
         first = self._sums(early, blank, blank)[0]
         both = self._sums(late, first, blank)[0]
-        products = self._sums(np.arange(draws), blank, both)[1] / 2
+        products = self._sums(draws, blank, both)[1] / 2
         halves = np.stack([self._core.host.placement.in_order(x) for x in (first, both)])
         halves[1] -= halves[0]
         return halves, products
@@ -160,7 +161,7 @@ class _Passes:
             share = (np.arange(PASSES) < len(own))[:, None] / len(chosen)
             factors = self._everywhere([c[rows] * share for c in self._slopes], np.arange(PASSES))
             batch = self._everywhere((self._prepared, self._log_sums), rows)
-            found = self._core.shares(self.program, (*batch, factors), 1.0, total, against)
+            found = self._core.shares(self._program, (*batch, factors), 1.0, total, against)
             total, dots = map(list, zip(*found))
             products.append([_distributed.to_host(x).sum(axis=0)[: len(own)] for x in dots])
         return total, len(chosen) * np.hstack(products)
