@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "HMC",
     "NUTS",

@@ -5,12 +5,15 @@ import json
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 from arviz_stats.base import array_stats
 from numpyro.distributions import (
+    Dirichlet,
     Exponential,
     Gamma,
     Normal,
     Pareto,
+    Poisson,
     TransformedDistribution,
     Uniform,
     transforms,
@@ -123,6 +126,27 @@ def joint():
     )
     parts = {"it's sky": sky, "lab": le.Likelihood(location, le.Rows(X), {"mu": 0.0})}
     return le.Posterior(parts | {"gauge": lambda p: -(p["mu"] ** 2)}, {"mu": Uniform(-3.0, 3.0)})
+
+
+COUNTS = np.random.default_rng(2).poisson(3.0, (4, 3))
+
+
+def counts_in_two_plates():
+    def model():
+        rate = numpyro.sample("rate", Gamma(2.0, 1.0))
+        with numpyro.plate("trap", 4, dim=-2), numpyro.plate("night", 3, dim=-1):
+            numpyro.sample("count", Poisson(rate), obs=COUNTS)
+
+    return le.Posterior.from_numpyro(model)
+
+
+def sparse_shares():
+    """Much of the empty category's posterior is within rounding of zero."""
+
+    def counted(p):
+        return 30 * jnp.log(p["shares"][0]) + 5 * jnp.log(p["shares"][1])
+
+    return of_function(counted, {"shares": Dirichlet(np.full(3, 0.05))}, {"shares": np.ones(3) / 3})
 
 
 SOURCES = [x + 0.3 * i for i, x in enumerate(np.random.default_rng(5).normal(0, 0.7, (6, 3000)))]

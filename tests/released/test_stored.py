@@ -9,6 +9,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
+import record
 from numpyro.distributions import Uniform
 from oracle import assert_close
 from problems import (
@@ -43,6 +44,8 @@ FLOW = le.FlowMC(warmup=40, training_steps=5, flow_layers=1)
         ("c84cfd2/finished", normal_mean, 5),
         ("c84cfd2/float32", normal_mean, 5),
         ("c84cfd2/joint", joint, 5),
+        ("b1656f3/finished", normal_mean, 5),
+        ("b1656f3/joint", joint, 5),
     ],
 )
 @pytest.mark.filterwarnings("error:.*tunes again")
@@ -58,8 +61,9 @@ def test_a_finished_run_opens_and_extends(name, problem, draws, tmp_path):
             assert_close(found, values.values, 1e-12 if x64 else 1e-5)
 
 
-def test_a_finished_particle_run_is_given_back(tmp_path):
-    folder = shutil.copytree(HERE / "c84cfd2/finished-smc", tmp_path / "run")
+@pytest.mark.parametrize("release", ["c84cfd2", "b1656f3"])
+def test_a_finished_particle_run_is_given_back(release, tmp_path):
+    folder = shutil.copytree(HERE / release / "finished-smc", tmp_path / "run")
     stored = le.io.read_result(folder / "posterior.nc")
     again = le.sample(normal_mean(), sampler=SMC, output=folder, draws=60, **OPTIONS)
     assert_close(again["posterior"]["mu"].values, stored["posterior"]["mu"].values)
@@ -86,9 +90,23 @@ def test_stopped_chains_end_as_the_release_would_have_ended_them(
     np.testing.assert_array_equal(after[: len(before)], before)
 
 
-def positions_in(folder):
+def positions_in(folder, parts=("warmup", "draws")):
     with np.load(folder / "checkpoint.npz") as arrays:
-        return np.concatenate([arrays[f"state/{x}/position"] for x in ("warmup", "draws")])
+        none = np.zeros((0, *arrays["state/starts"].shape))
+        return np.concatenate([arrays.get(f"state/{part}/position", none) for part in parts])
+
+
+@pytest.mark.parametrize(
+    "name", ["nuts-in-warm-up", "nuts-sampling", "hmc-sampling", "flowmc-sampling"]
+)
+@pytest.mark.slow
+def test_stopped_chains_keep_every_draw_and_go_on_to_the_posterior(name, tmp_path):
+    folder = shutil.copytree(HERE / "b1656f3" / name, tmp_path / "run")
+    before = positions_in(folder, ["draws"])
+    sampler = record.SAMPLERS[name.partition("-")[0]]
+    result = le.sample(with_hard_edge(), sampler=sampler, output=folder, draws=500, **OPTIONS)
+    np.testing.assert_array_equal(positions_in(folder, ["draws"])[: len(before)], before)
+    assert_normal_mean(result["posterior"]["mu"].values)
 
 
 def contents(folder):
@@ -202,9 +220,9 @@ def test_the_old_files_stay_if_the_new_ones_cannot_be_written(tmp_path, monkeypa
     assert contents(folder) == contents(HERE / "c84cfd2/finished")
 
 
-def test_results_of_both_releases_and_of_this_one_are_compared(tmp_path, capsys):
+def test_results_of_every_release_and_of_this_one_are_compared(tmp_path, capsys):
     le.sample(normal_mean(), sampler=NUTS, output=tmp_path, draws=5, **OPTIONS)
-    same = [str(x) for x in (tmp_path, HERE / "6ee9660/finished", HERE / "c84cfd2/finished")]
+    same = [str(x) for x in (tmp_path, *sorted(HERE.glob("*/finished")))]
     assert main(["compare", *same]) == 0
     assert main(["compare", same[1], str(HERE / "c84cfd2/transformed-prior")]) == 2
     assert "different data: the checksum of the sample array" in capsys.readouterr().err
@@ -218,13 +236,15 @@ def log_evidence_of_the_hard_edge():
 @pytest.mark.parametrize(
     ("name", "problem", "log_evidence"),
     [
-        ("smc-tempering", with_hard_edge, log_evidence_of_the_hard_edge()),
-        ("smc-importance", curved_ridge, 2 * np.log(2 * np.pi * 0.1 / 270)),
+        ("c84cfd2/smc-tempering", with_hard_edge, log_evidence_of_the_hard_edge()),
+        ("c84cfd2/smc-importance", curved_ridge, 2 * np.log(2 * np.pi * 0.1 / 270)),
+        ("b1656f3/smc-tempering", with_hard_edge, log_evidence_of_the_hard_edge()),
+        ("b1656f3/smc-last-round", with_hard_edge, log_evidence_of_the_hard_edge()),
     ],
 )
 @pytest.mark.slow
 def test_stopped_particles_go_on_to_the_exact_evidence(name, problem, log_evidence, tmp_path):
-    folder = shutil.copytree(HERE / "c84cfd2" / name, tmp_path / "run")
+    folder = shutil.copytree(HERE / name, tmp_path / "run")
     result = le.sample(problem(), sampler=SMC, output=folder, draws=200, **OPTIONS)
     error = result.attrs["log_evidence_error"]
     assert abs(result.attrs["log_evidence"] - log_evidence) < 4 * error < 0.3
@@ -262,3 +282,12 @@ def test_pickled_weights_event_data_rows_and_a_posterior_open():
     assert (le.Likelihood(lambda a, s: a * s["x"], rows, 1.0)(2.0), settings) == (6, SMC)
     posterior = unpickled("c84cfd2/posterior.pickle")
     assert_close(posterior.log_likelihood({"mu": 0.5}), location({"mu": 0.5}, X).sum())
+
+
+def test_pickled_samples_and_the_settings_of_all_four_samplers_open():
+    events, found, rows, settings = unpickled("b1656f3/objects.pickle")
+    built = le.Likelihood(lambda a, s: a * s["x"], events, 1.0, selection=found)
+    means = [np.exp(x).mean() for x in (X[:5], X[5:])]
+    assert_close(built(1.0), np.log(means).sum() - 2 * np.log(np.exp(X).sum() / 100))
+    assert le.Likelihood(lambda a, s: a * s["x"], rows, 1.0)(2.0) == 6
+    assert settings == record.SAMPLERS
