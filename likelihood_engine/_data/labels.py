@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .tables import column_names
+from .tables import column_names, fault_of
 
 
 class Labelled(NamedTuple):
@@ -16,22 +16,22 @@ class Labelled(NamedTuple):
     """Why a column cannot be used. That matters only to a model that asks for it."""
     names: tuple[str, ...] | None
     """The rows' names, if they have others than their positions."""
+    typos: dict[str, str] | None = None
+    """For labels of which some are numbers, where in their file the first other one is."""
 
 
 def labelled(table: Any) -> Labelled:
-    names, is_frame = (
-        column_names(table) or [],
-        hasattr(table, "index") and hasattr(table, "columns"),
-    )
-    if not (is_frame or any(_is_text(table[name]) for name in names)) or len(set(names)) < len(
-        names
-    ):
+    names = column_names(table) or []
+    is_frame = hasattr(table, "index") and hasattr(table, "columns")
+    has_text = any(_is_text(table[name]) for name in names)
+    if not (is_frame or has_text) or len(set(names)) < len(names):
         return Labelled(table, {}, {}, None)
     import pandas as pd  # It is slow to import, and plain arrays have no need of it.
 
     index = table.index if is_frame else None
     is_named = index is not None and index.is_unique and not index.equals(pd.RangeIndex(len(index)))
-    found = Labelled({}, {}, {}, tuple(map(str, table.index)) if is_named else None)
+    typos = {str(key): fault for key in names if (fault := fault_of(table[key]))}
+    found = Labelled({}, {}, {}, tuple(map(str, table.index)) if is_named else None, typos)
     for key in names:
         name, column = str(key), table[key]
         if not (is_frame or _is_text(column)):

@@ -21,6 +21,29 @@ _WEIGHT = re.compile(
 )
 
 
+class PartlyNumeric(np.ndarray):
+    """Text of which some cells are numbers. It serves as names, and a model cannot compute with it.
+
+    Attributes:
+        fault: Where in its file the first other cell is, for when a model tries to.
+    """
+
+    fault: str | None = None
+
+    @classmethod
+    def of(cls, cells: np.ndarray, fault: str) -> "PartlyNumeric":
+        text = cells.view(cls)
+        text.fault = fault
+        return text
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.fault = getattr(source, "fault", None)
+
+
+def fault_of(column: Any) -> str | None:
+    return column.fault if isinstance(column, PartlyNumeric) else None
+
+
 def describe(column: str) -> str:
     return "the sample array" if column == BARE else f"column {column!r}"
 
@@ -53,7 +76,8 @@ def _numeric(values: Any, owner: str, name: str) -> np.ndarray:
         raise ValueError(f"{problem} is ragged. Give every sample the same shape.") from error
     if array.dtype.kind not in "biuf":
         raise ValueError(
-            f"{problem} is not numeric (its type is {array.dtype}). "
+            fault_of(values)
+            or f"{problem} is not numeric (its type is {array.dtype}). "
             "Convert it to real numbers, or leave it out."
         )
     if array.ndim == 0:

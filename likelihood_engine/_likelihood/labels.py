@@ -25,7 +25,8 @@ def require_usable_columns(catalogue: Catalogue, model: TracedModel) -> None:
                 reached.update(op.outputs)
         if name in held.labels and any(value.is_real for value in reached):
             raise ValueError(
-                f"The table of rows: column {name!r} holds labels, such as "
+                (held.typos or {}).get(name)
+                or f"The table of rows: column {name!r} holds labels, such as "
                 f"{str(held.labels[name][0])!r}, which can only index an array, as in "
                 f"params[NAME][row[{name!r}]]. For arithmetic, convert it to numbers."
             )

@@ -12,9 +12,9 @@ from .._data.events import with_conventions
 from .._messages import choices, listing
 from ..io._cells import BOUNDS, is_number, number_in
 from ..io._event_files import Files, paths_of
-from ..io._events import EventData, labels_of
+from ..io._events import EventData
 from ..io._formats import Path, choose, open_tables
-from ..io._table import Table
+from ..io._table import Table, labels_of
 from ._samples import read_events
 
 
@@ -133,7 +133,13 @@ def _file_of(
         ]
     else:
         found = [x for x in paths if x.name == pathlib.Path(stated).name]
-    if len(found) != 1:
+    if not found:
+        raise ValueError(
+            f"Event {name!r} needs one file, but has none. If the table lists more catalogues than "
+            "the files are of, give the list of their own release. Otherwise check files, or "
+            "exclude the event."
+        )
+    if len(found) > 1:
         raise ValueError(
             f"Event {name!r} needs one file, but has {listing(x.name for x in found)}. Check "
             "files, or name its own in a column 'file'."

@@ -116,7 +116,10 @@ def _spin_columns(table: Table, spins: bool | str) -> dict[str, str]:
                 "a": [f"a_{i}", f"a{i}", f"spin{i}_a"],
                 "tilt": [f"tilt_{i}", f"tilt{i}", f"spin{i}_polar"],
             },
-            {axis: [f"spin_{i}{axis}", f"spin{i}{axis}", f"a{i}{axis}"] for axis in "xyz"},
+            {
+                axis: [f"spin_{i}{axis}", f"spin{i}{axis}", f"a{i}{axis}", f"s{i}{axis}"]
+                for axis in "xyz"
+            },
         ]
         found = ({f"{role}_{i}": table.find(*names) for role, names in f.items()} for f in forms)
         whole: Any = next((form for form in found if all(form.values())), None)
@@ -159,7 +162,7 @@ def _require_precessing(table: Table, roles: dict[str, str]) -> None:
         for i in "12" if "a_1" in spins else "":
             is_along = (spins[f"a_{i}"] == 0) | (abs(spins[f"cos_tilt_{i}"]) > 1 - 1e-6)
             in_plane.append(~is_along)
-    has_only_z = not roles and table.find("spin_1z", "spin1z", "a1z", "chi_1")
+    has_only_z = not roles and table.find("spin_1z", "spin1z", "a1z", "s1z", "chi_1")
     if has_only_z or not all(x.any() for x in in_plane):
         raise ValueError(
             f"{table.place} is from an analysis with aligned spins or none, so its reference prior "

@@ -14,9 +14,10 @@ from ._table import Run, Table, optional, renamed
 
 _LONGEST_TITLE = 10
 _CHAIN_NUMBER = r"[._]\d+"
-_NESTED_POINTS = re.compile(
-    r"(.*?)_?(dead-birth\.txt|phys_live-birth\.txt|_dead\.txt|_phys_live\.txt)"
-)
+_MONTEPYTHON_ROW = re.compile(r"^\d+  +[-+.\deE]+\t", re.MULTILINE)
+"""Its weight and minus its log likelihood have spaces between them, and the rest have tabs."""
+_COSMOSIS_CHAINS = "emcee", "metropolis", "zeus", "kombine"
+_COSMOSIS_NO_DRAWS = "apriori", "fisher", "grid", "gridmax", "list", "maxlike", "snake", "star"
 BESIDE_CHAINS = (".paramnames", ".ranges", ".yaml", ".covmat", ".progress", ".checkpoint", ".stats")
 """What Cobaya, GetDist and PolyChord keep in a folder of chains, and holds no samples."""
 
@@ -30,6 +31,44 @@ def with_plain_header(lines: list[Line]) -> tuple[list[Line], str | None]:
                 names = separator.join(["index", "weights", header.text.split(separator, 2)[-1]])
                 return [header._replace(text=names), *lines[index + 1 :]], "weights"
     return lines, None
+
+
+def _cosmosis_settings(comments: list[str]) -> dict[str, str]:
+    """CosmoSIS writes these below its names, and after its rows. Other files have none."""
+    matches = (re.fullmatch(r"(\w+)=(\S+)\s*", text) for text in comments)
+    settings = {match[1]: match[2] for match in matches if match}
+    return settings if "sampler" in settings else {}
+
+
+def without_cosmosis_comments(lines: list[Line]) -> tuple[list[Line], str | None]:
+    """The names and the rows, and the sampler, if the file is CosmoSIS's.
+
+    Its comments repeat all of its input files, in which any line could be taken for the names.
+    """
+    settings = _cosmosis_settings([line.text for line in lines if line.is_comment])
+    if not settings or not {"post", "like"} & {*lines[0].text.lower().split()}:
+        return lines, None
+    rows = [line for line in lines[1:] if not line.is_comment]
+    # These two write their posterior again and again as they go, and the last one counts.
+    if settings["sampler"] in ("multinest", "polychord") and settings.get("nsample", "").isdigit():
+        rows = rows[-int(settings["nsample"]) :]
+    return [lines[0], *rows], settings["sampler"]
+
+
+def as_cosmosis(table: Table, sampler: str, file: pathlib.Path) -> Table:
+    if sampler in _COSMOSIS_NO_DRAWS:
+        refusal = (
+            f"is from CosmoSIS's {sampler} sampler, whose rows are no draws of the posterior. "
+            "Give a chain, or a nested sampler's output."
+        )
+        return dataclasses.replace(table, refusal=refusal)
+    if sampler not in _COSMOSIS_CHAINS:
+        return dataclasses.replace(table, weights=table.find("weight"))
+    column = table.require("post", "like")
+    # Only this sampler writes a file for each process.
+    root = file.parent / re.sub(r"_\d+\.txt$", "", file.name)
+    run = Run(root, None, is_certain=False) if sampler == "metropolis" else None
+    return dataclasses.replace(table, run=run, log_density=lambda: table.read([column])[column])
 
 
 def _is_stan(names: list[str]) -> bool:
@@ -69,26 +108,23 @@ def draws_among(
 
 
 def with_sampler_columns(table: Table, file: pathlib.Path, text: str) -> Table:
-    """Cobaya's, GetDist's and PolyChord's chains begin with each row's weight."""
+    """The chains of Cobaya, GetDist, MontePython and PolyChord begin with each row's weight."""
     name = file.name.removesuffix(".gz")
-    if nested := _NESTED_POINTS.fullmatch(name):
-        raise ValueError(
-            f"{file} lists a nested sampler's points, which are no draws of the posterior and "
-            f"have no weights. Read {nested[1]}.txt, which that sampler writes with their weights."
-        )
     if _is_stan(list(table.columns)):
         chain = _stan_settings(re.findall("^#(.*)", text[: 2**14], re.MULTILINE)).get("id")
-        root = file.with_name(re.sub(r"[._-]\d+\.csv$", "", name))
+        root = file.parent / re.sub(r"[._-]\d+\.csv$", "", name)
         return dataclasses.replace(table, run=Run(root, chain, is_certain=False))
-    root = file.with_name(re.sub(rf"({_CHAIN_NUMBER}|_equal_weights)?\.txt$", "", name))
-    own = file.with_suffix(".paramnames")
-    beside = next((x for x in (own, root.with_name(root.name + own.suffix)) if x.is_file()), None)
+    # MultiNest's root may be just a folder, which leaves the name ".txt".
+    stem = re.sub(rf"({_CHAIN_NUMBER}|_equal_weights)?\.txt$", "", name)
+    root = file.parent / stem
+    candidates = file.with_suffix(".paramnames"), file.with_name(f"{stem}.paramnames")
+    beside = next((x for x in candidates if x.is_file()), None)
     if list(table.columns)[:2] == ["weight", "minuslogpost"]:
         # Cobaya puts a dot before a chain's number, so planet_1.txt may be a fit of its own.
         is_chain = bool(re.search(r"\.\d+\.txt$", name))
         table = _cooled(
             _with_log_density(table),
-            root if is_chain else file.with_name(name.removesuffix(".txt")),
+            root if is_chain else file.parent / name.removesuffix(".txt"),
         )
     elif beside and "column_0" in table.columns:
         names = optional("getdist.paramnames", "a GetDist chain", file).ParamNames(str(beside))
@@ -96,21 +132,24 @@ def with_sampler_columns(table: Table, file: pathlib.Path, text: str) -> Table:
         table = _with_log_density(table)
         is_chain = bool(re.search(rf"{_CHAIN_NUMBER}\.txt$", name))
         root = beside.with_suffix("")
+    elif "column_0" in table.columns and _MONTEPYTHON_ROW.search(text[: 2**14]):
+        table = _with_log_density(table)
+        is_chain = bool(re.search(r"__\d+\.txt$", name))
     else:
         return table
     run = Run(root, name if is_chain else None, is_certain=is_chain)
-    return dataclasses.replace(table, weights="weight", run=run)
+    return dataclasses.replace(table, weights=next(iter(table.columns)), run=run)
 
 
 def _with_log_density(table: Table) -> Table:
     """Whole weights count a Markov chain's stays. Others are those of a nested sampler."""
-    weight, minus = table.read(["weight", "minuslogpost"]).values()
+    weight, minus = table.read(list(table.columns)[:2]).values()
     is_markov = weight.dtype.kind in "iuf" and (weight == np.round(weight)).all()
     return dataclasses.replace(table, log_density=lambda: -minus) if is_markov else table
 
 
 def _temperature(table: Table, root: pathlib.Path) -> float:
-    if (settings := root.with_name(f"{root.name}.updated.yaml")).is_file():
+    if (settings := root.parent / f"{root.name}.updated.yaml").is_file():
         # This loader gives only text, and so builds none of the objects that a file may name.
         samplers = yaml.load(decode(settings.read_bytes()), yaml.BaseLoader).get("sampler", {})
         given = [x.get("temperature") for x in samplers.values() if isinstance(x, dict)]

@@ -1,36 +1,38 @@
 """Which files make up each event, and which of their rows are draws of its posterior."""
 
 import collections
-import dataclasses
-import functools
 import glob
 import os
 import pathlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from .._messages import listing
+from ._burn_in import without_burn_in
 from ._chains import BESIDE_CHAINS
 from ._formats import Path, choose, open_tables
 from ._table import Table, joined
 
 Files = Path | Sequence[Path] | Mapping[str, Path | Sequence[Path]]
 
-_SHORTEST_JUDGED, _MOST_UNSETTLED = 100, 0.001
-
 
 def tables_of_events(
-    files: Files, label: Any, names: Sequence[str] | None, by_group: bool, burn_in: float | None
+    files: Files,
+    label: Any,
+    names: Sequence[str] | None,
+    event_column: str | None,
+    burn_in: float | None,
 ) -> Iterator[tuple[str, Table]]:
     """Each event's name and table. ``label`` may be a mapping by event."""
     if burn_in is not None and not 0 <= burn_in < 1:
         raise ValueError(f"burn_in is {burn_in!r}. Give a share of each chain, from 0 to below 1.")
 
+    def settled(table: Table) -> Table:
+        return without_burn_in(table, burn_in, event_column)
+
     def table(name: str, path: Path) -> Table:
         own = label.get(name) if isinstance(label, Mapping) else label
-        return _settled(choose(open_tables(path, names), own, path), burn_in)
+        return settled(choose(open_tables(path, names), own, path))
 
     if isinstance(files, Mapping):
         for name, own in files.items():
@@ -40,10 +42,10 @@ def tables_of_events(
         # The tables of these programs' files are analyses of one event, not several events.
         layouts = [x.layout for x in tables.values()]
         is_one_event = {"pesummary", "gwtc1", "pycbc"} & {*layouts} or layouts == ["emcee"]
-        if by_group and label is None and "" not in tables and not is_one_event:
-            yield from ((name.strip(), _settled(x, burn_in)) for name, x in tables.items())
+        if event_column is None and label is None and "" not in tables and not is_one_event:
+            yield from ((name.strip(), settled(x)) for name, x in tables.items())
         else:
-            yield _stem(files), _settled(choose(tables, label, files), burn_in)
+            yield _stem(files), settled(choose(tables, label, files))
     else:
         yield from _by_run((_stem(path), table(_stem(path), path)) for path in paths_of(files))
 
@@ -63,7 +65,9 @@ def paths_of(files: Any) -> list[Path]:
 
 
 def _stem(path: Path) -> str:
-    return pathlib.Path(str(path).removesuffix(".gz")).stem.strip()
+    file = pathlib.Path(str(path).removesuffix(".gz"))
+    # MultiNest's root may be just a folder, which then names the fit.
+    return file.resolve().parent.name if file.name == ".txt" else file.stem.strip()
 
 
 def _by_run(named: Iterable[tuple[str, Table]]) -> Iterator[tuple[str, Table]]:
@@ -85,29 +89,3 @@ def _by_run(named: Iterable[tuple[str, Table]]) -> Iterator[tuple[str, Table]]:
                 f"{len(names)} events. Give files as a mapping from each event's name to its file "
                 f"or to a list of its chains, such as {{{root.name!r}: [...]}}."
             )
-
-
-def _settled(table: Table, burn_in: float | None) -> Table:
-    """A chain without its burn-in. One that plainly still has it is refused."""
-    if table.log_density is None:
-        if burn_in:
-            raise ValueError(
-                f"{table.place} is no chain of emcee, Cobaya or GetDist. Leave out burn_in."
-            )
-        return table
-    logs = table.log_density()
-    if burn_in is None and len(logs) >= _SHORTEST_JUDGED:
-        later = logs[len(logs) // 2 :]
-        unsettled = np.flatnonzero(logs < later.min() - max(2 * np.ptp(later), 10))
-        if len(unsettled) > _MOST_UNSETTLED * len(logs):
-            raise ValueError(
-                f"{table.place} begins with its burn-in: up to row {unsettled[-1] + 1:,} of "
-                f"{len(logs):,}, the log density is far below that of the later rows. Give "
-                "burn_in, the share of each chain to leave out, such as 0.5."
-            )
-
-    def column(name: str) -> np.ndarray:
-        return table.read([name])[name][int((burn_in or 0) * len(logs)) :]
-
-    columns = {name: functools.partial(column, name) for name in table.columns}
-    return dataclasses.replace(table, columns=columns, as_text=None) if burn_in else table

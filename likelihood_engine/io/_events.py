@@ -15,7 +15,7 @@ from .._data.sources import LazySource
 from .._data.tables import Columns, LogWeights, RefPrior, looks_like_a_weight, unused_weights
 from ._event_files import Files, tables_of_events
 from ._formats import Label, choose, open_tables
-from ._table import Column, Table, read_rows
+from ._table import Column, Table, labels_of, read_rows
 
 _FEWEST_WEIGHTS = 20
 _OWN_WEIGHTS = "log_sample_weight"
@@ -68,7 +68,7 @@ def read_events(
             ``name`` says which event a row is of.
         exact: As for ``Events``.
         names: The names of all the columns, for files that have none.
-        burn_in: The share of each chain of emcee, Cobaya or GetDist to leave out.
+        burn_in: The share of each chain to leave out, from its first row on.
     """
     wanted = columns if columns is None or isinstance(columns, str) else list(columns)
 
@@ -163,7 +163,7 @@ def events_from(
     if exact and subsample is not None:
         raise ValueError("A subsample of an exact sum is not exact. Leave out one of the two.")
     events = []
-    for name, table in tables_of_events(files, label, column_names, event_column is None, burn_in):
+    for name, table in tables_of_events(files, label, column_names, event_column, burn_in):
         reading = plan(name, table)
         if table.weights and log_weights is None:
             reading = _with_own_weights(reading, table)
@@ -208,10 +208,6 @@ def _with_own_weights(reading: Reading, table: Table) -> Reading:
 
     (weights,) = table.select([str(table.weights)]).values()
     return Reading(reading.columns | {_OWN_WEIGHTS: weights}, convert)
-
-
-def labels_of(table: Table, column: str, rows: Any = ...) -> np.ndarray:
-    return table.as_text(column, rows) if table.as_text else table.read([column])[column][rows]
 
 
 def _groups(table: Table, event_column: str) -> dict[str, range | np.ndarray]:

@@ -18,6 +18,7 @@ from .._files import decode
 from .._messages import choices, listing
 from ._chains import with_sampler_columns
 from ._layouts import find_tables
+from ._nested import refuse_by_content, refuse_by_name
 from ._table import (
     LARGEST_COLUMN,
     LARGEST_PARSED,
@@ -77,6 +78,7 @@ def _open(file: pathlib.Path, names: Sequence[str] | None) -> dict[str, Table]:
     from ._hdf5 import Group
     from ._hdf5_samplers import emcee_tables
 
+    refuse_by_name(file)
     with file.open("rb") as stream:
         start = stream.read(8)
     if h5py.is_hdf5(file):
@@ -96,7 +98,9 @@ def _open(file: pathlib.Path, names: Sequence[str] | None) -> dict[str, Table]:
     if text.startswith("version https://git-lfs"):
         raise ValueError(f"{file} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
     if not re.match(r"\s*((```|//).*\s*)?(\{|\[\s*\{)", text):
-        return {"": with_sampler_columns(parse_text(text, file, names), file, text)}
+        table = parse_text(text, file, names)
+        refuse_by_content(table, file)
+        return {"": with_sampler_columns(table, file, text)}
     return find_tables(_by_column(json.loads(text, object_pairs_hook=_without_repeats)), file)
 
 
@@ -133,12 +137,13 @@ def _by_column(content: Any) -> Any:
 def _fits(file: pathlib.Path) -> dict[str, Table]:
     fits = optional("astropy.io.fits", "a FITS file", file)
 
+    @functools.cache
+    def whole(index: int) -> Any:
+        tables = optional("astropy.table", "a FITS file", file)
+        return tables.Table.read(file, hdu=index, format="fits", unit_parse_strict="silent")
+
     def column(index: int, name: str) -> np.ndarray:
-        return _filled(
-            optional("astropy.table", "a FITS file", file).Table.read(
-                file, hdu=index, format="fits"
-            )[name]
-        )
+        return _filled(whole(index)[name]).copy()  # A view would keep the whole table in memory.
 
     with fits.open(file) as units:
         found = {
@@ -156,19 +161,26 @@ def _fits(file: pathlib.Path) -> dict[str, Table]:
 
 def _parquet(file: pathlib.Path) -> dict[str, Table]:
     parquet = optional("pyarrow.parquet", "a Parquet file", file)
-    require_within(8 * parquet.read_metadata(file).num_rows, LARGEST_COLUMN, file)
-    return _arrow(file, parquet.read_schema(file).names, parquet.read_table)
+    metadata = parquet.read_metadata(file)
+    require_within(8 * metadata.num_rows, LARGEST_COLUMN, file)
+
+    def read(name: str) -> Any:
+        with parquet.ParquetFile(file, metadata=metadata) as opened:
+            return opened.read([name])
+
+    return _arrow(file, parquet.read_schema(file).names, read)
 
 
 def _feather(file: pathlib.Path) -> dict[str, Table]:
     feather = optional("pyarrow.feather", "a Feather file", file)
     require_within(file.stat().st_size, LARGEST_COLUMN, file)
-    return _arrow(file, feather.read_table(file, memory_map=True).column_names, feather.read_table)
+    names = feather.read_table(file, memory_map=True).column_names
+    return _arrow(file, names, lambda name: feather.read_table(file, columns=[name]))
 
 
 def _arrow(file: pathlib.Path, names: list[str], read: Any) -> dict[str, Table]:
     def column(name: str) -> np.ndarray:
-        values = read(file, columns=[name])[name].to_numpy()
+        values = read(name)[name].to_numpy()
         return np.stack(values) if values.size and isinstance(values[0], np.ndarray) else values
 
     kept = [name for name in names if not name.startswith("__index_level_")]
@@ -225,6 +237,12 @@ def _numpy(file: pathlib.Path) -> Any:
     array = np.load(file, mmap_mode="r", allow_pickle=False)
     if array.dtype.names:
         return array
+    if array.ndim > 2:
+        raise ValueError(
+            f"{file} has the shape {array.shape}, which is no table of samples by columns. If its "
+            "first axis is the events, use Events.from_padded(numpy.load(...), ...), or save a "
+            "file for each. If it is the chains, join them."
+        )
     return {f"column_{i}": column for i, column in enumerate(array.reshape(len(array), -1).T)}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from ._nested import ULTRANESTS_DRAWS, refusal
 from ._table import Table, optional
 
 
@@ -43,6 +44,9 @@ def refusal_of(group: Any, root: h5py.File) -> str | None:
             "is in pandas' own layout of HDF5, which holds pickles and is not opened. Convert it: "
             f"pandas.read_hdf({root.filename!r}, {group.name!r}).to_parquet('samples.parquet')"
         )
+    is_ultranest = "ncalls" in group.attrs or pathlib.Path(root.filename).name == "points.hdf5"
+    if is_ultranest and list(group) == ["points"]:
+        return refusal(ULTRANESTS_DRAWS)
     is_pycbc = {"filetype", "variable_params", "sampler_info"} & {*root.attrs, *root}
     if (
         is_pycbc

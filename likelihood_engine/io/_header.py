@@ -1,15 +1,15 @@
 """Where a text table's rows begin below any title and comments, and what its columns are called."""
 
+import collections
 import csv
 import re
 from typing import NamedTuple
 
 from .._messages import listing
-from ._cells import BOUNDS, is_number
+from ._cells import BOUNDS, MISSING, is_number
 from ._table import folded
 
 _LONGEST_PREAMBLE = 1000
-_MISSING = re.compile(r"|n/?a|null|none|--?|\?", re.IGNORECASE)
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[mr]_?(sun|sol|earth|jup)|km(/s)?|kg|cm|au|days?|deg|rad|mas"
     r"|[kmg]?(pc|yrs?|hz|ev)",
@@ -24,9 +24,12 @@ class Line(NamedTuple):
 
     def bare(self, separator: str) -> str:
         """Without the separators that trail it, or that repeat where they are spaces."""
-        return (
-            " ".join(self.text.split()) if separator == " " else self.text.rstrip(separator + " ")
-        )
+        if separator != " ":
+            return self.text.rstrip(separator + " ")
+        # A no-break space is part of its cell, unless the line has nothing else between its cells.
+        cells = filter(None, (cell.strip() for cell in re.split(r"[ \t]", self.text)))
+        has_plain_spaces = re.search(r"[ \t]", self.text.strip())
+        return " ".join(cells if has_plain_spaces else self.text.split())
 
     def cells(self, separator: str) -> list[str]:
         rows = csv.reader([self.bare(separator)], delimiter=separator, skipinitialspace=True)
@@ -40,7 +43,7 @@ class Line(NamedTuple):
         """None, if it cannot be a header with that separator."""
         cells = self.cells(separator)
         is_split = not re.search("[,;|]", self.text) if separator == " " else len(cells) > 1
-        is_text = not any(map(is_number, cells)) and not all(map(_MISSING.fullmatch, cells))
+        is_text = not any(map(is_number, cells)) and not all(map(MISSING.fullmatch, cells))
         return cells if is_split and is_text else []
 
 
@@ -52,6 +55,10 @@ def _separator(lines: list[Line], row: Line, is_named: bool) -> str:
         has_decimals &= not any(line.names(",") for line in lines)
     elif has_decimals:
         has_decimals = not any(len(x.names(",")) == len(row.cells(",")) for x in lines)
+    # Columns may be lined up with both tabs and spaces. One space alone could group thousands.
+    is_mixed = re.search(r"\d  +[-+.\d]", row.text) and "\t" in row.text
+    if is_mixed and all(map(is_number, row.cells(" "))):
+        return " "
     others = "\t;|" if has_decimals else "\t;,|"
     return next((x for x in others if x in row.text and row.has_a_figure(x)), " ")
 
@@ -116,7 +123,8 @@ def _plain_names(written: list[str], path: object) -> list[str]:
     """Names in lower case, but as written where only the case tells two apart."""
     written = [written[0] or "index", *written[1:]]
     plain = [folded(name) for name in written]
-    names = [own if plain.count(name) > 1 else name for own, name in zip(written, plain)]
+    counts = collections.Counter(plain)
+    names = [own if counts[name] > 1 else name for own, name in zip(written, plain)]
     if len(set(names)) < len(names) or "" in names:
         raise ValueError(f"{path} has the column names {listing(written, 30)}. Name each, once.")
     return names

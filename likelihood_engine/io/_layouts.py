@@ -16,6 +16,17 @@ _NOT_SAMPLES = ("history", "version", "meta_data")
 Thunks = dict[str, Callable[[], Any]]
 
 
+class _Chains(Thunks):
+    """The columns of chains of those lengths, which are laid end to end."""
+
+    def __init__(self, columns: Thunks, lengths: list[int]) -> None:
+        super().__init__(columns)
+        self._lengths = lengths
+
+    def numbers(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self._lengths)), self._lengths)
+
+
 def find_tables(root: Any, path: object) -> dict[str, Table]:
     """The tables of a file, by their place in it."""
     tables = {}
@@ -28,6 +39,8 @@ def find_tables(root: Any, path: object) -> dict[str, Table]:
         if not layout and label.endswith(("_posterior", "_prior")) and "costheta_jn" in columns:
             layout = "gwtc1"
         tables[label] = Table(place, columns, layout, scalars)
+        if isinstance(columns, _Chains):
+            tables[label].chains = columns.numbers
         if isinstance(root, dict) and not keys:
             tables[label].as_text = functools.partial(_as_written, root, tables[label])
     return tables
@@ -92,12 +105,18 @@ def _pooled(arrays: Mapping[str, Any], path: object) -> Thunks:
         axes = _axis(array, "chain", 0), _axis(array, "draw", 1)
         return np.concatenate(np.moveaxis(_whole(array, path), axes, (0, 1)))
 
-    return {
-        name: functools.partial(pooled, array)
+    drawn = {
+        name: array
         for name, array in arrays.items()
         if _has_chains(array)
         or (not getattr(array, "dims", ()) and len(_as_array(array).shape) > 1)
     }
+    if not drawn:
+        return {}
+    first = next(iter(drawn.values()))
+    shape = _as_array(first).shape
+    lengths = [shape[_axis(first, "draw", 1)]] * shape[_axis(first, "chain", 0)]
+    return _Chains({name: functools.partial(pooled, x) for name, x in drawn.items()}, lengths)
 
 
 def _has_chains(node: Any) -> bool:
@@ -127,7 +146,8 @@ def _joined(chains: Mapping[str, Any], path: object) -> Thunks:
     def join(name: str) -> np.ndarray:
         return np.concatenate([_whole(part[name], path) for part in parts])
 
-    return {name: functools.partial(join, name) for name in parts[0].dtype.names}
+    columns: Thunks = {name: functools.partial(join, name) for name in parts[0].dtype.names}
+    return _Chains(columns, [part.shape[0] for part in parts])
 
 
 def _scalars(node: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._data.tables import PartlyNumeric
 from .._messages import byte_size, choices, listing
 
 LARGEST_PARSED = 2 * 10**9
@@ -98,6 +99,16 @@ class Table:
     refusal: str | None = None
     """Why it cannot be read, which matters only if it is the table that is wanted."""
 
+    chains: Callable[[], np.ndarray] | None = None
+    """The chain that each row is of, where several have been laid end to end."""
+
+    @functools.cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        spellings: dict[str, list[str]] = {}
+        for name in self.columns:
+            spellings.setdefault(folded(name), []).append(name)
+        return spellings
+
     def require_readable(self) -> None:
         if self.refusal:
             raise ValueError(f"{self.place} {self.refusal}")
@@ -106,7 +117,7 @@ class Table:
         """The table's spelling of the first of these names that it has."""
         self.require_readable()
         for name in names:
-            matches = [own for own in self.columns if folded(own) == folded(name)]
+            matches = self._spellings.get(folded(name), [])
             if name in matches or len(matches) == 1:
                 return name if name in matches else matches[0]
             if matches:
@@ -187,9 +198,15 @@ def joined(tables: Sequence[Table]) -> Table:
 
 def read_rows(column: Column, rows: slice) -> np.ndarray:
     """Rows in memory, with numbers in this machine's byte order and bytes as text."""
+    if isinstance(column, PartlyNumeric):
+        return column[rows]
     values = np.asarray(column[rows])
     if values.dtype.kind in "SO" and all(isinstance(x, bytes | str) for x in values.flat):
         return np.array(
             [x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.flat], str
         ).reshape(values.shape)
     return values.astype(values.dtype.newbyteorder("="))
+
+
+def labels_of(table: Table, column: str, rows: Any = ...) -> np.ndarray:
+    return table.as_text(column, rows) if table.as_text else table.read([column])[column][rows]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import pathlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import pandas as pd
 
 from .._messages import listing
 from ._cells import typed
-from ._chains import draws_among, with_plain_header
+from ._chains import as_cosmosis, draws_among, with_plain_header, without_cosmosis_comments
 from ._header import Line, layout_of
 from ._table import Table
 
@@ -42,7 +43,7 @@ def _parse(rows: list[Line], names: list[str], separator: str, path: object) -> 
     raise ValueError("its rows differ in their number of cells")
 
 
-def parse_text(text: str, path: object, given_names: Sequence[str] | None = None) -> Table:
+def parse_text(text: str, path: pathlib.Path, given_names: Sequence[str] | None = None) -> Table:
     """``given_names`` only say that the file need have no header. The caller applies them."""
     lines = [
         Line(number, line[mark.end() if (mark := _COMMENT.match(line)) else 0 :], bool(mark))
@@ -51,6 +52,7 @@ def parse_text(text: str, path: object, given_names: Sequence[str] | None = None
     ]
     if not lines:
         raise ValueError(f"{path} is empty. Check that it was saved or fetched in full.")
+    lines, sampler = without_cosmosis_comments(lines)
     lines, weights = with_plain_header(lines)
     names, separator, _ = layout = layout_of(lines, given_names is not None, path)
     rows = draws_among(lines, layout, text.endswith(("\n", "\r")), path)
@@ -62,7 +64,7 @@ def parse_text(text: str, path: object, given_names: Sequence[str] | None = None
         return f"{path}, line {rows[row].number}: column {name!r}"
 
     def written(name: str, which: Any = ...) -> np.ndarray:
-        cells = frame[name].str.strip().to_numpy(str)[which]
+        cells = frame[name].str.strip().str.replace("\xa0", " ").to_numpy(str)[which]
         for row in np.arange(len(rows))[which][cells == ""][:1]:
             raise ValueError(
                 f"{place(name, row)} is empty. Fill the cell, remove the row, or read only the "
@@ -74,4 +76,5 @@ def parse_text(text: str, path: object, given_names: Sequence[str] | None = None
         return typed(written(name), functools.partial(place, name), separator == ";")
 
     columns = {name: functools.partial(column, name) for name in names}
-    return Table(str(path), columns, as_text=written, weights=weights)
+    table = Table(str(path), columns, as_text=written, weights=weights)
+    return as_cosmosis(table, sampler, path) if sampler else table

@@ -7,6 +7,7 @@ from oracle import assert_close
 
 import likelihood_engine as le
 from likelihood_engine import gw
+from likelihood_engine._data.events import source_of
 
 COSMOLOGY = FlatLambdaCDM(H0=67.9, Om0=0.3065)
 CUTS = {"ifar_threshold": 1, "snr_threshold": 10}
@@ -317,3 +318,13 @@ def test_injections_with_aligned_spins_found_by_their_loudness(tmp_path, axes):
         ValueError, match="read with spins=True, and the injections with spins=False"
     ):
         le.Likelihood(lambda a, s: a * s["redshift"], events, 1.0, selection=found)
+
+
+def test_spins_named_by_their_components_alone(tmp_path):
+    columns = {"mass_1_source": [30.0], "mass_2_source": [20.0], "redshift": [0.2]}
+    columns |= {"s1x": [0.3], "s1y": [0.0], "s1z": [0.4], "s2x": [0.0], "s2y": [0.1], "s2z": [0.0]}
+    events = gw.read_events(lvk_file(tmp_path / "a.h5", **columns), distance_prior="comoving")
+    table = source_of(events).read(0, 0, 1).columns
+    assert_close(
+        np.ravel([table[x] for x in ("a_1", "cos_tilt_1", "a_2")]), np.array([0.5, 0.8, 0.1])
+    )
