@@ -75,6 +75,22 @@ def _cards_under(launch: Launch, environment: Mapping[str, str]) -> list[int] | 
     return _node.own_cards(environment, launch.rank_on_node, launch.on_this_node, each)
 
 
+def isolation_of_cards(environment: Mapping[str, str]) -> str | None:
+    """What to do if Slurm has hidden from each task the cards of the others on its node.
+
+    NCCL then cannot reach those cards, and as a rule fails (its issues 1066 and 1948).
+    """
+    launch, visible = launch_of(environment), _node.visible_cards(environment)
+    if not (launch and launch.launcher == "Slurm" and visible) or launch.on_this_node < 2:
+        return None
+    if visible >= max(int(environment.get("SLURM_GPUS_ON_NODE", 0)), launch.on_this_node):
+        return None
+    return (
+        f"each task sees only {visible} of its node's cards, so NCCL may fail to reach the others. "
+        "Give srun --gpu-bind=none, and each task will take its own."
+    )
+
+
 def _is_loopback(address: str) -> bool:
     host = address.rpartition(":")[0].strip("[]")
     try:
@@ -183,6 +199,11 @@ def initialize_cluster(
         if neighbours and (cards := _node.own_cards(os.environ, *neighbours())):
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, cards)))
         # The first exchange waits only 30 s for the others, so it is made while all are in step.
-        _distributed.gather(None)
+        try:
+            _distributed.gather(None)
+        except RuntimeError as error:
+            if isolation := isolation_of_cards(os.environ):
+                raise RuntimeError(f"{error}\nUnder Slurm, {isolation}") from error
+            raise
     if _distributed.is_leader():
         _meeting_file(os.environ).unlink(missing_ok=True)

@@ -44,7 +44,7 @@ def choose_kernels(
 
     value, reason = _agreed(lambda: loop(strategy.for_values), wanted)
     gradient, reason = _agreed(lambda: loop(strategy), wanted) if value else (None, reason)
-    kernels = Kernels(value or portable, gradient or portable, reason)
+    kernels = Kernels(_launchable(value) or portable, _launchable(gradient) or portable, reason)
     if value and machine and machine.needs_verifying and (fault := _agreed(trial, wanted)[1]):
         kernels = Kernels(portable, portable, fault)
     if kernels.fallback_reason and wanted == "compiled":
@@ -53,6 +53,30 @@ def choose_kernels(
             'kernel at "auto", which then takes the portable kernel.'
         )
     return kernels
+
+
+def choose_weight_loop(
+    reducer: Reducer, verify: Callable[[CompiledKernel], str | None]
+) -> CompiledKernel | None:
+    """The loop that gives each sample's own weight, or None where plain JAX must."""
+    machine = machine_for(reducer.mesh.local_devices, reducer.threads)
+    if machine is None or not isinstance(reducer.kernels.value, CompiledKernel):
+        return None
+
+    def loop() -> CompiledKernel:
+        dtype = np.dtype(jnp.result_type(float))
+        kernel = compile_loop(reducer.model, reducer.planner.width, None, machine, dtype)
+        kernel.start_compiling()
+        if machine.needs_verifying and (fault := verify(kernel := _launchable(kernel))):
+            raise _Fault(fault)
+        return kernel
+
+    return _agreed(loop, "auto")[0]
+
+
+def _launchable(kernel: Any) -> Any:
+    """Only this file may say so, as it drops every loop that then fails its verification."""
+    return kernel and dataclasses.replace(kernel, may_launch=True)
 
 
 def fits_a_cpu(model: StagedModel, width: int, strategy: Strategy, threads: int) -> bool:

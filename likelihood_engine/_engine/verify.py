@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from scipy.special import logsumexp, softmax
 
 from .._data.catalogue import LOG_REF_PRIOR, Groups, Name
 from .._data.params import Flat
 from .._data.sources import JoinedSource, Piece
 from .engine import Engine
-from .layout.mesh import CHAINS, DATA, EVERYWHERE
+from .layout.mesh import CHAINS, DATA, EVERYWHERE, on_mesh
 from .layout.packing import Packing
 from .layout.placement import place
 from .llvm.kernel import CompiledKernel
@@ -47,10 +47,7 @@ def fault_of_a_card(reducer: Reducer, strategy: Strategy, task: Task, example: F
     strips = min(int(task.groups.source.counts.max()) // reducer.planner.width, 6)
     if (trial := (reducer.kernels, task.with_variance, strips, reducer.mesh)) in _PASSED:
         return None
-    # The example need only have the right structure, so the model may have no weight there.
-    reals = np.asarray(example.reals)
-    nearby: list[Any] = [reals, reals * 1.03, reals * 0.9 + 0.01, reals + 0.5]
-    points = [example._replace(reals=x.astype(reals.dtype)) for x in nearby]
+    points = _near(example)
     if found := disagreement(
         reducer, strategy, task, task.model.function, points, _ALONE_ON_A_CARD
     ):
@@ -58,6 +55,56 @@ def fault_of_a_card(reducer: Reducer, strategy: Strategy, task: Task, example: F
         return f"on this card it gives other {kind} than plain JAX ({found.message})"
     _PASSED.add(trial)
     return None
+
+
+def fault_of_weights(
+    reducer: Reducer, weigh: Callable[[Flat, list[Any]], jax.Array], task: Task, example: Flat
+) -> str | None:
+    """The same for the loop behind ``weigh``, which gives each slot's log weight for a batch."""
+    if (trial := (reducer.kernels, reducer.mesh, "weights")) in _PASSED:
+        return None
+    table, numbers = _some_samples(task.groups)
+    alone = np.unique(np.linspace(0, len(numbers) - 1, _ALONE_ON_A_CARD).astype(int))
+    groups, events = _as_events(task.groups, table, numbers, alone, reducer.planner.width)
+    mesh, packing, strips = _placed_on_each_device(reducer, groups)
+    points, members = _near(example), np.concatenate(events)
+    each_takes_all = PartitionSpec(CHAINS), EVERYWHERE
+    weighed = jax.jit(on_mesh(weigh, mesh, each_takes_all, PartitionSpec(CHAINS)))
+    batch = jax.tree.map(lambda *x: np.stack(x), *points * mesh.size)
+    plain = _Plain(task.model.function, task.model.arguments(table, len(numbers)))
+    for index, slots in enumerate(np.asarray(weighed(batch, strips.stored))):
+        ours = packing.unpack(slots.reshape(-1, packing.width))
+        expected = plain.terms(points[index % len(points)], members, ours)[0][members]
+        ours = np.where(ours == np.inf, np.nan, ours)
+        for wrong in np.flatnonzero(_differ(ours[None], expected[None])[0])[:1]:
+            return (
+                "on this card it gives other weights than plain JAX "
+                f"({task.groups.describe_sample(numbers[members[wrong]])}: the engine's log weight "
+                f"is {ours[wrong]:.9g} and the model's {expected[wrong]:.9g})"
+            )
+    _PASSED.add(trial)
+    return None
+
+
+def _near(example: Flat) -> list[Flat]:
+    """The example need only have the right structure, so the model may have no weight there."""
+    reals = np.asarray(example.reals)
+    nearby: list[Any] = [reals, reals * 1.03, reals * 0.9 + 0.01, reals + 0.5]
+    return [example._replace(reals=x.astype(reals.dtype)) for x in nearby]
+
+
+def _some_samples(groups: Groups) -> tuple[dict[Name, np.ndarray], np.ndarray]:
+    """A table of samples from all over the groups, and their numbers."""
+    numbers = np.unique(np.linspace(0, groups.source.starts[-1] - 1, _SAMPLES).astype(int))
+    runs = [groups.read_with_data(number, number + 1) for number in numbers.tolist()]
+    return {name: np.concatenate([run[name] for run in runs]) for name in runs[0]}, numbers
+
+
+def _placed_on_each_device(reducer: Reducer, groups: Groups) -> tuple[Mesh, Packing, Any]:
+    mesh = Mesh(np.array(reducer.mesh.local_devices).reshape(-1, 1), (CHAINS, DATA))
+    packing = Packing(groups.source.counts, 1, reducer.planner.width)
+    (strips,), _ = place([groups], [packing], reducer.model, mesh)
+    return mesh, packing, strips
 
 
 def disagreement(
@@ -73,10 +120,8 @@ def disagreement(
     ``function`` takes what the task's traced model takes, and ``singles`` samples are events by
     themselves. All processes call this together.
     """
-    groups, total = task.groups, int(task.groups.source.starts[-1])
-    numbers = np.unique(np.linspace(0, total - 1, _SAMPLES).astype(int))
-    runs = [groups.read_with_data(number, number + 1) for number in numbers.tolist()]
-    table = {name: np.concatenate([run[name] for run in runs]) for name in runs[0]}
+    groups = task.groups
+    table, numbers = _some_samples(groups)
     alone = np.unique(np.linspace(0, len(numbers) - 1, singles).astype(int))
     small, events = _as_events(groups, table, numbers, alone, reducer.planner.width)
     by_values, by_gradients = _run(reducer, strategy, small, task.with_variance, points)
@@ -148,9 +193,7 @@ def _run(
     reducer: Reducer, strategy: Strategy, groups: Groups, with_variance: bool, points: list[Flat]
 ) -> list[Any]:
     """The results of the value's pass and of the gradient's, with all the points on each device."""
-    mesh = Mesh(np.array(reducer.mesh.local_devices).reshape(-1, 1), (CHAINS, DATA))
-    packing = Packing(groups.source.counts, 1, reducer.planner.width)
-    (strips,), _ = place([groups], [packing], reducer.model, mesh)
+    mesh, packing, strips = _placed_on_each_device(reducer, groups)
     workers = len(points) * -(-packing.strips // _STRIPS_OF_A_WORKER)
     value, gradient = (
         dataclasses.replace(x, at_once=workers)

@@ -11,12 +11,15 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .._data.params import Flat
+from .kernels import choose_weight_loop
 from .layout.mesh import BY_STRIP, CHAINS, DATA, EVERYWHERE, on_mesh
 from .layout.placement import PlacedStrips
-from .llvm.kernel import CompiledKernel, compile_loop, machine_for
+from .llvm.kernel import CompiledKernel
 from .reduce.reduction import Reducer
 from .reduce.sums import Pass
+from .task import Task
 from .trace.staging import Prepared
+from .verify import fault_of_weights
 
 BY_CHAIN = PartitionSpec((CHAINS, DATA))
 """Every device of the mesh takes its own part of a batch."""
@@ -35,14 +38,18 @@ class Weigher:
     kernel: CompiledKernel | None
 
     @classmethod
-    def of(cls, reducer: Reducer) -> "Weigher":
-        model, kernel = reducer.model.by_sample(), None
-        if isinstance(reducer.kernels.value, CompiledKernel):
-            machine = machine_for(reducer.mesh.local_devices, reducer.threads)
-            dtype = np.dtype(jnp.result_type(float))
-            kernel = compile_loop(model, reducer.planner.width, None, machine, dtype)
-            kernel.start_compiling()
-        return cls(dataclasses.replace(reducer, model=model), kernel)
+    def of(cls, reducer: Reducer, task: Task, example: Flat) -> "Weigher":
+        """All processes call it together."""
+        by_sample = dataclasses.replace(reducer, model=reducer.model.by_sample())
+
+        def verify(kernel: CompiledKernel) -> str | None:
+            return fault_of_weights(reducer, cls(by_sample, kernel).of_strips, task, example)
+
+        return cls(by_sample, choose_weight_loop(by_sample, verify))
+
+    def of_strips(self, params: Flat, stored: list[jax.Array]) -> jax.Array:
+        """As a call does, but from a batch of parameters and strips as they were placed."""
+        return self(self.prepare(params), self._spread(stored), len(params.reals))
 
     def prepare(self, params: Flat) -> Prepared:
         """For a batch."""

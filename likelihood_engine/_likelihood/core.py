@@ -166,7 +166,7 @@ class Core:
     @property
     def subset_program(self) -> SubsetProgram:
         with jax.set_mesh(None):
-            return SubsetProgram.of(self._program)
+            return SubsetProgram.of(self._program, self.host.plan.tasks, self.host.example)
 
     def thinning(self, params: Flat, exact: Diagnostics) -> Thinning:
         return Thinning(self.subset_program, self.host, self._inputs, params, exact)

@@ -7,13 +7,14 @@ So the subset estimates the whole likelihood's variance, and not its own.
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from .._data.params import Flat
-from .._engine import BY_CHAIN, EVERYWHERE, Sums, Weigher, in_turns, on_mesh, quick_jit
+from .._engine import BY_CHAIN, EVERYWHERE, Sums, Task, Weigher, in_turns, on_mesh, quick_jit
 from .program import Program, summary_of
 
 TOGETHER = 8
@@ -54,9 +55,9 @@ class SubsetProgram:
     """One for each set of groups."""
 
     @classmethod
-    def of(cls, program: Program) -> "SubsetProgram":
+    def of(cls, program: Program, tasks: Sequence[Task], example: Flat) -> "SubsetProgram":
         reducers = [x for x, _ in program.engine.reductions for _ in x.groups]
-        return cls(program, tuple(map(Weigher.of, reducers)))
+        return cls(program, tuple(Weigher.of(*pair, example) for pair in zip(reducers, tasks)))
 
     def _by_chain(self, function: Any, batch: Any, *shared: Any) -> Any:
         """``function(some chains, how many, *shared)`` for each turn of a device's chains."""

@@ -13,6 +13,8 @@ import jax
 import pytest
 
 from likelihood_engine import _cluster, _node
+from likelihood_engine._cli import commands
+from likelihood_engine._cli.main import main
 from likelihood_engine._engine.layout.mesh import all_devices
 from likelihood_engine._store.lock import locked
 
@@ -50,6 +52,27 @@ def arguments(environment, coordinator=None):
 def test_slurm_however_the_cards_are_bound(change, cards):
     found = arguments(SLURM | change)
     assert (found["num_processes"], found["process_id"], found["local_device_ids"]) == (8, 6, cards)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_isolated"),
+    [
+        ({}, False),
+        ({"SLURM_GPUS_PER_TASK": "1", "SLURM_GPUS_ON_NODE": "4"}, False),
+        ({"CUDA_VISIBLE_DEVICES": "0", "SLURM_GPUS_PER_TASK": "1"}, True),
+        ({"CUDA_VISIBLE_DEVICES": "2,3", "SLURM_GPUS_ON_NODE": "4"}, True),
+        ({"CUDA_VISIBLE_DEVICES": "0", "SLURM_STEP_TASKS_PER_NODE": "1(x8)"}, False),
+    ],
+)
+def test_doctor_says_how_to_let_tasks_see_their_neighbours_cards(
+    change, is_isolated, monkeypatch, capsys
+):
+    for name, value in (SLURM | change).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(commands, "start_jax", lambda *_: None)
+    monkeypatch.setattr(commands, "examine", lambda: ([], True))
+    assert main(["doctor"]) == is_isolated
+    assert ("--gpu-bind=none" in capsys.readouterr().out) == is_isolated
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,8 @@ class CompiledKernel:
     constants: list[np.ndarray] = dataclasses.field(compare=False)
     """The model's constant tables. They are the same wherever the model is."""
     start_compiling: Callable[[], None] = dataclasses.field(compare=False)
+    may_launch: bool
+    """A card's loop may be launched only to be verified, and once it has been."""
 
     def plan(self, planner: BlockPlanner, chains: int, strips: int) -> Block:
         at_once = self.at_once
@@ -120,6 +122,7 @@ class CompiledKernel:
         self, plan: Pass, prepared: Prepared, strips: PlacedStrips, per_event: jax.Array
     ) -> list[jax.Array]:
         """One chain's pass, shared among workers that each take up to ``plan.block_strips``."""
+        assert self.may_launch, "the loop has not been verified on this card"
         workers, dtype = -(-len(strips.ending) // plan.block_strips), strips.ending.dtype
         self.start_compiling()
         vector = _words([*prepared.differentiable, *prepared.fixed, *self.constants], dtype)
@@ -179,7 +182,8 @@ def compile_loop(
     at_once, start_compiling = _REGISTERED[name, machine]
     sizes = loop.state_size, dtype.itemsize, at_once, machine.least_strips(loop)
     joins = machine.joins_workers, loop.joins_gradients
-    return CompiledKernel(name, *sizes, *joins, loop.program.constants, start_compiling)
+    constants, may_launch = loop.program.constants, not machine.needs_verifying
+    return CompiledKernel(name, *sizes, *joins, constants, start_compiling, may_launch)
 
 
 def _words(arrays: Sequence[Any], real: np.dtype) -> jax.Array:

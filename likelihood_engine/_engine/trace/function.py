@@ -29,6 +29,7 @@ SEARCH = "searchsorted"
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _CONTROL_FLOW = ("cond", "scan", "while")
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 _LONGEST_GUARDED = 300
 """Guards on a longer function would take XLA minutes to compile. It rounds as ``jit`` would."""
 _JAX_PRIMITIVES = {
@@ -239,6 +240,9 @@ def _binding(equation: Any, params: dict[str, Any]) -> Callable[..., list[Any]]:
 def _primitive(equation: Any, inputs: list[Var], freezing: Freezing) -> Operation:
     """Any primitive but a call. The branches and bodies of control flow are frozen in turn."""
     name, params = equation.primitive.name, dict(equation.params)
+    if name in _PRODUCTS and params["precision"] is None:
+        # By default a card rounds the operands of a float32 product to ten bits, in TF32.
+        params["precision"] = lax.Precision.HIGHEST, lax.Precision.HIGHEST
     bodies: list[FrozenFunction] = []
     if any(Depends.TANGENT in value.depends for value in inputs):
         freezing = dataclasses.replace(freezing, guarded=False)

@@ -91,6 +91,10 @@ class Driver:
         self.kernels.append((engine, signature(engine.get_function_address("strip_loop")), count))
         library._obj.value = len(self.kernels)
 
+    def cuGetErrorName(self, status, name):
+        names = {1: b"CUDA_ERROR_INVALID_VALUE", 218: b"CUDA_ERROR_INVALID_PTX"}
+        name._obj.value = names.get(status)
+
     def cuLibraryGetKernel(self, kernel, library, name):
         assert name == b"strip_loop"
         kernel._obj.value = library.value

@@ -1,5 +1,6 @@
 """The GPU's loop, its launch and its verification, run on an emulated card."""
 
+import ctypes
 import itertools
 
 import forms
@@ -11,7 +12,7 @@ from emulated_gpu import Driver
 from oracle import assert_close, flat_gradient, mesh, ragged, reference, terms
 
 import likelihood_engine as le
-from likelihood_engine._engine import kernels, plan, verify, weigher
+from likelihood_engine._engine import kernels, plan, verify
 from likelihood_engine._engine.llvm import ir, kernel
 from likelihood_engine._engine.llvm.targets import cuda, ffi, warp
 from likelihood_engine._likelihood import core_of
@@ -122,10 +123,26 @@ def test_rows(card):
 
 
 def test_a_driver_that_refuses_the_loop(card):
-    card.cuLibraryLoadData = lambda *_: 218
-    with pytest.warns(RuntimeWarning, match="cuLibraryLoadData failed with error 218"):
+    def refuse(library, code, options, values, count, *_):
+        given = dict(zip(options[:count], values))
+        log = b"ptxas, line 7; error: Unknown symbol\nptxas fatal: Ptx assembly aborted\0"
+        assert len(log) < given[6]
+        ctypes.memmove(given[5], log, len(log))
+        return 218
+
+    card.cuLibraryLoadData = refuse
+    message = r"cuLibraryLoadData failed with error 218 \(CUDA_ERROR_INVALID_PTX\).*line 7.*aborted"
+    with pytest.warns(RuntimeWarning, match=message):
         built = le.Likelihood(lambda a, x: a * x, le.Events([[2.0]], log_ref_prior=0.0), 1.0)
     assert (built.kernel, built(3.0)) == ("portable", 6)
+
+
+def test_a_launch_that_fails_gives_the_drivers_name_for_it(card):
+    built = le.Likelihood(lambda a, x: a * x, le.Events([[2.0]], log_ref_prior=0.0), 1.0)
+    card.loaded.clear()
+    with pytest.raises(Exception, match=r"cuLaunchKernel failed.*CUDA_ERROR_INVALID_VALUE"):
+        built(3.0).block_until_ready()
+    card.errors.clear()
 
 
 def test_every_card_is_verified(card, monkeypatch):
@@ -147,7 +164,6 @@ def test_every_card_is_verified(card, monkeypatch):
 def test_every_samples_own_weight(card, monkeypatch, width):
     """At a width of 40, a strip's second tile has lanes with no sample."""
     monkeypatch.setattr(plan, "best_width", lambda *_: width)
-    monkeypatch.setattr(weigher, "machine_for", kernels.machine_for)
     samples = np.linspace(-1, 3, 3 * width)
     core = core_of(
         le.Likelihood(model, le.Events([samples], log_ref_prior=0.0), POINT, mesh=mesh(1))
@@ -160,3 +176,22 @@ def test_every_samples_own_weight(card, monkeypatch, width):
     (found,) = program.log_weights(flat, program.prepare(flat), [core._inputs.placed[0].stored])
     assert_close(found, np.array([model(p, samples, np) for p in points]))
     assert card.launches > before
+
+
+def test_a_loop_of_weights_that_is_wrong_on_the_card_is_not_used(card, monkeypatch):
+    samples, right = np.linspace(-1, 3, 96), kernel.CompiledKernel.log_weights
+    events = le.Events([samples], log_ref_prior=0.0)
+    core = core_of(le.Likelihood(model, events, POINT, mesh=mesh(1)))
+    monkeypatch.setattr(kernel.CompiledKernel, "log_weights", lambda *x: right(*x) + 1e-3)
+    with pytest.warns(RuntimeWarning, match="gives other weights than plain JAX"):
+        program = core.subset_program
+    flat = jax.vmap(core.structure.flatten)(jax.tree.map(np.float64, le.stack([POINT] * 8)))
+    (found,) = program.log_weights(flat, program.prepare(flat), [core._inputs.placed[0].stored])
+    assert_close(found[0], model(POINT, samples, np))
+
+
+def test_no_loop_is_launched_that_has_not_been_through_its_verification(card, monkeypatch):
+    monkeypatch.setattr(kernels, "_launchable", lambda kernel: kernel)
+    with pytest.warns(RuntimeWarning, match="has not been verified"):
+        le.Likelihood(model, le.Events([[2.0]], log_ref_prior=0.0), POINT)
+    assert card.launches == 0

@@ -190,3 +190,15 @@ def test_stacked_parameter_objects(kind):
     assert_close(jax.vmap(built)(le.stack(sets)), np.array(loop))
     back = le.unstack(le.stack(sets))
     assert [(type(p), float(p.slope)) for p in back] == [(kind, p.slope) for p in sets]
+
+
+def test_a_models_own_products_never_run_in_tf32():
+    def model(p, x):
+        return jax.lax.scan(lambda v, _: (jnp.tanh(p @ v), None), p @ x, length=40)[0].sum()
+
+    with jax.enable_x64(False):
+        matrix, rows = np.eye(3, dtype=np.float32), le.Rows(np.ones((8, 3)))
+        built = le.Likelihood(model, rows, matrix, kernel="portable")
+        program = jax.jit(jax.value_and_grad(built)).lower(matrix).as_text()
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..ir import ADDRESS, I32, Builder, Pointer, Type
+from ..ir import ADDRESS, I32, I64, Builder, Pointer, Type, select
 from ..loops.strip_loop import StripLoop
 from . import ffi
 from .warp import LANES, WARPS_IN_A_BLOCK, Warp, number_in_launch
@@ -25,10 +25,16 @@ _KERNEL_STACK, _KERNEL_REGISTERS, _STACK_LIMIT = 3, 4, 0
 """The driver's codes for two attributes of a kernel, and for one limit of a context."""
 _CARD_SIZES = 16, 39, 82
 """Its codes for a card's processors, and for the threads and the registers of each."""
-_LAUNCH_FAILED = ctypes.create_string_buffer(b"likelihood-engine could not launch its GPU kernel")
+_ERROR_LOG, _ERROR_LOG_SIZE, _LONGEST_LOG = 5, 6, 2**13
+"""Its codes for two options of its compiler, and the bytes that we give that for its errors."""
+_UNKNOWN_ERROR = 999
+"""The highest of its statuses."""
 
 _KERNELS: dict[str, int] = {}
 """The driver's handle of each loop, by the name that XLA knows it by. One serves every card."""
+_LOGS: dict[str, Any] = {}
+"""Where the driver writes why a loop does not compile. It compiles whenever a card first needs
+the loop, so the buffer has to stay."""
 
 
 @functools.cache
@@ -43,7 +49,21 @@ def _driver() -> Any:
 
 def _call(function: str, *arguments: Any) -> None:
     if status := getattr(_driver(), function)(*arguments):
-        raise RuntimeError(f"the CUDA driver's {function} failed with error {status}")
+        raise RuntimeError(_failure(function, status))
+
+
+def _failure(function: str, status: int) -> str:
+    _driver().cuGetErrorName(status, ctypes.byref(name := ctypes.c_char_p()))
+    known = f" ({name.value.decode()})" if name.value else ""
+    return f"the CUDA driver's {function} failed with error {status}{known}"
+
+
+@functools.cache
+def _launch_failures() -> Any:
+    """A message for each status, since the code that launches a loop cannot call Python."""
+    statuses = range(_UNKNOWN_ERROR + 1)
+    messages = [f"likelihood-engine: {_failure('cuLaunchKernel', x)}".encode() for x in statuses]
+    return (ctypes.c_char_p * len(messages))(*messages)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,18 +118,30 @@ class Cuda:
         return re.sub(r"\.entry strip_loop\([^)]*\)", rf"\g<0>\n{limit}", ptx)
 
     def register(self, name: str, loop: StripLoop, text: str) -> ffi.Registered:
-        if name not in _KERNELS:
-            kernel, out = _load(self.assembly(loop, text)), ffi.handler(ffi.REPLAYABLE)
-            _launch(out, kernel, ffi.places_of(loop.given, out))
-            ffi.register(name, "CUDA", out)
-            _KERNELS[name] = kernel
-        # This makes the driver compile now, while the portable kernel can still step in.
-        return ffi.Registered(min(_make_ready(_KERNELS[name], x) for x in self.ordinals))
+        log = _LOGS.setdefault(name, ctypes.create_string_buffer(_LONGEST_LOG))
+        try:
+            if name not in _KERNELS:
+                kernel, out = _load(self.assembly(loop, text), log), ffi.handler(ffi.REPLAYABLE)
+                _launch(out, kernel, ffi.places_of(loop.given, out))
+                ffi.register(name, "CUDA", out)
+                _KERNELS[name] = kernel
+            # This makes the driver compile now, while the portable kernel can still step in.
+            return ffi.Registered(min(_make_ready(_KERNELS[name], x) for x in self.ordinals))
+        except RuntimeError as error:
+            if said := " ".join(log.value.decode(errors="replace").split()):
+                raise RuntimeError(f"{error}, and its compiler says: {said}") from error
+            raise
 
 
-def _load(assembly: str) -> int:
+def _load(assembly: str, log: Any) -> int:
     library, kernel = ctypes.c_void_p(), ctypes.c_void_p()
-    _call("cuLibraryLoadData", ctypes.byref(library), assembly.encode(), *(None, None, 0) * 2)
+    options = (ctypes.c_int * 2)(_ERROR_LOG, _ERROR_LOG_SIZE)
+    values = (ctypes.c_void_p * 2)(ctypes.addressof(log), len(log))
+    # The driver writes the length of its log back into the values, so they live as long as it does.
+    log.options = options, values
+    for_the_compiler, for_the_library = (options, values, len(options)), (None, None, 0)
+    code = assembly.encode()
+    _call("cuLibraryLoadData", ctypes.byref(library), code, *for_the_compiler, *for_the_library)
     _call("cuLibraryGetKernel", ctypes.byref(kernel), library, b"strip_loop")
     return kernel.value or 0
 
@@ -159,5 +191,8 @@ def _launch(out: Builder, kernel: int, places: list[Pointer]) -> None:
     address = ctypes.cast(_driver().cuLaunchKernel, ctypes.c_void_p).value
     launch, function, no_extras = (out.constant(x, ADDRESS) for x in (address, kernel, 0))
     operands = function, blocks, *sizes, ffi.stream(out), parameters.address, no_extras
-    with out.when(out.call(Type(I32), launch, *operands).ne(0)):
-        ffi.fail(out, out.constant(ctypes.addressof(_LAUNCH_FAILED), ADDRESS))
+    status = out.call(Type(I32), launch, *operands)
+    with out.when(status.ne(0)):
+        table = out.constant(ctypes.addressof(_launch_failures()), ADDRESS)
+        known = select((status > 0) & (status < _UNKNOWN_ERROR), status, _UNKNOWN_ERROR)
+        ffi.fail(out, (Pointer(table, Type(ADDRESS)) + known.astype(I64)).load())
