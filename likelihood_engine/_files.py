@@ -15,9 +15,12 @@ def decode(content: bytes) -> str:
 
 @contextlib.contextmanager
 def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
-    """Yield a path to write, which takes the place of ``path`` once it is safely on disk."""
+    """Yield an empty file, which takes the place of ``path`` once it is safely on disk."""
     draft = path.with_name(path.name + ".partial")
     try:
+        # In somebody else's folder that name may be a link, through which we must not write.
+        draft.unlink(missing_ok=True)
+        draft.touch(exist_ok=False)
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
@@ -29,7 +32,8 @@ def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
             "Free some space or fix the folder, then run again",
         ) from error
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def require_known_format(version: object, newest: int, source: object) -> None:

@@ -31,6 +31,7 @@ _FACTS = {
     "seed": "the seed",
     "sampled": "the sampled parameters",
     "has_initial": "whether initial is given",
+    "seeks_edges": "whether hard_edges is left out",
     "has_output": "whether there is an output",
     "has_selection": "whether there is a selection",
     "data/sets": "the events' data sets",

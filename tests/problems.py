@@ -184,8 +184,8 @@ def many_samples_on_a_grid(limit=np.inf):
 
 def result_at(posterior, params):
     """As if a chain had drawn those."""
-    x = np.asarray(posterior.from_params(params))[:, None]
-    drawn = Draws(x, {"lp": x[..., 0]}, {})
+    x = np.asarray(posterior.from_params(params))
+    drawn = Draws(x[:, None], {"lp": density_of(posterior).evaluate(x).log_density[:, None]}, {})
     settings = json.dumps(density_of(posterior).likelihood.settings())
     return build_result(density_of(posterior), drawn, [0], {"settings": settings})
 

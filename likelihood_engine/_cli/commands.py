@@ -16,7 +16,7 @@ import xarray as xr
 
 from .. import _distributed, analysis, gw
 from .._arguments import whole_number
-from .._cluster import launch_of
+from .._cluster import isolation_of_cards, launch_of
 from .._inference import convergence
 from .._inference.run import sample
 from .._inference.samplers import sampler_for
@@ -26,7 +26,7 @@ from .._posterior import density_of
 from .._store.identity import foreign_part
 from .._store.result import NAME as RESULT
 from .._store.result import data_sets_of, open_result
-from .._store.run import amend
+from .._store.run import EXPORT, REPORT, amend
 from ..analysis._comparison import comparison
 from ..analysis._stored_checks import stored_checks
 from ..gw._mock_configs import standard_config
@@ -39,14 +39,17 @@ from .simulate import write_binaries, write_sources
 
 _MOST_BRIDGED = 100
 """With more parameters no mixture fits the draws, so their evidence is found only on request."""
-_REPORT, _REPORT_NEEDS = "report.html", ("corner", "jinja2", "matplotlib")
+_REPORT_NEEDS = "corner", "jinja2", "matplotlib"
 
 
 def doctor(arguments: argparse.Namespace) -> int:
+    # This comes first, since with that fault the processes may never be joined.
+    if isolation := isolation_of_cards(os.environ):
+        print(f"FAULT  {isolation}", flush=True)
     start_jax(parse_config("", pathlib.Path()), _cluster(arguments))
     lines, is_well = examine()
     _print(*lines)
-    return 0 if is_well else 1
+    return 0 if is_well and not isolation else 1
 
 
 def check(arguments: argparse.Namespace) -> int:
@@ -66,8 +69,6 @@ def run(arguments: argparse.Namespace) -> int:
     options["attrs"] = {"config": config.place.text, "paths": json.dumps(paths)}
     with warnings.catch_warnings(action="ignore", category=convergence.ConvergenceWarning):
         result = sample(posterior, output=folder, overwrite=arguments.overwrite, **options)
-    if arguments.overwrite and _distributed.is_leader():
-        (folder / _REPORT).unlink(missing_ok=True)  # It shows the replaced run.
     if "log_evidence" not in result.attrs and posterior.dim <= _MOST_BRIDGED:
         result = _stored(folder, *additions.with_evidence(result, posterior))
     result = _stored(folder, *additions.with_monte_carlo_error(result, posterior))
@@ -106,7 +107,7 @@ def compare(arguments: argparse.Namespace) -> int:
 
 def export(arguments: argparse.Namespace) -> int:
     _require_one_process("export")
-    result, path = open_result(arguments.folder / RESULT), arguments.folder / "popsummary.h5"
+    result, path = open_result(arguments.folder / RESULT), arguments.folder / EXPORT
     with warnings.catch_warnings(record=True, action="always") as caught:
         gw.write_popsummary(result, path)
     lacks = [
@@ -216,6 +217,6 @@ def _write_report(result: xr.DataTree, folder: pathlib.Path, config: Config) -> 
     if missing := [name for name in _REPORT_NEEDS if importlib.util.find_spec(name) is None]:
         _print(f"There is no report without {listing(missing)}. Install the 'report' extra.")
         return False
-    analysis.write_report(result, folder / _REPORT, truth=_truth(config))
-    _print(f"The report is {folder / _REPORT}")
+    analysis.write_report(result, folder / REPORT, truth=_truth(config))
+    _print(f"The report is {folder / REPORT}")
     return True

@@ -5,11 +5,15 @@ import atexit
 import gc
 import pathlib
 import sys
+import traceback
 from collections.abc import Sequence
 
-from .. import __version__
+from numpy.linalg import LinAlgError
 
-_REFUSED, _INTERRUPTED = 2, 130
+from .. import __version__
+from .._data.tables import MissingName
+
+_REFUSED, _BUG, _INTERRUPTED = 2, 70, 130
 _SELDOM = 100_000, 50, 50
 
 
@@ -84,6 +88,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _is_a_refusal(error: Exception) -> bool:
+    """Whether it is of a kind with which the package refuses input, or the system a request."""
+    kinds = ImportError, MemoryError, MissingName, OSError, RuntimeError, TypeError, ValueError
+    return isinstance(error, kinds) and not isinstance(error, LinAlgError | RecursionError)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # Importing and tracing make millions of objects that stay, and Python would search them all for
@@ -96,19 +106,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         cache.keep_compiled_programs()
     try:
         return getattr(commands, arguments.command)(arguments)
-    except (
-        ImportError,
-        KeyError,
-        MemoryError,
-        OSError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except Exception as error:
         if arguments.traceback:
             raise
-        print(f"error: {error}", file=sys.stderr)
-        return _REFUSED
+        if _is_a_refusal(error):
+            print(f"error: {error}", file=sys.stderr)
+            return _REFUSED
+        traceback.print_exc()
+        print(
+            "This is a bug, and not refused input. Unless it is in a Python file of your own, "
+            "please report it with the lines above.",
+            file=sys.stderr,
+        )
+        return _BUG
     except KeyboardInterrupt:
         print("Stopped. The same command resumes a run.", file=sys.stderr)
         return _INTERRUPTED

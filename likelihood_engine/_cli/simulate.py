@@ -55,6 +55,7 @@ def write_binaries(
     for name in modules:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if (source.parent / name).resolve() != (folder / name).resolve():
-            shutil.copyfile(source.parent / name, folder / name)
+            with replacing(folder / name) as draft:
+                shutil.copyfile(source.parent / name, draft)
     with replacing(folder / "config.toml") as draft:
         draft.write_text(config.place.text, encoding="utf-8")

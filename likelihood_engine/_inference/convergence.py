@@ -176,7 +176,9 @@ def concerns(result: xr.DataTree, estimates: list[Estimate]) -> list[str]:
             f"Use {'' if is_smc else 'more warm-up and '}more draws."
         )
     if scarce := [
-        each.name for each in estimates if not min(each.effective, each.tail) >= _LEAST_EFFECTIVE
+        each.name
+        for each in estimates
+        if not (each.effective >= _LEAST_EFFECTIVE and each.tail >= _LEAST_EFFECTIVE)
     ]:
         found.append(
             f"Under {_LEAST_EFFECTIVE} effective draws of {listing(scarce)}, in the bulk or in "
@@ -294,7 +296,9 @@ def evidence_lines(result: xr.DataTree) -> list[str]:
 def summary_lines(result: xr.DataTree, truth: dict[str, float]) -> list[str]:
     """What a finished run prints."""
     estimates, stats, attrs = summarise(result, True), result["sample_stats"], result.attrs
-    seconds, fewest = attrs["sampling_time"], min(each.effective for each in estimates)
+    seconds = attrs["sampling_time"]
+    # A parameter that never moved has no effective size, and counts as having no effective draws.
+    fewest = np.nan_to_num([each.effective for each in estimates]).min()
     divergent = (
         f", {float(stats['diverging'].mean()):.1%} divergent" if "diverging" in stats else ""
     )

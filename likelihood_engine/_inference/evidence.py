@@ -78,10 +78,11 @@ def evidence(
         [_bridge(density, *x, count, random) for x in (halves, halves[::-1])]
     )
     # Each half taught the other's mixture, so their errors are taken to be half correlated.
-    error = max(np.sqrt(0.75 * variances.mean()), abs(values[0] - values[1]) / 2.5)
+    error = np.maximum(np.sqrt(0.75 * variances.mean()), abs(values[0] - values[1]) / 2.5)
     share, calls = _prior_share(density, key)
     value, error = _distributed.gather([float(values.mean()), float(error)])[0]
-    r_hat = max(mixing(x, superchains_of(result))[2] for x in np.moveaxis(drawn.x, -1, 0))
+    # NumPy's maximum keeps the NaN of a coordinate that never moved, where Python's may skip it.
+    r_hat = np.max([mixing(x, superchains_of(result))[2] for x in np.moveaxis(drawn.x, -1, 0)])
     if _distributed.is_leader() and not (error < _MOST_ERROR and r_hat < MOST_R_HAT):
         warnings.warn(
             f"The evidence may be off by more than its error of {error:.2g}: the draws are too "

@@ -66,12 +66,14 @@ def sample(
         density, (kind, settings) = density_of(posterior), sampler_for(sampler)
         require_storable_names(density)
         axes = axes_of(posterior, coords, dims)
-        edges = density.prior.coordinates_of_edges(hard_edges or ())
+        edges = density.prior.coordinates_of_edges(() if hard_edges is None else hard_edges)
         chosen = kind(density, settings, edges if kind.uses_hard_edges else ())
         chains, draws = whole_number(chains, "chains", 1), whole_number(draws, "draws", 1)
         if not checkpoint_seconds >= 0:
             raise ValueError(f"checkpoint_seconds is {checkpoint_seconds}. Give zero or more.")
         asked = _asked(chosen, key, chains, initial is not None)
+        if kind.uses_hard_edges:
+            asked["seeks_edges"] = hard_edges is None
         start_key, tuning_key, step_key, for_rate = keys.split(key, 4)
         starts = None if initial is None else given_starts(density, initial, chains)
         request = Request(

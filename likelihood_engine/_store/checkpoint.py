@@ -14,7 +14,7 @@ import numpy as np
 from .._files import require_known_format
 from .states import Arrays, below
 
-NAME, FORMAT_VERSION = "checkpoint.npz", 4
+NAME, FORMAT_VERSION = "checkpoint.npz", 5
 
 
 @dataclasses.dataclass

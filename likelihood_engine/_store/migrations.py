@@ -100,7 +100,12 @@ def checkpoint(
 ) -> tuple[Checkpoint, str | None]:
     """The checkpoint, and what to tell the user if its tuning could not be converted."""
     if (version := header["format_version"]) > 3:
-        return Checkpoint.of(header, arrays), None
+        stored = Checkpoint.of(header, arrays)
+        # Only the state shows that a run of format 4 has searched for hard edges. One that has
+        # not may have begun in a release without a search, and goes on under either setting.
+        if version == 4 and "edges" in stored.state:
+            stored.facts["seeks_edges"] = True
+        return stored, None
     facts, probes = _facts(header["facts"]), {}
     for phrase, values in below("probes", arrays, ".").items():
         # For plain rows "the model" was their sum, and for events each one's term.

@@ -19,6 +19,8 @@ from .lock import locked
 from .result import NAME as RESULT
 from .result import open_result, write_result
 
+REPORT, EXPORT = "report.html", "popsummary.h5"
+"""What the commands make of a result, and put beside it."""
 _RENEWED = "curves", "checks", "reweighted"
 """The groups that another config can change, as by asking for a further curve."""
 
@@ -91,6 +93,7 @@ class StoredRun:
             with replacing(self._folder / checkpoint.NAME) as draft:
                 draft.write_bytes(self._checkpoint.to_bytes())
                 if self._discard:  # The old result must never be taken for this checkpoint's.
+                    self._remove_what_shows_the_result()
                     (self._folder / RESULT).unlink(missing_ok=True)
 
         _distributed.as_leader(write)
@@ -104,9 +107,18 @@ class StoredRun:
             self._draws > draws
             or attrs.get("likelihood_calls", np.inf) < result.attrs["likelihood_calls"]
         ):
-            _distributed.as_leader(lambda: write_result(result, self._folder / RESULT))
+            _distributed.as_leader(lambda: self._replace_the_result(result))
         else:
             result.attrs = attrs | result.attrs
+
+    def _replace_the_result(self, result: xr.DataTree) -> None:
+        self._remove_what_shows_the_result()
+        write_result(result, self._folder / RESULT)
+
+    def _remove_what_shows_the_result(self) -> None:
+        """Beside a new result, these would be taken to show its draws."""
+        for name in (REPORT, EXPORT):
+            (self._folder / name).unlink(missing_ok=True)
 
     def _read(self) -> bytes | None:
         def read() -> bytes | None:

@@ -151,6 +151,17 @@ def test_bad_configs(config, tmp_path, capsys, old, new, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("error", [KeyError("x"), np.linalg.LinAlgError("singular")])
+def test_a_bug_is_not_shown_as_refused_input(config, monkeypatch, capsys, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("likelihood_engine._cli.commands.build_posterior", fail)
+    assert main(["check", str(config)]) == 70
+    shown = capsys.readouterr().err
+    assert "Traceback" in shown and "This is a bug" in shown
+
+
 def test_simulate_keeps_what_is_there(config, capsys):
     assert main(["simulate", "--output", str(config.parent)]) == 2
     assert "--overwrite" in capsys.readouterr().err

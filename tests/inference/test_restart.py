@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import pathlib
@@ -13,6 +14,7 @@ from oracle import mesh
 from problems import X, location, normal_mean
 
 import likelihood_engine as le
+from likelihood_engine._cli.main import main
 from likelihood_engine._inference import convergence
 from likelihood_engine._inference import result as results
 from likelihood_engine._inference.mcmc import chains
@@ -101,6 +103,7 @@ def finished(tmp_path_factory):
         ({"key": jax.random.key(1)}, "the seed"),
         ({"chains": 3}, "chains was 2"),
         ({"initial": {"mu": 1.0}}, "whether initial is given"),
+        ({"hard_edges": []}, "whether hard_edges is left out was True"),
         ({"draws": 10}, "finished result of 30 draws"),
     ],
 )
@@ -125,6 +128,36 @@ def test_a_finished_result_is_kept_unless_asked(tmp_path):
         run(tmp_path)
     again = run(tmp_path, key=jax.random.key(1), overwrite=True)
     assert_same_draws(le.io.read_result(result), again)
+
+
+def test_an_extension_leaves_nothing_that_shows_the_old_draws(tmp_path):
+    run(tmp_path)
+    shown = [tmp_path / "report.html", tmp_path / "popsummary.h5"]
+    for path in shown:
+        path.write_text("30 draws")
+    run(tmp_path)
+    assert all(path.exists() for path in shown)
+    run(tmp_path, draws=31)
+    assert not any(path.exists() for path in shown)
+
+
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+def test_nothing_is_written_through_a_link_in_the_folder(tmp_path, link):
+    (folder := tmp_path / "run").mkdir()
+    (outside := tmp_path / "thesis.tex").write_text("years of work")
+    for name in ("checkpoint.npz", "posterior.nc", "report.html", "popsummary.h5"):
+        getattr(folder / f"{name}.partial", link)(outside)
+    run(folder)
+    for name in ("report.html", "popsummary.h5"):
+        getattr(folder / name, link)(outside)
+    assert main(["report", str(folder)]) == 0
+    main(["export", str(folder)])
+    (folder / "run.lock").unlink(missing_ok=True)
+    getattr(folder / "run.lock", link)(outside)
+    with contextlib.suppress(OSError, RuntimeError):
+        run(folder)
+    assert outside.read_text() == "years of work"
+    assert "<html" in (folder / "report.html").read_text()
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import xarray as xr
 from numpyro import distributions as dist
-from problems import normal_mean, of_function
+from problems import normal_mean, of_function, result_at
 from scipy import stats
 
 import likelihood_engine as le
-from likelihood_engine._inference.convergence import concerns, summarise
+from likelihood_engine._inference.convergence import concerns, summarise, summary_lines
 from likelihood_engine._store.result import data_sets_of
 from likelihood_engine.analysis._loo import leave_one_out
 
@@ -64,3 +64,16 @@ def test_arviz_scores_a_stored_result_as_the_manual_says(tmp_path):
     np.testing.assert_allclose(
         leave_one_out(result, *data_sets_of(result))[0].sum(), total, atol=0.02
     )
+
+
+def test_a_stuck_parameter_counts_wherever_it_comes():
+    posterior = of_function(
+        lambda p: -0.5 * jax.numpy.sum(p["a"] ** 2), {"a": dist.Normal()}, {"a": np.zeros(2)}
+    )
+    result = le.sample(posterior, draws=300, **OPTIONS)
+    stuck = result.copy(deep=True)
+    stuck["posterior"]["b"] = 0 * result["posterior"]["a"][..., 0]
+    assert "at least 0 effective draws" in "".join(summary_lines(stuck, {}))
+    drawn = {"a": result["posterior"]["a"].values[0] * [1, 0]}
+    with pytest.warns(UserWarning, match="have not mixed"):
+        le.evidence(posterior, result_at(posterior, drawn), key=OPTIONS["key"])
