@@ -1,7 +1,11 @@
 """Pieces of error messages that every layer words the same way."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:
@@ -17,6 +21,25 @@ def choices(name: object, valid: Iterable[object]) -> str:
     nearest = difflib.get_close_matches(str(name), valid, n=1, cutoff=0.5)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{hint}The choices are {listing(valid, 30)}."
+
+
+def values_of(named: Mapping[str, Any]) -> str:
+    shown = (np.array2string(np.asarray(x), precision=5, threshold=6) for x in named.values())
+    return ", ".join(f"{name} = {text}" for name, text in zip(named, shown))
+
+
+def is_unnamed(column: str) -> bool:
+    """Whether it is one of a NumPyro model's arrays, which are known by a hash and a shape."""
+    return bool(re.fullmatch(r"[0-9a-f]{12} \([\d, ]*\)", column))
+
+
+def column_name(column: str) -> str:
+    return "an array of the model's data" if is_unnamed(column) else f"column {column!r}"
+
+
+def stored_name(name: str) -> str:
+    """What a result calls a variable. To xarray and in its files, a slash would begin a group."""
+    return name.replace("/", ".")
 
 
 def byte_size(count: float) -> str:
@@ -61,7 +84,10 @@ def fact_name(key: str) -> str:
         case "checksum", rest:
             table, part = rest.split("/", 1)
             return f"the checksum of {fact_name(part)} of the {table}"
-        case "column" | "factor" | "params" as kind, name:
-            lead = {"column": "column", "factor": "the factor", "params": "the prior of"}[kind]
-            return f"{lead} {name!r}"
+        case "column", name:
+            return column_name(name)
+        case "factor", name:
+            return f"the factor {name!r}"
+        case "params", name:
+            return f"the prior of {name!r}"
     return _FACTS.get(key, key)

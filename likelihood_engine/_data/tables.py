@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._messages import choices, listing
+from .._messages import choices, column_name, listing
 
 Columns = dict[str, np.ndarray]
 RefPrior = float | np.ndarray | Callable[[Any], Any]
@@ -45,7 +45,7 @@ def fault_of(column: Any) -> str | None:
 
 
 def describe(column: str) -> str:
-    return "the sample array" if column == BARE else f"column {column!r}"
+    return "the sample array" if column == BARE else column_name(column)
 
 
 def column_names(table: Any) -> list[Any] | None:

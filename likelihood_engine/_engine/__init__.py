@@ -16,6 +16,7 @@ from .reduce.sums import Sums
 from .reduce.transforms import array_function, scalar_function
 from .task import Task
 from .trace.function import FrozenFunction
+from .trace.origins import Origin, origin_of_nan
 from .trace.overruns import Lookup, lookups_in
 from .trace.rowwise import NotByRow, by_row
 from .trace.tracing import (

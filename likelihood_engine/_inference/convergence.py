@@ -22,7 +22,7 @@ _MOST_UNREACHED, _MOST_FOUND_BY_ONE = 0.01, 0.1
 
 
 class ConvergenceWarning(UserWarning):
-    pass
+    """A reason not to trust a result, with its remedy."""
 
 
 class Estimate(NamedTuple):
@@ -157,7 +157,7 @@ def _of_particles(result: xr.DataTree) -> list[str]:
             "The search found more modes than the proposal has room for, so the draws and the "
             "evidence may lack some. Break the model's symmetry, or narrow the prior."
         )
-    if signs["nan_calls"]:
+    if signs.get("nan_calls"):  # Only a result of an earlier release can have any.
         found.append(
             f"The likelihood was NaN at {signs['nan_calls']:,} points, which count as zero in the "
             "draws and the evidence. Run check to find them."
@@ -185,9 +185,12 @@ def concerns(result: xr.DataTree, estimates: list[Estimate]) -> list[str]:
             "the tails. Ask for more draws."
         )
     if "diverging" in stats and (share := float(stats["diverging"].mean())) > _MOST_DIVERGENT:
+        settings = [data_set.settings for data_set in data_sets_of(result)]
+        has_a_cut = any(x["max_variance"] is not None and not x["taper"] for x in settings)
+        taper = "taper the variance limit, " * has_a_cut
         found.append(
-            f"{share:.1%} of the draws diverged. Raise target_accept, taper the variance limit, or "
-            "list in hard_edges the parameters that set an edge."
+            f"{share:.1%} of the draws diverged. Raise target_accept, {taper}or use the particle "
+            "sampler, which needs no gradient."
         )
     found += json.loads(result.attrs.get("log_evidence_warnings", "[]"))
     if error := stored_error(result.attrs):

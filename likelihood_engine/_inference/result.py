@@ -11,7 +11,7 @@ import xarray as xr
 
 from .. import __version__, _distributed
 from .._likelihood import TOTAL, Core, Noise, flat_batch, has_samples, noise_of, pointwise
-from .._posterior import Density, Evaluation
+from .._posterior import COORDINATES, Density, Evaluation
 from .._store.result import FORMAT_VERSION, DataSet, data_sets_in, draw_numbers
 from .._store.states import Arrays
 from .axes import Axes
@@ -88,6 +88,9 @@ def build_result(
             names = {x.dimension: list(core.names) for x, core in kept}
             own = coords | {"draw": coords["draw"][::stride]} | names
             groups[group] = xr.Dataset(variables, own, {"thinned_by": stride})
+    if density.prior.may_have_rounded(drawn.position):
+        points = (*_DRAWS, "coordinate"), drawn.position.swapaxes(0, 1)
+        groups[COORDINATES] = xr.Dataset({"x": points}, coords)
     if fixed:
         groups["constant_data"] = _dataset(fixed, (), {}, axes)
     result = xr.DataTree.from_dict(groups)

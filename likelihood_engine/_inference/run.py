@@ -9,12 +9,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import xarray as xr
 from tqdm.auto import tqdm
 
 from .. import _distributed
 from .._arguments import whole_number
-from .._posterior import Posterior, density_of, given_starts, key_numbers
+from .._posterior import (
+    Posterior,
+    density_of,
+    given_starts,
+    key_numbers,
+    require_no_fault_beside,
+    require_no_fault_in_the_prior,
+)
 from .._store.run import StoredRun, stored_run
 from . import keys
 from .axes import axes_of
@@ -86,6 +94,8 @@ def sample(
         show = progress and _distributed.is_leader()
         state, seconds = _run(chosen, request, stored, checkpoint_seconds, show)
         drawn = chosen.finish(state, request)
+        points, lp = drawn.position.reshape(chains * draws, -1), drawn.stats["lp"].ravel()
+        require_no_fault_beside(chosen.density, points, lp, _for_faults(request))
         density.require_enough_digits(drawn.position[-1, 0])
         described = json.dumps(asked | density.likelihood.settings())
         notes = {**(attrs or {}), "settings": described, "sampling_time": seconds}
@@ -97,6 +107,10 @@ def sample(
     ):
         warnings.warn(concern, ConvergenceWarning, stacklevel=2)
     return result
+
+
+def _for_faults(request: Request) -> np.random.Generator:
+    return np.random.default_rng([*key_numbers(request.start_key), 1])
 
 
 def _asked(sampler: Sampler[Any], key: jax.Array, chains: int, has_initial: bool) -> dict[str, Any]:
@@ -121,6 +135,7 @@ def _run(
         state, points = sampler.init(request)
         if stored:
             stored.begin(points)
+    require_no_fault_in_the_prior(sampler.density, _for_faults(request))
     progress, seconds = sampler.progress(state, request), stored.seconds if stored else 0.0
     if stored and stored.notice and not progress.is_finished and _distributed.is_leader():
         warnings.warn(stored.notice, stacklevel=3)

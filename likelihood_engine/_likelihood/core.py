@@ -15,7 +15,17 @@ from .._data.catalogue import Catalogue
 from .._data.events import Events
 from .._data.facts import facts_of
 from .._data.params import Flat, Structure
-from .._engine import Model, Plan, Task, disagreement, log_weight_of, quick_jit
+from .._engine import (
+    Model,
+    Origin,
+    Plan,
+    Task,
+    disagreement,
+    log_weight_of,
+    origin_of_nan,
+    quick_jit,
+)
+from .._messages import is_unnamed, values_of
 from . import program as programs
 from .diagnostics import Diagnostics, Summary
 from .formulas import Formula
@@ -182,6 +192,24 @@ class Core:
         """Every sample's log weight on the host: the events in order, then the injections."""
         slots = self._program.call(programs.slot_weights, params, self._inputs)
         return self.host.placement.in_order(slots)
+
+    def faulty_sample(self, params: Any) -> tuple[str, Origin] | None:
+        """Where the model is first NaN or +inf, and why. All processes call it together."""
+        logs = self.log_weights(params)
+        if not (faulty := np.flatnonzero(~(logs < np.inf))).size:
+            return None
+        number, task = int(faulty[0]), self.host.plan.tasks[0]
+        if number >= task.groups.source.starts[-1]:
+            number, task = number - int(task.groups.source.starts[-1]), self.host.plan.tasks[1]
+        sample = task.groups.read_with_data(number, number + 1)
+        arguments = [x[0] for x in task.model.arguments(sample, 1)]
+        with jax.set_mesh(None):
+            flat = self.structure.flatten_on_host(params)
+            origin = origin_of_nan(task.model.function, *flat, *arguments)
+        used = [name for name in task.model.used_columns if not is_unnamed(name)]
+        shown = f" ({values_of({x or 'value': sample[x][0] for x in used})})" * bool(used)
+        where = task.groups.describe_sample(number)
+        return f"{where}{shown}: the model is {logs[faulty[0]]}", origin
 
     def disagreement(self, parameter_sets: list[Any]) -> tuple[str, Any] | None:
         """Where the engine first differs from the user's model as it is now, and for which set."""

@@ -6,6 +6,7 @@ from .blame import blame
 from .centring import Amplitudes, Centring, Modes, modes_of
 from .density import Density, Evaluation
 from .edges import EdgeSearch, prior_steps
+from .faults import REMEDY, fault_among, require_no_fault_beside, require_no_fault_in_the_prior
 from .initial import (
     COST_OF_A_FAILURE,
     distance_from_usable,
@@ -16,7 +17,7 @@ from .initial import (
 )
 from .lockstep import in_lockstep
 from .maximum import Maximum, maximise
-from .points import from_result, require_proper
+from .points import COORDINATES, from_result, require_proper
 from .posterior import Posterior, density_of, likelihoods_of, plates_of
 from .prior import Prior
 from .product import ALONE, by_name

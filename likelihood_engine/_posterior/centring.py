@@ -18,8 +18,8 @@ from scipy.fft import dct
 
 from .._data.params import Leaf
 from .._engine import freeze
+from .bounds import constrained
 from .entries import Entries
-from .supports import coordinates_of
 
 Part = Callable[[jax.Array, Leaf], jax.Array]
 """Takes one parameter's coordinates out of a vector."""
@@ -183,7 +183,7 @@ class Hierarchy:
                 terms.append(jnp.sum(modes.log_jacobian - jnp.log(narrowing)))
                 at = Amplitudes(modes.loc, modes.scale, z)
             rows.append([jnp.broadcast_to(x, given.shape).ravel() for x in (found, *at)])
-            return coordinates_of(law).transform(given if is_inverse else found)
+            return constrained(law, given if is_inverse else found)[0]
 
         self._entries.visit(choose)
         found, *at = map(jnp.concatenate, zip(*rows))

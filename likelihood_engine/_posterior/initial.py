@@ -15,7 +15,11 @@ from .points import from_params, from_result
 
 Gradients = Callable[[np.ndarray], np.ndarray]
 _ROUNDS = 120
-_PARENTS = 12
+_PARENTS, _SHORTLIST = 12, 16
+_BOX = 2.0
+"""Stan and NumPyro start each coordinate within that of zero."""
+_MOST_E_FOLDS = 20.0
+"""A prior whose middle half spans more than that says nothing of a parameter's scale."""
 COST_OF_A_FAILURE = 1000.0
 
 
@@ -40,7 +44,7 @@ def distance_from_usable(density: Density, evaluation: Evaluation) -> np.ndarray
 def find_starts(
     density: Density, key: jax.Array, chains: int, gradients: Gradients | None = None
 ) -> tuple[np.ndarray, int]:
-    """Draw from the prior, and breed from the best draws until enough are usable.
+    """Try candidates, and go on from the best by differential evolution until enough are usable.
 
     Returns the points and the number that were tried. A sampler that has compiled the gradient
     already gives its own ``gradients``.
@@ -48,23 +52,28 @@ def find_starts(
     gradients = gradients or density.gradients
     random = np.random.default_rng(key_numbers(key))
     points = np.zeros((0, density.prior.size), density.likelihood.dtype)
-    distance, score, rough = np.zeros(0), np.zeros(0), None
-    from_prior = -(-2 * chains // BATCH)
-    for round_ in range(from_prior + _ROUNDS):
-        new = np.nan_to_num(density.prior_draws(BATCH, random))
-        if round_ >= from_prior and round_ % 4:
-            new = _offspring(points[: max(_PARENTS, np.sum(distance == 0))], new, random)
-        evaluation = density.evaluate(new)
+    distance, score, tried, rough = np.zeros(0), np.zeros(0), 0, None
+    for round_ in range(_ROUNDS):
+        if round_ % 4:
+            parents = points[: max(_PARENTS, np.sum(distance == 0))]
+            new = _offspring(parents, _plausible_draws(density, BATCH, random), random)
+        else:
+            new = _candidates(density, max(2 * chains, BATCH), random)
+        evaluation, tried = density.evaluate(new), tried + len(new)
         points = np.concatenate([points, new])
         distance = np.concatenate([distance, distance_from_usable(density, evaluation)])
         score = np.concatenate([score, evaluation.log_density])
-        best = np.lexsort((-np.nan_to_num(score, nan=-np.inf), distance))[: 4 * max(chains, BATCH)]
+        order = np.lexsort((-np.nan_to_num(score, nan=-np.inf), distance))
+        # A distribution's sample method may give one point again and again.
+        first = np.unique(points[order], axis=0, return_index=True)[1]
+        best = order[np.sort(first)][: 4 * max(chains, BATCH)]
         points, distance, score = points[best], distance[best], score[best]
-        if round_ + 1 >= from_prior and distance[chains - 1] == 0:
-            finite = np.isfinite(gradients(points[:chains]))
+        if np.sum(distance == 0) >= chains:
+            chosen = _far_apart(points[distance == 0][: max(2 * chains, _SHORTLIST)], chains)
+            finite = np.isfinite(gradients(points[chosen])).all(axis=1)
             if finite.all():
-                return points[:chains], (round_ + 1) * len(new)
-            distance[:chains][~finite.all(axis=1)], rough = np.inf, points[:chains]
+                return points[chosen], tried
+            distance[chosen[~finite]], rough = np.inf, points[chosen]
     if rough is not None:
         raise ValueError(f"No starting point has a finite gradient in {_rough(density, rough)}")
     raise ValueError(
@@ -72,13 +81,58 @@ def find_starts(
     )
 
 
+def _candidates(density: Density, count: int, random: np.random.Generator) -> np.ndarray:
+    """That many each from the prior, from Stan's box of starts, and from smaller boxes.
+
+    The draws of a vague prior are absurd. So is most of the box, where a model adds up many
+    parameters or large covariates and takes the exponential of that.
+    """
+    draws = _plausible_draws(density, count, random)
+    radii = _BOX * np.append(np.ones(count), 10 ** random.uniform(-4, 0, count))
+    boxes = radii[:, None] * random.uniform(-1, 1, (2 * count, density.prior.size))
+    return np.concatenate([draws, boxes]).astype(draws.dtype)
+
+
+def _plausible_draws(density: Density, count: int, random: np.random.Generator) -> np.ndarray:
+    """Draws of the prior, but from the box in coordinates where those are of no use.
+
+    A width of exp(-100) gives the values below it a vast density, which would win any contest.
+    """
+    draws = np.nan_to_num(density.prior_draws(count, random))
+    with np.errstate(over="ignore", invalid="ignore"):
+        spread = np.subtract(*np.quantile(draws, [0.75, 0.25], axis=0))
+    is_vague = ~(spread < _MOST_E_FOLDS) & ~np.array(density.prior.is_unbounded)
+    is_absurd = ~(spread < np.sqrt(np.finfo(draws.dtype).max))
+    box = random.uniform(-_BOX, _BOX, draws.shape).astype(draws.dtype)
+    return np.where(is_vague | is_absurd | (spread == 0), box, draws)
+
+
+def _far_apart(points: np.ndarray, count: int) -> np.ndarray:
+    """The first point, and then in turn the farthest from those chosen (Gonzalez, 1985).
+
+    R-hat can show a second mode only if some chain starts on its slopes.
+    """
+    scaled = points / np.maximum(np.ptp(points, axis=0), np.finfo(points.dtype).tiny)
+    chosen, nearest = [0], np.full(len(points), np.inf)
+    for _ in range(count - 1):
+        nearest = np.minimum(nearest, np.sum((scaled - scaled[chosen[-1]]) ** 2, axis=1))
+        chosen.append(int(np.argmax(nearest)))
+    return np.array(chosen)
+
+
 def _rough(density: Density, points: np.ndarray) -> str:
     """The parameters whose gradient is not finite, and the remedy."""
     rough = ~np.isfinite(density.gradients(points)).all(axis=0)
-    names = [name for name, place in density.prior.places.items() if rough[place].any()]
+    names = listing(name for name, place in density.prior.places.items() if rough[place].any())
+    lowest = density.evaluate(points).log_density.min()
+    if lowest < -1 / np.finfo(density.likelihood.dtype).eps:
+        return (
+            f"{names}, where the log density is {lowest:.2g} and overflows. Scale the data, or "
+            "give initial values that fit them roughly."
+        )
     return (
-        f"{listing(names)}. Look for sqrt, log or a division in the unused branch of a jnp.where, "
-        "and give that branch a safe input."
+        f"{names}. Look for a sqrt, a log or a division at zero, and for one in the unused branch "
+        "of a jnp.where, and give it a safe input."
     )
 
 

@@ -14,7 +14,8 @@ from .. import _distributed
 from .._arguments import whole_number
 from .._messages import listing
 from .density import Density
-from .initial import find_starts
+from .faults import require_no_fault_in_the_prior
+from .initial import find_starts, key_numbers
 from .points import to_params
 from .posterior import Posterior, density_of
 
@@ -56,6 +57,7 @@ def maximise(posterior: Posterior, *, key: jax.Array, starts: int = 4) -> Maximu
     def gradients(points: np.ndarray) -> np.ndarray:
         return np.array([np.where(np.isfinite(f), g, np.nan) for f, g in map(objective, points)])
 
+    require_no_fault_in_the_prior(density, np.random.default_rng(key_numbers(key)))
     points = find_starts(density, key, whole_number(starts, "starts", least=1), gradients)[0]
     ends = [_distributed.led(_descend, objective, x.astype(float)) for x in points]
     x = min(ends, key=lambda x: objective(x)[0])

@@ -10,8 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from .._messages import choices, listing
+from .._messages import choices, listing, stored_name
 from .prior import Named, Prior
+
+COORDINATES = "coordinates"
+"""The group of a result that has its points, where the parameters have rounded them off."""
 
 
 @eqx.filter_jit
@@ -34,9 +37,27 @@ def from_result(prior: Prior, result: xr.DataTree) -> np.ndarray:
     if not isinstance(result, xr.DataTree) or "posterior" not in result:
         raise TypeError("This needs a result. Give what sample or io.read_result returned.")
     drawn = result["posterior"].data_vars
-    if missing := [name for name in prior.places if name not in drawn]:
+    if missing := [name for name in prior.places if stored_name(name) not in drawn]:
         raise ValueError(f"The result has no draws of {listing(missing)}. Give one that has.")
-    return np.asarray(_from_names(prior, {n: jnp.asarray(drawn[n].values) for n in prior.places}))
+    values = {name: drawn[stored_name(name)].values for name in prior.places}
+    if COORDINATES in result:
+        points = np.asarray(result[COORDINATES]["x"])
+        if _are_at(prior, points, values):
+            return points
+    return np.asarray(_from_names(prior, jax.tree.map(jnp.asarray, values)))
+
+
+def _are_at(prior: Prior, points: np.ndarray, values: Mapping[str, np.ndarray]) -> bool:
+    """A result's coordinates mean other values under another prior, or once it has been edited."""
+    if points.shape != (*next(iter(values.values())).shape[:2], prior.size):
+        return False
+    found = _mapped(_by_name, prior, 2, jnp.asarray(points, float))
+    tolerance = np.sqrt(np.finfo(points.dtype).eps)
+    return all(np.allclose(found[name], x, tolerance, 0) for name, x in values.items())
+
+
+def _by_name(prior: Prior, x: jax.Array) -> Named:
+    return prior.structure.by_name(prior.constrain(x)[0])
 
 
 def _from_names(prior: Prior, values: Named) -> jax.Array:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax.scipy.special import log_ndtr, ndtri
 from jax.scipy.stats import norm
 from numpyro import distributions as dist
@@ -14,6 +15,7 @@ from numpyro import distributions as dist
 from .._data.params import Leaf, Structure
 from .._engine import FrozenFunction, freeze
 from .._messages import choices
+from .bounds import constrained, drawn, is_partly_flat
 from .centring import Amplitudes, Centring, Hierarchy, modes_of
 from .entries import Entries
 from .quantiles import from_uniform
@@ -45,7 +47,7 @@ class Prior:
         self.angles: tuple[int, ...] = ()
         """The coordinates whose two bounds are one point of a circle."""
         self.improper: list[str] = []
-        """The parameters whose prior has no ``sample`` method."""
+        """The parameters whose prior has no ``sample`` method, or is flat under a mask."""
 
         named = jax.eval_shape(lambda: entries.visit(self._measure))
         if self.size == 0:
@@ -176,8 +178,19 @@ class Prior:
         if not any(self._bounded):
             return x
         # The nearer bound's share keeps its digits, where the farther one's would round to 1.
-        probits = -jnp.sign(x) * ndtri(jax.nn.sigmoid(-jnp.minimum(jnp.abs(x), 2 * _FARTHEST)))
-        return jnp.where(np.array(self._bounded), probits, x)
+        size, far = jnp.abs(x), 2 * _FARTHEST
+        probits = -ndtri(jax.nn.sigmoid(-jnp.minimum(size, far)))
+        # Further out that share underflows, and the normal's tail is exp(-z^2 / 2) / (2.5 z).
+        twice = 2 * jnp.maximum(size, far)
+        squares = twice - jnp.log(2 * np.pi * (twice - jnp.log(2 * np.pi * twice)))
+        probits = jnp.where(size > far, jnp.sqrt(squares), probits)
+        return jnp.where(np.array(self._bounded), jnp.sign(x) * probits, x)
+
+    def may_have_rounded(self, x: np.ndarray) -> bool:
+        """Whether any of the points is so near to a bound that its parameters hardly tell it."""
+        least_share = np.sqrt(np.finfo(self.dtype).eps)
+        reach = np.where(self._bounded, -scipy.special.ndtri(least_share), -np.log(least_share))
+        return bool(((np.abs(x) > reach) & ~np.array(self.is_unbounded)).any())
 
     # The rest runs only at the build, while it is traced.
 
@@ -201,14 +214,11 @@ class Prior:
         terms = []
 
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
-            transform, free = coordinates_of(law).transform, self._part(x, leaf)
-            value = transform(free)
+            value, log_density = constrained(law, free := self._part(x, leaf))
             if (modes := modes_of(law)) and modes.are_coordinates:
                 # The way back from the value, and two logarithms for each entry, would all cancel.
-                terms.append(jnp.where((modes.scale > 0).all(), norm.logpdf(free).sum(), jnp.nan))
-            else:
-                jacobian = transform.log_abs_det_jacobian(free, value)
-                terms.append(jnp.sum(law.log_prob(value)) + jnp.sum(jacobian))
+                log_density = jnp.where((modes.scale > 0).all(), norm.logpdf(free).sum(), jnp.nan)
+            terms.append(log_density)
             return value
 
         return entries.visit(choose), sum(terms, jnp.zeros(()))
@@ -231,13 +241,14 @@ class Prior:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(self.places)))
 
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
-            transform, own = coordinates_of(law).transform, keys[len(parts)]
+            own, shape = keys[len(parts)], self._shapes[leaf.name]
             try:
-                parts.append(transform.inv(law.sample(own)))
+                parts.append(drawn(law, own, shape))
+                self.improper += [leaf.name] * is_partly_flat(law)
             except NotImplementedError:
                 self.improper.append(leaf.name)
-                parts.append(jax.random.uniform(own, self._shapes[leaf.name], minval=-2, maxval=2))
-            return transform(parts[-1])
+                parts.append(jax.random.uniform(own, shape, minval=-2, maxval=2))
+            return constrained(law, parts[-1])[0]
 
         entries.visit(choose)
         return jnp.concatenate([part.ravel() for part in parts])

@@ -31,15 +31,15 @@ def _entrywise(support: Any) -> Any:
     return support
 
 
-def _taken_apart(law: Any) -> tuple[dist.Distribution, list[Any]]:
+def taken_apart(law: Any) -> tuple[dist.Distribution, list[Any]]:
     """The distribution that is transformed, and the transforms."""
     if isinstance(law, _WRAPPERS):
-        base, steps = _taken_apart(law.base_dist)
+        base, steps = taken_apart(law.base_dist)
         return (base, steps) if steps else (law, [])
     # A subclass such as Pareto states a support of its own.
     if type(law).support is not dist.TransformedDistribution.support:
         return law, []
-    base, steps = _taken_apart(law.base_dist)
+    base, steps = taken_apart(law.base_dist)
     return base, steps + _flattened(law.transforms)
 
 
@@ -55,7 +55,7 @@ def _flattened(steps: Any) -> list[Any]:
 
 def is_narrower_than_declared(law: dist.Distribution) -> bool:
     """Whether some transform may be fed less than the whole real line."""
-    base, steps = _taken_apart(law)
+    base, steps = taken_apart(law)
     fed = [base.support, *(step.codomain for step in steps)][: len(steps)]
     return not all(isinstance(_entrywise(x), type(constraints.real)) for x in fed)
 
@@ -72,12 +72,13 @@ def _between(low: Any, high: Any) -> Any:
     return constraints.greater_than(low) if high is None else constraints.interval(low, high)
 
 
-def _support(law: dist.Distribution) -> Any:
+def support_of(law: dist.Distribution) -> Any:
     """An interval with an end at infinity has no logit, so it is stated as what it is."""
     support = _entrywise(law.support)
     if not isinstance(support, constraints.interval) or isinstance(support, CIRCLE):
         return law.support
-    return constraints.independent(_between(*_bounds(support)), law.event_dim)
+    stated = _between(*_bounds(support))
+    return constraints.independent(stated, law.event_dim) if law.event_dim else stated
 
 
 def with_whole_mixtures(law: dist.Distribution) -> dist.Distribution:
@@ -103,15 +104,15 @@ def with_whole_mixtures(law: dist.Distribution) -> dist.Distribution:
 def coordinates_of(law: dist.Distribution) -> Coordinates:
     """Those of the base distribution serve for a transformed one, whatever the transforms are."""
     if not is_narrower_than_declared(law):
-        support = _support(law)
+        support = support_of(law)
         return Coordinates(dist.biject_to(support), _entrywise(support))
-    base, steps = _taken_apart(law)
-    whole = transforms.ComposeTransform([dist.biject_to(support := _support(base)), *steps])
+    base, steps = taken_apart(law)
+    whole = transforms.ComposeTransform([dist.biject_to(support := support_of(base)), *steps])
     return Coordinates(whole, _entrywise(support))
 
 
 def is_inside(law: dist.Distribution, value: Any) -> jax.Array:
-    (base, steps), inside = _taken_apart(law), jnp.array(True)
+    (base, steps), inside = taken_apart(law), jnp.array(True)
     for step in reversed(steps):
         inside, value = inside & jnp.all(step.codomain(value)), step.inv(value)
-    return inside & jnp.all(_support(base)(value))
+    return inside & jnp.all(support_of(base)(value))

@@ -163,7 +163,7 @@ def _particles(old: Arrays, particles: int, has_moved: bool) -> Arrays:
     state = {key: x for key, x in old.items() if key.startswith("tempering/")}
     state["steps"], state["searched"] = old["calls"] // particles, np.array(4 * particles)
     state["account/exact"] = old["calls"] + old["calls_to_start"]
-    state["account/faults"], state["is_split"] = old["faults"], np.array(True)
+    state["is_split"] = np.array(True)
     if "seen/x" in old and "tempering/power" in old:
         state["seen/x"], state["seen/weights"] = old["seen/x"], np.zeros(len(old["seen/x"]))
         state["seen/log_density"] = old["seen/log_prior"] + old["seen/log_likelihood"]

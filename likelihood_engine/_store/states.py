@@ -94,7 +94,7 @@ SMC: Schema = {
         "has_modes_left",
     ),
     "account": {
-        **_numbers("exact", "subset", "search", "faults", "seconds"),
+        **_numbers("exact", "subset", "search", "seconds"),
         "recipe": {"points": "point coordinate", **_numbers("power", "strictness")},
     },
     "tempering": {

@@ -11,13 +11,15 @@ import numpy as np
 
 from .. import _distributed
 from .._likelihood import Core, Diagnostics, Summary, added_terms, pointwise
-from .._messages import byte_size, listing
+from .._messages import byte_size, listing, values_of
 from .._posterior import (
+    REMEDY,
     Density,
     EdgeSearch,
     Evaluation,
     Posterior,
     density_of,
+    fault_among,
     find_starts,
     key_numbers,
     likelihoods_of,
@@ -64,10 +66,10 @@ def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = (
     likelihoods = likelihoods_of(posterior)
     for index, (name, core) in enumerate(zip(product.names, product.cores)):
         summary, d = evaluation.summaries[index], evaluation.diagnostics[index]
-        own = [Finding("ok", repr(likelihoods[name])), _faults(density, index, draws, evaluation)]
+        own = [Finding("ok", repr(likelihoods[name]))]
         own += [_support(summary, d), *_variance(core, summary, d)]
         findings += [_named(density, name, finding) for finding in own]
-    findings += _factors(evaluation)
+    findings.append(_faults(density, draws, evaluation))
     try:
         starts = find_starts(density, key, _POINTS)[0]
         density.require_enough_digits(starts[0])
@@ -106,53 +108,17 @@ def _agreement(core: Core, sets: list[Any]) -> Finding:
 
 def _described(core: Core, sets: list[Any]) -> str | None:
     found = core.disagreement(sets)
-    return found and f"{found[0]}, for {_values(core.structure.by_name(found[1]))}."
+    return found and f"{found[0]}, for {values_of(core.structure.by_name(found[1]))}."
 
 
-def _faults(density: Density, index: int, draws: np.ndarray, evaluation: Evaluation) -> Finding:
-    faulty = np.isnan(evaluation.summaries[index].log_likelihood) & np.isfinite(
-        evaluation.log_prior
-    )
-    if not faulty.any():
-        return Finding(
-            "ok", f"The model is never NaN or +inf in {len(draws)} draws from the prior."
-        )
-    first, core = np.argmax(faulty), density.likelihood.cores[index]
-    logs = core.log_weights(density.likelihood.own(core, density.prior.constrain(draws[first])[0]))
-    catalogue, d = core.catalogue, evaluation.diagnostics[index]
-    where = "The selection function is NaN or +inf, or its variance is negative"
-    if (bad := np.flatnonzero(~(logs < np.inf))).size:
-        ends = np.cumsum(catalogue.counts)
-        table = int(np.searchsorted(ends, bad[0], side="right"))
-        row = int(bad[0] - ends[table] + catalogue.counts[table])
-        values = {n or "value": x[0] for n, x in catalogue.read(table, row, row + 1).items()}
-        where = f"{catalogue.owner(table)}: the model is {logs[bad[0]]} at sample {row}"
-        where += f" ({_values(values)})"
-    elif d and d.log_selection[first] < np.inf and np.isnan(terms := added_terms(d)[first]).any():
-        where = f"{catalogue.owner(int(np.argmax(np.isnan(terms))))}: the event_term is NaN or +inf"
-    return _fault(where, faulty, evaluation)
-
-
-def _factors(evaluation: Evaluation) -> Iterator[Finding]:
-    for name, values in evaluation.factors.items():
-        if (faulty := np.isnan(values) & np.isfinite(evaluation.log_prior)).any():
-            yield _fault(f"The factor {name!r} is NaN or +inf", faulty, evaluation)
-
-
-def _fault(where: str, faulty: np.ndarray, evaluation: Evaluation) -> Finding:
-    at = _values({name: x[np.argmax(faulty)] for name, x in evaluation.values.items()})
-    return Finding(
-        "stop",
-        f"{where}, for {at}. {faulty.mean():.0%} of the prior has such a fault.",
-        "Return -inf outside the model's support, or leave those parameters out of the prior.",
-    )
-
-
-def _values(named: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{n} = {np.array2string(np.asarray(x), precision=5, threshold=6)}"
-        for n, x in named.items()
-    )
+def _faults(density: Density, draws: np.ndarray, evaluation: Evaluation) -> Finding:
+    if fault := fault_among(density, draws, evaluation):
+        return Finding("stop", fault, REMEDY)
+    overflows = np.isnan(evaluation.log_likelihood) & np.isfinite(evaluation.log_prior)
+    count = int(overflows.sum())
+    aside = f", but for {count} that are so absurd that it overflows" if count else ""
+    message = f"The model is never NaN or +inf in {len(draws)} draws from the prior{aside}."
+    return Finding("ok", message)
 
 
 def _support(summary: Summary, d: Diagnostics | None) -> Finding:

@@ -98,11 +98,16 @@ class HmcSampler(Chains):
         return np.transpose(kept)
 
     def calls(self, state: ChainsState, draws: int) -> tuple[int, int]:
+        if not len(self.moved):
+            return (state.warmup.iterations + draws) * len(state.starts), 0
         return 0, state.total("n_steps", draws) + state.total("extra_gradients", draws)
 
     def gradient_steps(self, chains: Chain, shared: Shared, keys: jax.Array) -> tuple[Chain, Any]:
         from blackjax.mcmc import dynamic_hmc, hmc
 
+        if not len(self.moved):  # The Metropolis steps do all the moving, and need the density.
+            lp = jax.vmap(lambda y: self.log_density(shared, y))(chains.position)
+            return chains._replace(lp=lp), {}
         tuning, (count, size) = Tuning(*chains.averaging[0]), chains.gradient.shape
         step = jnp.exp(jnp.where(shared.is_warm_up, tuning.log_step, tuning.mean_log_step))
         most = jnp.minimum(self.settings.max_steps, 2**shared.deepest)

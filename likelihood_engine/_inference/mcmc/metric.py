@@ -10,6 +10,8 @@ _MOST_DENSE = 64
 RANKS = (64, 256)
 """The numbers of directions that a metric may have room for, unless it has them all."""
 _MOST_DRAWS, _FAIR_FIT = 768, 4.0
+_ABSURD = 1e100
+"""A coordinate's variance times its gradient's, which is about 1 in the posterior."""
 
 
 class Metric(NamedTuple):
@@ -104,14 +106,21 @@ def fit_metric(deviations: np.ndarray, gradients: np.ndarray, previous: Metric) 
     deviations, gradients = (rows[::stride].astype(float) for rows in (deviations, gradients))
     if not deviations.any(axis=0).all():  # No chain has moved, so the steps were far too long.
         return previous._replace(factor=previous.factor / 10)
+    with np.errstate(over="ignore", invalid="ignore"):
+        mismatch = np.mean(deviations**2, axis=0) * np.mean(gradients**2, axis=0)
+    if not (mismatch < _ABSURD).all():  # The chains are still falling, and the fit would overflow.
+        return previous
     if previous.directions is not None and previous.misfit(deviations, gradients) < _FAIR_FIT:
         return _refined(deviations, gradients, previous)
     scale = _scales(deviations, gradients)
     start = Metric(scale, np.zeros((len(scale), 0)), np.zeros(0))
     variances, directions = _geometric_mean(deviations, gradients, start, 1e-5)
     if previous.directions is None:
-        covariance = np.eye(len(scale)) + (directions * (variances - 1)) @ directions.T
-        return Metric(scale[:, None] * np.linalg.cholesky(covariance))
+        # Far from the posterior the variances can span more digits than their matrix holds, and
+        # Cholesky's method then fails. A QR factorisation of its root gives the same factor.
+        root = np.eye(len(scale)) + (directions * (np.sqrt(variances) - 1)) @ directions.T
+        factor = np.linalg.qr(root)[1].T
+        return Metric(scale[:, None] * factor * np.sign(np.diagonal(factor)))
     # The diagonal is a compromise between the widest directions and the rest. Those get their own
     # stretches, so it is scaled to suit the rest.
     typical, rank = np.median(variances), len(previous.stretches)

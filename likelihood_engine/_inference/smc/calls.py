@@ -19,7 +19,6 @@ from ... import _distributed
 from ..._posterior import Approximation, Density, Evaluation
 from .particles import Particles, usable_parts
 
-_IMPLAUSIBLE = 200.0
 _MOST_REMEMBERED = 2**27
 """The bytes of evaluations that are kept for the result."""
 
@@ -37,8 +36,6 @@ class Account:
     exact: int = 0
     subset: int = 0
     search: int = 0
-    faults: int = 0
-    """The exact calls that gave NaN."""
     seconds: float = 0.0
     """Inside calls of any kind."""
     recipe: Recipe | None = None
@@ -99,13 +96,8 @@ class Calls:
         return evaluation
 
     def _exact(self, x: np.ndarray) -> Evaluation:
-        found = self._timed(self.density.evaluate, x)
         self.account.exact += len(x)
-        # The tails of a proposal reach absurd points, where a NaN says nothing about the model.
-        usual = np.median(np.nan_to_num(found.log_prior, nan=-np.inf))
-        is_plausible = found.log_prior > usual - _IMPLAUSIBLE
-        self.account.faults += int(np.sum(is_plausible & ~(found.log_likelihood < np.inf)))
-        return found
+        return self._timed(self.density.evaluate, x)
 
     def _rough(self, x: np.ndarray) -> Evaluation:
         self.account.subset += len(x)

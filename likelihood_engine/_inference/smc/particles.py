@@ -43,7 +43,7 @@ class Particles(NamedTuple):
 
 
 def usable_parts(evaluation: Evaluation) -> np.ndarray:
-    """The log prior and the log likelihood. A likelihood that is NaN counts as zero."""
+    """The log prior and the log likelihood. An overflow to NaN counts as zero."""
     log_prior, value = parts = np.array([evaluation.log_prior, evaluation.log_likelihood], float)
     possible = np.isfinite(log_prior)
     return np.where([possible, possible & (value < np.inf)], parts, -np.inf)

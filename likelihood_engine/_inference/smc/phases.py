@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from ..._messages import listing
 from ..._posterior import HELD_OUT, ROUGH, TRAINING, Density
 from ..fitting import fit, with_missed_modes
 from .calls import Calls
@@ -40,7 +41,12 @@ class Step:
 
     def begin(self) -> np.ndarray:
         """Make the first subsets. Gives some draws of the prior, the nearest to usable first."""
-        x = self._prior_draws(_FIRST_DRAWS)
+        x, prior = self._prior_draws(_FIRST_DRAWS), self.calls.density.prior
+        if stuck := [name for name, own in prior.places.items() if (x == x[0])[:, own].all()]:
+            raise ValueError(
+                f"The prior of {listing(stuck)} gives the same draw every time, and the particle "
+                'sampler starts from its draws. Mend its sample method, or use sampler="nuts".'
+            )
         best = x[np.argsort(self.calls.exact(x).distance, kind="stable")[: 2 * HELD_OUT]]
         if self.calls.approximation.is_possible:
             self.calls.renew(self.random.permutation(best), 0.0, 0)

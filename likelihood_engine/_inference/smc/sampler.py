@@ -139,7 +139,6 @@ class ParticleSampler(Sampler[ParticleState]):
                 "pareto_k": best.pareto_k,
                 "unreached": best.unreached,
                 "found_by_one_half": state.is_split * float(best.weights @ by_one(best.x)),
-                "nan_calls": account.faults,
                 "searched": state.searched,
                 "search_calls": account.search,
                 "modes_left": state.has_modes_left,
