@@ -72,12 +72,12 @@ def with_curves_and_checks(
 ) -> tuple[xr.DataTree, list[str]]:
     lines = []
     for data_set in data_sets_of(result):
-        likelihood, notes = likelihoods_of(posterior)[data_set.name], []
+        likelihood, notes, draws = likelihoods_of(posterior)[data_set.name], [], _SLOW_CURVE_DRAWS
         events = (config.datasets[data_set.name] if config.datasets else config).events
         try:
             marginals = marginals_of(likelihood, result, _CURVE_DRAWS, None)
             marginals.thin(_SLOW_CURVE_DRAWS)
-            curves, labels = curves_from(marginals), {}
+            curves, labels, draws = curves_from(marginals), {}, len(marginals.sets)
             if rates := quoted_rates(marginals, likelihood, getattr(events, "cosmology", None)):
                 curves, labels = rates.curves | curves, rates.labels
                 lines.append(data_set.about(repr(rates)))
@@ -90,6 +90,7 @@ def with_curves_and_checks(
             result = with_curves(result, named, {data_set.curve(n): x for n, x in labels.items()})
         except NotApplicable as error:
             notes.append(str(error))
-        result = with_checks(result, data_set, checks := checks_of(likelihood, result, notes))
+        checks = checks_of(likelihood, result, notes, draws)
+        result = with_checks(result, data_set, checks)
         lines += map(data_set.about, dict.fromkeys(checks.notes))
     return result, lines

@@ -86,6 +86,7 @@ class WithReference(Renamed, Weighted):
     reader: Literal["table"] = "table"
     ref_prior: str | None = None
     log_ref_prior: str | float | None = None
+    ref_prior_columns: list[str] = []
 
     @pydantic.model_validator(mode="after")
     def _has_one_reference(self) -> Self:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import gw
-from .._data.events import Events, Injections, Rows, holding
+from .._data.events import Events, Injections, Rows, holding, with_ref_prior_columns
 from .._data.sources import LazySource, Source
 from .._data.tables import Columns, is_logarithm
 from .._data.weights import over_weights
@@ -175,13 +175,15 @@ def _events(
 
     def plan(_: str, table: Table) -> Reading:
         file = _Renamed(settings, table)
-        chosen = file.in_use(columns, prior_in + weights_in, data.table if data else ())
+        extra = [*prior_in, *weights_in, *settings.ref_prior_columns]
+        chosen = file.in_use(columns, extra, data.table if data else ())
         if weights is None:
             file.refuse_weights([*(columns(chosen.__contains__) or ()), *prior_in])
         return Reading(chosen)
 
     options |= settings.given("event_column", "exact", "burn_in")
-    return events_from(files, plan, prior, data=data, column_names=settings.names, **options)
+    events = events_from(files, plan, prior, data=data, column_names=settings.names, **options)
+    return with_ref_prior_columns(events, settings.ref_prior_columns)
 
 
 def _injections(
@@ -195,7 +197,8 @@ def _injections(
     file = _Renamed.open(settings, folder)
     prior_in, prior = _logarithm(settings.ref_prior, settings.log_ref_prior)
     weights_in, weights = _logarithm(settings.weights, settings.log_weights)
-    chosen, scalars = file.in_use(columns, prior_in + weights_in), file.table.scalars
+    chosen = file.in_use(columns, [*prior_in, *weights_in, *settings.ref_prior_columns])
+    scalars = file.table.scalars
     if weights is None:
         file.refuse_weights(list(chosen))
 
@@ -207,4 +210,5 @@ def _injections(
 
     owner = f"The injection set of {file.table.place}"
     source = _lazily(owner, chosen, over_weights(prior, weights, owner))
-    return holding(Injections, source, number("total"), number("time"), True)
+    found = holding(Injections, source, number("total"), number("time"), True)
+    return with_ref_prior_columns(found, settings.ref_prior_columns)

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from .._arguments import positive
+from .._messages import choices
 from .._store.pickles import restore
 from .event_data import event_columns
 from .joining import held
@@ -45,6 +46,8 @@ class Events:
         event_data: A table with a row for each event. The model finds its columns in ``sample``.
             Rows are matched by name if the table has the names, and otherwise by position.
         exact: The samples are a quadrature or a set of discrete states, with no Monte Carlo error.
+        ref_prior_columns: The columns that the reference prior is a density in. A model that
+            leaves one of them out is then refused.
     """
 
     names: tuple[str, ...]
@@ -60,6 +63,7 @@ class Events:
         log_weights: Any = None,
         event_data: Any = None,
         exact: bool = False,
+        ref_prior_columns: Sequence[str] = (),
     ) -> None:
         if hasattr(samples, "columns"):
             raise ValueError("samples is one table. Give a list of tables, one for each event.")
@@ -78,6 +82,7 @@ class Events:
             totals_of(source)  # This refuses an event with no weight at all.
         data = _matched(event_data, labels, names)
         self._hold(source, labels, data, exact, log_weights is not None)
+        with_ref_prior_columns(self, ref_prior_columns)
 
     def _hold(
         self, source: Source, names: tuple[str, ...], data: Any, exact: bool, considered: bool
@@ -97,6 +102,7 @@ class Events:
         log_weights: Any = None,
         event_data: Any = None,
         exact: bool = False,
+        ref_prior_columns: Sequence[str] = (),
     ) -> Self:
         """Events from an ``(E, M)`` or ``(E, M, D)`` array, or a dict of such arrays.
 
@@ -129,6 +135,7 @@ class Events:
             log_weights=log_weights,
             event_data=event_data,
             exact=exact,
+            ref_prior_columns=ref_prior_columns,
         )
 
     @classmethod
@@ -142,6 +149,7 @@ class Events:
         log_weights: LogWeights = None,
         event_data: Any = None,
         exact: bool = False,
+        ref_prior_columns: Sequence[str] = (),
     ) -> Self:
         """Events that are read a piece at a time, each process reading only its share.
 
@@ -150,7 +158,8 @@ class Events:
         labels = event_names(names, len(counts))
         source = LazySource(Owners(labels), counts, read, log_ref_prior, log_weights)
         data = _matched(event_data, labels, names)
-        return holding(cls, source, labels, data, exact, log_weights is not None)
+        events = holding(cls, source, labels, data, exact, log_weights is not None)
+        return with_ref_prior_columns(events, ref_prior_columns)
 
     @property
     def counts(self) -> np.ndarray:
@@ -217,6 +226,7 @@ class Injections:
         time: The observing time, in the unit that rates are given in.
         log_weights: The log of how many times each injection counts: in the forms of
             ``log_ref_prior``, or the name of a column. They are not normalised.
+        ref_prior_columns: As for ``Events``.
     """
 
     total: float
@@ -234,10 +244,12 @@ class Injections:
         total: float,
         time: float = 1.0,
         log_weights: LogWeights = None,
+        ref_prior_columns: Sequence[str] = (),
     ) -> None:
         prior = over_weights(log_ref_prior, log_weights, self._OWNERS[0])
         source = HeldSource(self._OWNERS, [samples], [prior])
         self._hold(source, total, time, log_weights is not None)
+        with_ref_prior_columns(self, ref_prior_columns)
 
     def _hold(self, source: Source, total: float, time: float, considered: bool) -> None:
         self._source, self._weights_were_considered = source, considered
@@ -258,12 +270,14 @@ class Injections:
         total: float,
         time: float = 1.0,
         log_weights: LogWeights = None,
+        ref_prior_columns: Sequence[str] = (),
     ) -> Self:
         """Injections that are read a piece at a time: ``read(start, stop)`` returns a table."""
         require_lazy_forms(log_ref_prior, log_weights)
         prior = over_weights(log_ref_prior, log_weights, cls._OWNERS[0])
         source = LazySource(cls._OWNERS, [count], lambda _, *rows: read(*rows), prior)
-        return holding(cls, source, total, time, log_weights is not None)
+        found = holding(cls, source, total, time, log_weights is not None)
+        return with_ref_prior_columns(found, ref_prior_columns)
 
     def __len__(self) -> int:
         return int(self._source.counts[0])
@@ -305,12 +319,32 @@ def with_data(events: Events, columns: Columns) -> Events:
     """The same samples, with further values for each event."""
     data = data_of(events) | event_columns(columns, events.names, "event_data", named=False)
     made = holding(Events, source_of(events), events.names, data, events.exact, True)
+    vars(made)["_coverage"] = coverage_of(events)
     return with_conventions(made, conventions_of(events))
 
 
 def may_overlook_weights(samples: Events | Rows | Injections | None) -> bool:
     """Whether the samples could have weights, of which the user has said nothing."""
     return isinstance(samples, Events | Injections) and not samples._weights_were_considered  # noqa: SLF001
+
+
+def with_ref_prior_columns(
+    samples: Samples, columns: Sequence[str], remedies: Mapping[str, str] | None = None
+) -> Samples:
+    """Note what the reference prior is a density in. A reader may know a remedy for each column."""
+    names = [columns] if isinstance(columns, str) else list(columns)
+    for name in names:
+        if name not in (present := source_of(samples).column_names):
+            raise ValueError(
+                f"ref_prior_columns has {name!r}, which the samples lack. {choices(name, present)}"
+            )
+    vars(samples)["_coverage"] = {name: (remedies or {}).get(name) for name in names}
+    return samples
+
+
+def coverage_of(samples: Any) -> dict[str, str | None]:
+    """The columns of the reference prior, each with any reader's remedy for leaving it out."""
+    return getattr(samples, "_coverage", {})
 
 
 def with_conventions(samples: Samples, conventions: Mapping[str, Any]) -> Samples:

@@ -192,6 +192,7 @@ def concerns(result: xr.DataTree, estimates: list[Estimate]) -> list[str]:
             f"{share:.1%} of the draws diverged. Raise target_accept, {taper}or use the particle "
             "sampler, which needs no gradient."
         )
+    found += json.loads(result.attrs.get("beyond_the_injections", "[]"))
     found += json.loads(result.attrs.get("log_evidence_warnings", "[]"))
     if error := stored_error(result.attrs):
         return found + [repr(error)] * (not error.is_acceptable)
@@ -239,11 +240,13 @@ def has_noise(result: xr.DataTree) -> bool:
 
 
 def unit_lines(result: xr.DataTree) -> list[str]:
-    """What each variable that has a unit is."""
-    described = [
-        (n, x.attrs) for n, x in result["posterior"].data_vars.items() if "units" in x.attrs
-    ]
-    return [f"{name} is {x['description']} ({x['units']})." for name, x in described]
+    """What each variable is that no model has named."""
+    lines = []
+    for name, variable in result["posterior"].data_vars.items():
+        if "description" in variable.attrs:
+            unit = variable.attrs.get("units", "no unit is known for it")
+            lines.append(f"{name} is {variable.attrs['description']} ({unit}).")
+    return lines
 
 
 def chain_lines(result: xr.DataTree) -> list[str]:

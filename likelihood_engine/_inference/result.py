@@ -1,6 +1,5 @@
 """Finished chains in ArviZ's layout."""
 
-import functools
 import importlib.metadata
 import json
 from typing import Any
@@ -9,14 +8,17 @@ import jax
 import numpy as np
 import xarray as xr
 
-from .. import __version__, _distributed
-from .._likelihood import TOTAL, Core, Noise, flat_batch, has_samples, noise_of, pointwise
+from .. import __version__
+from .._likelihood import Core, Noise, has_samples, noise_of, pointwise
+from .._messages import stored_name
 from .._posterior import COORDINATES, Density, Evaluation
 from .._store.result import FORMAT_VERSION, DataSet, data_sets_in, draw_numbers
 from .._store.states import Arrays
 from .axes import Axes
 from .noise import DRAWS, MOST_BITS, with_noise
+from .observed import observed_data, of_site
 from .protocol import Draws
+from .selection import selections_of
 
 _MOST_POINTWISE = 250_000_000
 """The events' terms that a result holds, which are 2 GB. Beyond that only some draws have them."""
@@ -24,9 +26,15 @@ _DRAWS = ("chain", "draw")
 
 
 def require_storable_names(density: Density) -> None:
-    for leaf in density.prior.structure.leaves:
-        if leaf.name in _DRAWS or "/" in leaf.name:
-            raise ValueError(f"A result cannot hold a parameter named {leaf.name!r}. Rename it.")
+    stored: dict[str, str] = {}
+    for name in (leaf.name for leaf in density.prior.structure.leaves):
+        if name in _DRAWS:
+            raise ValueError(f"A result cannot hold a parameter named {name!r}. Rename it.")
+        if (other := stored.setdefault(stored_name(name), name)) != name:
+            raise ValueError(
+                f"A result has a dot for a slash, and so cannot tell {other!r} from {name!r}. "
+                "Rename one."
+            )
     for name in set(density.likelihood.names) & set(_DRAWS):
         raise ValueError(f"A result cannot hold a likelihood named {name!r}. Rename it.")
 
@@ -34,10 +42,11 @@ def require_storable_names(density: Density) -> None:
 def build_result(
     density: Density, drawn: Draws, seed: list[int], attrs: dict[str, Any], axes: Axes | None = None
 ) -> xr.DataTree:
-    draws, chains = drawn.position.shape[:2]
+    axes, (draws, chains) = axes or Axes({}, {}, {}), drawn.position.shape[:2]
     data_sets = list(zip(data_sets_in(density.likelihood.settings()), density.likelihood.cores))
-    events = sum(core.formula.events for _, core in data_sets)
-    stride = -(-draws // max(_MOST_POINTWISE // (chains * events or 1), 1))
+    count = sum(core.formula.events for _, core in data_sets)
+    count += sum(x.is_kept.size for x in axes.observed.values() if not x.has_a_row_for_each)
+    stride = -(-draws // max(_MOST_POINTWISE // (chains * count or 1), 1))
     is_remembered = all(core.is_covered_by("few") for _, core in data_sets) and stride == 1
     drawn = drawn if is_remembered else drawn._replace(recall=None)
     if drawn.recall:
@@ -45,55 +54,54 @@ def build_result(
     else:
         found = _at_draws(density, drawn.position, data_sets, stride == 1)
     values, stats, terms, influences = found
+    with_terms = values
     if stride > 1:
-        terms, influences = _at_draws(density, drawn.position[::stride], data_sets, True)[2:]
+        with_terms, _, terms, influences = _at_draws(
+            density, drawn.position[::stride], data_sets, True
+        )
+    selections = selections_of(density, values, stats, np.random.default_rng(seed))
+
+    def by_chain(flat: np.ndarray) -> np.ndarray:
+        return flat.reshape(-1, chains, *flat.shape[1:]).swapaxes(0, 1)
 
     sampled = {name: values[name] for name in density.prior.places}
     for name, value in values.items():
         if name not in sampled and (value != value[0]).any():
             sampled[name] = value  # It is a function of the others.
     fixed = {name: value[0] for name, value in values.items() if name not in sampled}
-    random, units = np.random.default_rng(seed), {}
-    for data_set, core in data_sets:
-        # With an event_term, the number of events that are of the population is not known.
-        if core.formula.has_selection and not core.formula.poisson and not core.formula.event_term:
-            name = data_set.variable(
-                "marginalised_rate" if data_set.variable("rate") in values else "rate"
-            )
-            volume = core.rate_volume(functools.partial(_own, density, core), values)
-            rate, units[name] = _rate(
-                core, stats[data_set.variable("log_selection")], volume, random
-            )
-            sampled[name] = _distributed.from_leader(rate)
-
-    def by_chain(flat: np.ndarray) -> np.ndarray:
-        return flat.reshape(-1, chains, *flat.shape[1:]).swapaxes(0, 1)
-
+    sampled |= selections.rates
     stats |= {name: x.reshape(-1) for name, x in drawn.stats.items()}
     coords = {"chain": np.arange(chains), "draw": np.arange(draws)}
+    precision = {"precision": str(density.likelihood.dtype)}
     groups = {
-        "/": xr.Dataset(
-            attrs=_provenance() | {"precision": str(density.likelihood.dtype)} | attrs | drawn.attrs
-        ),
+        "/": xr.Dataset(attrs=_provenance() | precision | attrs | drawn.attrs | selections.attrs),
         "posterior": _dataset({k: by_chain(x) for k, x in sampled.items()}, _DRAWS, coords, axes),
         "sample_stats": _dataset({k: by_chain(x) for k, x in stats.items()}, _DRAWS, coords),
+        "constant_data": _dataset(fixed, (), {}, axes),
+        "observed_data": observed_data(axes),
     }
-    for name, attributes in units.items():
-        groups["posterior"][name].attrs = attributes
+    for name, meaning in selections.meanings.items():
+        groups["posterior"][name].attrs = meaning
     for group, arrays in [("log_likelihood", terms), ("event_influence", influences)]:
-        if kept := [(data_set, core) for data_set, core in data_sets if data_set.name in arrays]:
-            variables = {
-                x.name: ((*_DRAWS, x.dimension), by_chain(arrays[x.name])) for x, _ in kept
-            }
-            names = {x.dimension: list(core.names) for x, core in kept}
-            own = coords | {"draw": coords["draw"][::stride]} | names
-            groups[group] = xr.Dataset(variables, own, {"thinned_by": stride})
-    if density.prior.may_have_rounded(drawn.position):
+        variables = {
+            x.name: xr.DataArray(
+                by_chain(arrays[x.name]), dims=(*_DRAWS, x.dimension)
+            ).assign_coords({x.dimension: list(core.names)})
+            for x, core in data_sets
+            if x.name in arrays and x.name not in map(stored_name, axes.observed)
+        }
+        for name, site in axes.observed.items() if group == "log_likelihood" else ():
+            if site.is_kept.any():
+                own = (
+                    terms[stored_name(name)] if site.has_a_row_for_each else site.terms(with_terms)
+                )
+                variables[stored_name(name)] = of_site(name, by_chain(own), _DRAWS, axes)
+        thinned = coords | {"draw": coords["draw"][::stride]}
+        groups[group] = xr.Dataset(variables, thinned, {"thinned_by": stride})
+    if density.prior.may_have_rounded(drawn.position).any():
         points = (*_DRAWS, "coordinate"), drawn.position.swapaxes(0, 1)
         groups[COORDINATES] = xr.Dataset({"x": points}, coords)
-    if fixed:
-        groups["constant_data"] = _dataset(fixed, (), {}, axes)
-    result = xr.DataTree.from_dict(groups)
+    result = xr.DataTree.from_dict({n: x for n, x in groups.items() if n == "/" or x.data_vars})
     # With less variance it cannot decide the verdict, and is not worth its seconds of compiling.
     if drawn.position[..., 0].size > 1 and np.mean(stats["likelihood_variance"]) > MOST_BITS / 2:
         return _with_its_noise(result, density, drawn)
@@ -114,15 +122,8 @@ def _with_its_noise(result: xr.DataTree, density: Density, drawn: Draws) -> xr.D
         ):
             return result  # Nothing says how much of such a function's noise the draws share.
         if has_samples(core):
-            sets = [{n: x[i] for n, x in found.values.items()} for i in range(len(points))]
-            sets = [_own(density, core, x) for x in sets]
-            noises[name] = noise_of(core, flat_batch(core, sets), d)
+            noises[name] = noise_of(core, density.sets_of(core, found.values), d)
     return with_noise(result, noises)
-
-
-def _own(density: Density, core: Core, values: Arrays) -> Any:
-    """One likelihood's parameters, from all of them by name."""
-    return density.likelihood.own(core, density.prior.structure.from_names(values))
 
 
 def _at_draws(
@@ -162,33 +163,16 @@ def _stored(evaluation: Evaluation, data_sets: list[tuple[DataSet, Core]], by_ev
     return evaluation.values, stats, terms, influences
 
 
-def _rate(core: Core, log_xi: np.ndarray, volume: Any, random: np.random.Generator) -> Any:
-    """Draws of the marginalised rate, and the attributes that say what it is."""
-    found = core.catalogue.injections
-    exposure = np.exp(log_xi.astype(np.float64)) * (found.time if found else 1)
-    total = random.gamma(core.formula.events, size=len(log_xi)) / exposure
-    meaning = "the number of sources, detected or not, if the model is a normalised density"
-    if volume is None:
-        return total, {"units": TOTAL if found else "in the survey", "description": meaning}
-    unit, _, meaning = volume.unit.partition(": ")
-    return total / volume.volumes, {"units": unit, "description": meaning}
-
-
 def _dataset(
     arrays: Arrays, leading: tuple[str, ...], coords: Arrays, axes: Axes | None = None
 ) -> xr.Dataset:
-    dims, labels = axes or ({}, {})
-    variables = {
-        name: (
-            (
-                *leading,
-                *(dims.get(name) or (f"{name}_dim_{i}" for i in range(x.ndim - len(leading)))),
-            ),
-            x,
-        )
-        for name, x in arrays.items()
-    }
-    used = {dim for own, _ in variables.values() for dim in own}
+    dims, labels = (axes.dims, axes.coords) if axes else ({}, {})
+    variables = {}
+    for name, array in arrays.items():
+        stored = stored_name(name)
+        own = dims.get(name) or [f"{stored}_dim_{i}" for i in range(array.ndim - len(leading))]
+        variables[stored] = (*leading, *own), array, {"site": name} if stored != name else {}
+    used = {dim for own, *_ in variables.values() for dim in own}
     return xr.Dataset(variables, coords | {dim: x for dim, x in labels.items() if dim in used})
 
 

@@ -20,6 +20,7 @@ from .._posterior import (
     density_of,
     given_starts,
     key_numbers,
+    require_agreement_at,
     require_no_fault_beside,
     require_no_fault_in_the_prior,
 )
@@ -95,6 +96,7 @@ def sample(
         state, seconds = _run(chosen, request, stored, checkpoint_seconds, show)
         drawn = chosen.finish(state, request)
         points, lp = drawn.position.reshape(chains * draws, -1), drawn.stats["lp"].ravel()
+        require_agreement_at(posterior, points[-1:])
         require_no_fault_beside(chosen.density, points, lp, _for_faults(request))
         density.require_enough_digits(drawn.position[-1, 0])
         described = json.dumps(asked | density.likelihood.settings())

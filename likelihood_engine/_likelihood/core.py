@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -23,7 +23,6 @@ from .._engine import (
     disagreement,
     log_weight_of,
     origin_of_nan,
-    quick_jit,
 )
 from .._messages import is_unnamed, values_of
 from . import program as programs
@@ -32,7 +31,6 @@ from .formulas import Formula
 from .host import Host, Label, host_of
 from .labels import labelled_axes
 from .program import Inputs, Program
-from .rates import RateVolume, rate_volume
 from .screening import require_enough_digits
 from .subset import SubsetProgram
 from .thinning import Thinning
@@ -135,11 +133,6 @@ class Core:
     def columns(self) -> list[str]:
         """The names of those that the model uses."""
         return [name for name in self.host.plan.columns[0] if isinstance(name, str)]
-
-    def rate_volume(self, own: Callable[[Any], Any], values: Any) -> RateVolume | None:
-        """If the model knows it. ``own`` gives its parameters from one of a batch of ``values``."""
-        task, flatten = self.host.plan.tasks[-1], jax.vmap(lambda x: self.structure.flatten(own(x)))
-        return rate_volume(task.model, task.groups, jax.device_get(quick_jit(flatten, 0)(values)))
 
     def labelled_axes(self) -> dict[tuple[str, int], tuple[str, np.ndarray]]:
         with jax.set_mesh(None):

@@ -39,6 +39,7 @@ from .._engine import (
 from .._node import cores_for_each_process
 from .._store.pickles import Snapshot, require_unchanged, unseal
 from .core import Core, build_core, fingerprint
+from .coverage import require_same_columns
 from .diagnostics import Diagnostics
 from .formulas import Formula
 from .labels import require_usable_columns
@@ -261,6 +262,7 @@ def _screen(catalogue: Catalogue, tasks: list[Task], formula: Formula, example: 
     for samples, task in zip((catalogue.events, catalogue.injections), tasks):
         if may_overlook_weights(samples):
             refuse_unused_weights(task.groups.source, task.model.used_columns)
+        require_same_columns(samples, task)
     require_usable_columns(catalogue, tasks[0].model)
     require_indices_in_range(tasks, formula, example)
     require_enough_digits(tasks, formula, example)

@@ -1,10 +1,13 @@
 """What a marginalised rate is a rate of.
 
-The likelihood gives the number of sources in a unit of time. A part of a model may know the volume
-that they fill, and says so by marking its normaliser. The mark is in the trace, so it is found
-however the model wraps that part.
+The likelihood gives the factor that turns the model into a density of sources in a unit of time.
+Times the model's integral, that is their number. A part of a model may also know the volume that
+they fill, and says so by a mark. That is in the trace, so it is found however the model wraps it.
 """
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,50 +15,131 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from .._data.catalogue import Groups
 from .._data.params import Flat
-from .._engine import TracedModel, quick_jit
+from .._engine import Task, TracedModel, quick_jit
+from .anywhere import SETS, chosen_sets, spread_samples, spread_sets
+from .integral import TOLERANCE, Integral
 
-_MARK = "the log volume of a rate in "
-_TRIED = 64
-TOTAL = "per unit of the injections' time"
+_MARK = "the volume of a rate in "
+_SAMPLES, _SETS_TRIED = 2**12, 64
+_NEAR = 1e-4
+"""The share of a typical distance at which a rate is taken for that at no distance."""
+_TOTAL = "per unit of the injections' time"
+_NUMBER = "the number of sources, detected or not"
 
 
-def as_rate_volume(log_volume: jax.Array, unit: str) -> jax.Array:
-    """Mark the term that a normalised density subtracts. The rate over it has that ``unit``."""
-    return checkpoint_name(log_volume, _MARK + unit)
+def mark_rate_volume(
+    distance: jax.Array, log_law: jax.Array, log_volume: jax.Array, unit: str
+) -> None:
+    """Say that a rate over that volume is the one at zero distance, in ``"UNIT: MEANING"``.
+
+    Args:
+        distance: Any measure of the sample's, in which ``log_law`` is a normalised log density.
+        log_volume: The number of sources that a local rate of 1 would give under that law.
+    """
+    if jnp.size(log_law) == 1:  # A law of many distances at once is no part of a model.
+        parts = [jnp.reshape(x, ()).astype(float) for x in (distance, log_law, log_volume)]
+        checkpoint_name(jnp.stack(parts), _MARK + unit)
 
 
-class RateVolume(NamedTuple):
-    volumes: Any
+class RateScale(NamedTuple):
+    scale: np.ndarray | float
+    """For each parameter set, what the likelihood's factor must be multiplied by."""
+    meaning: dict[str, str]
+    """The result's ``description``, and its ``units`` if it is known to have those."""
+
+
+def rate_scale(task: Task, sets: Flat, has_injections: bool) -> RateScale:
+    """Of the model that the selection is of.
+
+    Nothing shows whether a selection function has the same constant factor as its model, so with
+    one, only a normalised model's rate has a unit.
+    """
+    traced, table = task.model, spread_samples(task.groups, _SAMPLES)
+    samples = {name: table[name] for name in traced.used_columns}
+    law = _Law.of(traced, samples)
+    # A model that depends on its event's data is no one population, and has no one integral.
+    is_one_population = task.groups.data.keys().isdisjoint(samples)
+    logs = law.log_normalisation(sets, samples) if law and is_one_population else None
+    if logs is None and is_one_population and (whole := Integral.of(traced, sets, samples, {})):
+        logs, law = _unless_normalised(whole, sets), None
+    over_volume = np.exp(-law.log_volume(sets)) if law else 1.0
+    if logs is None or not np.isfinite(logs).all() or (np.any(logs) and not has_injections):
+        per = " in a unit of volume" if law else ""
+        description = f"the factor that turns the model into a density of sources{per}"
+        return RateScale(over_volume, {"description": description})
+    unit, description = _TOTAL if has_injections else "in the survey", _NUMBER
+    if law:
+        unit, _, description = law.unit.partition(": ")
+    return RateScale(np.exp(logs) * over_volume, {"units": unit, "description": description})
+
+
+def _unless_normalised(logs_of: Callable[[Flat], np.ndarray], sets: Flat) -> np.ndarray:
+    """Zeros, which have no error and cost nothing, where some sets show a normalised model."""
+    is_normalised = np.abs(logs_of(spread_sets(sets, _SETS_TRIED))) < 2 * TOLERANCE
+    return np.zeros(len(sets.reals)) if is_normalised.all() else logs_of(sets)
+
+
+@dataclasses.dataclass
+class _Law:
+    """A model's one law of distance, which is a function of one column."""
+
+    traced: TracedModel
+    column: str
+    typical: float
     unit: str
+    program: Callable[..., Any]
 
+    @classmethod
+    def of(cls, traced: TracedModel, samples: dict[str, np.ndarray]) -> "_Law | None":
+        if len(marks := traced.function.marked(_MARK)) != 1:
+            return None
+        (unit, mark), function = marks[0], traced.function
+        names = [traced.columns[x - 3] for x in function.inputs_behind(mark) if x >= 3]
+        if len(names) != 1 or names[0] not in samples or samples[names[0]].ndim > 1:
+            return None
 
-def rate_volume(traced: TracedModel, groups: Groups, batch: Flat) -> RateVolume | None:
-    """For a batch of parameter sets, if the model has one."""
-    marks = traced.function.marked(_MARK)
-    if len(marks) != 1 or not _only_normalises(traced, marks[0][1], groups, batch):
-        return None
-    unit, mark = marks[0]
-    logs = quick_jit(jax.vmap(lambda one: traced.function.value_of(mark, *one)), effort=0)(batch)
-    return RateVolume(np.exp(np.asarray(logs, np.float64)), unit)
+        def marked(flat: Flat, value: jax.Array) -> jax.Array:
+            columns = (value if name == names[0] else None for name in traced.columns)
+            return function.value_of(mark, *flat, None, *columns)
 
+        def in_the_column(flat: Flat, value: jax.Array) -> tuple[jax.Array, jax.Array]:
+            (_, log_law, log_volume), slopes = jax.jvp(
+                functools.partial(marked, flat), [value], [jnp.ones_like(value)]
+            )
+            return log_law + jnp.log(slopes[0]), log_volume
 
-def _only_normalises(traced: TracedModel, mark: Any, groups: Groups, batch: Flat) -> bool:
-    """Whether the volume divides the whole density, and not just one part of a mixture."""
-    count, function = min(_TRIED, int(groups.source.starts[-1])), traced.function
-    columns = traced.arguments(groups.read_with_data(0, count), count)[1:]
+        program = quick_jit(jax.vmap(in_the_column, (0, None)), effort=0)
+        return cls(traced, names[0], float(np.median(samples[names[0]])), unit, program)
 
-    def with_slope(one: Flat, *sample: jax.Array) -> tuple[jax.Array, jax.Array]:
-        volume, inputs = function.value_of(mark, *one), (*one, jnp.zeros(()), *sample)
-        return jax.jvp(
-            lambda x: function.with_value(mark, x, *inputs), [volume], [jnp.ones_like(volume)]
-        )
+    def _at(self, sets: Flat, value: float) -> list[np.ndarray]:
+        """The law's log density in the column at that value, and the log of its volume."""
+        count, parts = len(sets.reals), []
+        with jax.set_mesh(None):
+            for start in range(0, count, _SETS_TRIED):
+                batch = chosen_sets(sets, np.minimum(start + np.arange(_SETS_TRIED), count - 1))
+                parts.append(self.program(batch, np.asarray(value, sets.reals.dtype)))
+        return [np.concatenate(x, dtype=np.float64)[:count] for x in zip(*parts)]
 
-    def tried(part: int) -> np.ndarray:
-        each = jax.vmap(lambda *x: with_slope(*x)[part], (None, *[0] * len(columns)))
-        return np.asarray(quick_jit(each, effort=0)(jax.tree.map(lambda x: x[0], batch), *columns))
+    def log_volume(self, sets: Flat) -> np.ndarray:
+        return self._at(sets, self.typical)[1]
 
-    # The slopes as a rule need none of the model to be compiled. A sample with no weight has any.
-    is_whole = np.isclose(tried(1), -1, atol=1e-3)
-    return bool(is_whole.all() or is_whole[np.isfinite(tried(0))].all())
+    def log_normalisation(self, sets: Flat, samples: dict[str, np.ndarray]) -> np.ndarray | None:
+        """The model nearby over the law there, integrated over the other columns.
+
+        None if that has no limit, as where the law covers only one part of a mixture.
+        """
+        rest = {name: x for name, x in samples.items() if name != self.column}
+        near = _NEAR * self.typical
+        if (integral := Integral.of(self.traced, sets, rest, {self.column: near})) is None:
+            return None
+
+        def logs_at(value: float, some: Flat) -> np.ndarray:
+            there = dataclasses.replace(integral, held={self.column: value})
+            return there(some) - self._at(some, value)[0]
+
+        some = spread_sets(sets, SETS)
+        with np.errstate(invalid="ignore"):
+            if not (np.abs(logs_at(near, some) - logs_at(2 * near, some)) < TOLERANCE).all():
+                return None
+        return _unless_normalised(functools.partial(logs_at, near), sets)

@@ -85,7 +85,8 @@ class Mock(NamedTuple):
 
     def as_events(self) -> Events:
         rows = np.concatenate([self.posterior_samples(*batch) for batch in self.batches()])
-        return Events([{self.population.column: row} for row in rows], log_ref_prior=0.0)
+        tables = [{self.population.column: row} for row in rows]
+        return Events(tables, log_ref_prior=0.0, ref_prior_columns=[self.population.column])
 
     @property
     def log_draw_density(self) -> float:
@@ -93,7 +94,12 @@ class Mock(NamedTuple):
 
     def as_injections(self) -> Injections:
         table = {self.population.column: self.found}
-        return Injections(table, log_ref_prior=self.log_draw_density, total=self.generated)
+        return Injections(
+            table,
+            log_ref_prior=self.log_draw_density,
+            total=self.generated,
+            ref_prior_columns=list(table),
+        )
 
 
 def simulate(population: Population, events: int, samples: int, injections: int, seed: int) -> Mock:
@@ -128,10 +134,13 @@ def write_mock(mock: Mock, name: str, folder: pathlib.Path) -> None:
             event[rows] = np.repeat(np.arange(first, stop), mock.samples)
     with new_hdf5(folder / "injections.h5", total_generated=mock.generated) as file:
         file[population.column] = mock.found
+    columns = f'ref_prior_columns = ["{population.column}"]'
     lines = [
         f"format_version = {FORMAT_VERSION}",
         '\n[events]\nfiles = "events.h5"\nevent_column = "event"\nlog_ref_prior = 0.0',
+        columns,
         '\n[injections]\nfile = "injections.h5"\ntotal = "total_generated"\ntime = 1.0',
+        columns,
         f'log_ref_prior = {mock.log_draw_density!r}\n\n[model]\nfunction = "{name}"\n\n[priors]',
         *(
             f'{key} = {{ distribution = "Uniform", low = {low}, high = {high} }}'

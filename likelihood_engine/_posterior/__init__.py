@@ -17,8 +17,16 @@ from .initial import (
 )
 from .lockstep import in_lockstep
 from .maximum import Maximum, maximise
+from .observations import Observed
 from .points import COORDINATES, from_result, require_proper
-from .posterior import Posterior, density_of, likelihoods_of, plates_of
+from .posterior import (
+    Posterior,
+    density_of,
+    likelihoods_of,
+    observed_sites_of,
+    plates_of,
+    require_agreement_at,
+)
 from .prior import Prior
 from .product import ALONE, by_name
 from .sites import Sites

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _distributed
+from .._data.params import Flat
 from .._engine import compile_ahead, quick_jit
-from .._likelihood import Detail, Summary
+from .._likelihood import Core, Detail, Summary
 from .centring import Centring
 from .lockstep import leaders
 from .points import to_params
@@ -143,6 +144,16 @@ class Density(eqx.Module):
         alone = dataclasses.replace(self, batch=1)
         point = point[None].astype(self.likelihood.dtype)
         return jax.tree.map(lambda x: x[0], alone.evaluate(point, "all"))
+
+    def sets_of(self, core: Core, values: dict[str, np.ndarray]) -> Flat:
+        """One likelihood's parameter sets on the host, from an ``Evaluation``'s ``values``."""
+
+        def flat(one: dict[str, jax.Array]) -> Flat:
+            params = self.likelihood.own(core, self.prior.structure.from_names(one))
+            return core.structure.flatten(params)
+
+        with jax.set_mesh(None):
+            return jax.device_get(quick_jit(jax.vmap(flat), effort=0)(values))
 
     def gradients(self, points: np.ndarray) -> np.ndarray:
         return _distributed.from_leader(np.asarray(_gradients(self, self.everywhere(points))))

@@ -1,5 +1,6 @@
 """A whole NumPyro model, as a prior, likelihoods on the devices, and plain factors."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -7,161 +8,194 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro import handlers
-from numpyro.infer.util import log_density
+from numpyro import distributions as dist
 
-from .. import _distributed
-from .._data import Rows
+from .._data.events import Rows, holding
 from .._data.params import Flat, Structure
-from .._engine import NotByRow, by_row, compile_ahead, freeze, quick_jit
+from .._data.sources import HeldSource
+from .._engine import FrozenFunction, NotByRow, by_row, freeze, quick_jit
 from .._likelihood import Likelihood, core_of
-from .._messages import listing
+from .._messages import listing, stored_name
+from .agreement import Agreement
 from .density import Density
+from .loops import jacobian_site
+from .observations import Observed, refuse_missing, refuse_unusable
 from .prior import Prior
 from .product import Product
-from .sites import Run, SiteEntries, Sites
+from .sites import Run, SiteEntries, Sites, plates_along, without_masks
 
 
-class Converted(NamedTuple):
+@dataclasses.dataclass
+class Converted:
     density: Density
     likelihoods: dict[str, Likelihood]
     dims: dict[str, list[str | None]]
+    observed: dict[str, Observed]
+    agreement: Agreement
     account: list[str]
     """Which site went where, and why."""
 
 
+class _Term(NamedTuple):
+    """What a site adds to the log density beyond the prior."""
+
+    logs: Any
+    value: Any
+    is_kept: Any
+
+
 def convert(model: Callable[[], Any]) -> Converted:
     sites = Sites(model)
-    structure, parts = Structure.from_tree(sites.latent), dict[str, Any]()
-    theirs = _numpyros_density(model, structure)
-    calls, adapters = list[tuple[str, Likelihood]](), {}
+    structure = Structure.from_tree(sites.latent)
+    agreement, traced = Agreement(sites.model, structure), _Traced(sites)
+    parts: dict[str, Any] = {name: likelihood for name, (likelihood, _) in traced.calls.items()}
+    adapters = {stored_name(name): adapter for name, (_, adapter) in traced.calls.items()}
     account = [f"{listing(sites.latent)}: latent, so the prior"]
-
-    def outputs(*values: jax.Array) -> Any:
-        run = sites.run(dict(zip(sorted(sites.latent), values)))
-        terms = _terms(run, sites)
-        for index, (place, likelihood, _) in enumerate(run.calls):
-            later = (name for name in list(run.sites)[place:] if name in terms)
-            name = next(later, "likelihood")
-            calls.append((f"{name}_{index}" if name in dict(calls) else name, likelihood))
-        return terms, [core_of(x).structure.flatten(params) for _, x, params in run.calls]
-
-    example = {name: np.full(leaf.shape, 0.5) for name, leaf in sorted(sites.latent.items())}
-    frozen = freeze(outputs, *jax.eval_shape(lambda: list(example.values())))
-    terms, arguments = jax.tree.unflatten(frozen.tree, frozen.outputs)
-
-    def value_of(value: Any, params: Mapping[str, Any]) -> Any:
-        return frozen.value_of(value, *(params[name] for name in example))
-
-    for (name, likelihood), flat in zip(calls, arguments):
-        parts[name] = likelihood
-        adapters[name] = lambda params, flat=flat: Flat(
-            *(jnp.asarray(value_of(x, params)) for x in flat)
-        )
-        account += [f"{name}: its own {likelihood!r}"]
-    for site, (term, observed) in terms.items():
+    account += [f"{name}: its own {likelihood!r}" for name, likelihood in parts.items()]
+    observed = traced.observed()
+    for site, own in observed.items():
+        refuse_missing(site, own)
+    for site, term in traced.terms.items():
+        # A factor that holds a likelihood may add something else to it, or nothing.
         name = f"rest of {site}" if site in parts else site
-        if site in parts and not term.differentiable and not np.any(value_of(term, example)):
+        if site in parts and traced.is_zero(term.logs):
             continue
-        try:
-            if site in sites.latent:
-                raise NotByRow("a latent site within a scan or a scale has no prior of its own")
-            function, table = by_row(frozen.inputs, term, observed)
-        except NotByRow as reason:
-            parts[name] = lambda params, term=term: jnp.sum(value_of(term, params))
-            account += [f"{name}: a plain factor, as {reason}"]
-            continue
-        parts[name] = Likelihood(functools.partial(_of_a_row, function), Rows(table), example)
-        account += [f"{name}: its terms are independent, so a {parts[name]!r}"]
+        parts[name], reason = traced.part(site)
+        account += [f"{name}: {reason}"]
+        is_rows = isinstance(parts[name], Likelihood)
+        if site in observed and not is_rows and site in traced.factors:
+            del observed[site]
+        elif site in observed and is_rows and len(term.logs.shape) == 1:
+            observed[site] = observed[site]._replace(has_a_row_for_each=True)
     if sites.too_large:
         account += [f"{listing(sites.too_large)}: too large to store. Predictive gives them."]
 
-    parts, adapters = (
-        {n.replace("/", "."): x for n, x in own.items()} for own in (parts, adapters)
-    )
+    parts = {stored_name(name): part for name, part in parts.items()}
     product = Product.of(parts, list(sites.derived), True, structure, adapters)
     whole = Structure.from_tree(sites.latent | sites.derived)
-    density = Density(
-        product, Prior(whole, SiteEntries(whole, sites, Run.derived if sites.derived else None))
-    )
-    _require_agreement(density, theirs, bool(calls))
+    entries = SiteEntries(whole, sites, Run.derived if sites.derived else None)
+    density = Density(product, Prior(whole, entries))
+    agreement.has_likelihoods = bool(traced.calls)
+    tried = agreement.require_somewhere(density)
+    if not agreement.is_known:
+        values = density.evaluate(tried.astype(product.dtype)).values
+        for site, own in observed.items():
+            refuse_unusable(site, own, values)
     likelihoods = {name: x for name, x in parts.items() if isinstance(x, Likelihood)}
-    return Converted(density, likelihoods, sites.dims, account)
+    return Converted(density, likelihoods, sites.dims, observed, agreement, account)
+
+
+class _Traced:
+    """The model, frozen on the whole data as a function of its latent sites.
+
+    Attributes:
+        terms: Those of each site that has any, as values of that function.
+        calls: Each likelihood that it calls, and the map from the sites to that one's parameters.
+        factors: The sites that are no observations, but were made by ``numpyro.factor``.
+    """
+
+    def __init__(self, sites: Sites) -> None:
+        self._sites, self.factors = sites, set[str]()
+        self._plates: dict[str, list[str | None]] = {}
+        self._event_dims: dict[str, int] = {}
+        self._example = {n: np.full(leaf.shape, 0.5) for n, leaf in sorted(sites.latent.items())}
+        called: dict[str, Likelihood] = {}
+
+        def outputs(*values: jax.Array) -> Any:
+            run = sites.run(dict(zip(self._example, values)))
+            terms = {n: self._term(n, x) for n, x in run.sites.items() if self._has_a_term(x)}
+            for index, (place, likelihood, _) in enumerate(run.calls):
+                later = (name for name in list(run.sites)[place:] if name in terms)
+                name = next(later, "likelihood")
+                called[f"{name}_{index}" if name in called else name] = likelihood
+            return terms, [core_of(x).structure.flatten(params) for _, x, params in run.calls]
+
+        shapes = jax.eval_shape(lambda: list(self._example.values()))
+        self._frozen: FrozenFunction = freeze(outputs, *shapes)
+        terms, arguments = jax.tree.unflatten(self._frozen.tree, self._frozen.outputs)
+        self.terms: dict[str, _Term] = terms
+        self.calls = {
+            name: (likelihood, functools.partial(self._flat_parameters, flat))
+            for (name, likelihood), flat in zip(called.items(), arguments)
+        }
+
+    def _is_in_a_loop(self, name: str) -> bool:
+        return name in self._sites.in_a_loop or name in self._sites.mapped
+
+    def _has_a_term(self, site: dict[str, Any]) -> bool:
+        if site["type"] != "sample":
+            return False
+        return site["is_observed"] or self._is_in_a_loop(site["name"]) or site["scale"] is not None
+
+    def _term(self, name: str, site: dict[str, Any]) -> _Term:
+        law, value, scale = site["fn"], site["value"], site["scale"]
+        logs = law.log_prob(value)
+        if self._is_in_a_loop(name):
+            logs = jnp.where(law.support(value), logs, -jnp.inf)
+        if scale is not None:
+            is_in_the_prior = not (site["is_observed"] or self._is_in_a_loop(name))
+            logs = (scale - is_in_the_prior) * logs
+        inner, is_kept = without_masks(law)
+        if isinstance(inner, dist.Unit):
+            self.factors.add(name)
+        self._plates[name] = plates_along(site, jnp.shape(logs), jnp.ndim(logs))
+        self._event_dims[name] = law.event_dim
+        return _Term(logs, jnp.asarray(value), jnp.asarray(is_kept))
+
+    def _value_of(self, value: Any, params: Mapping[str, Any]) -> Any:
+        return self._frozen.value_of(value, *(params[name] for name in self._example))
+
+    def _sum_of(self, logs: Any, params: Mapping[str, Any]) -> jax.Array:
+        return jnp.sum(self._value_of(logs, params))
+
+    def _flat_parameters(self, flat: Flat, params: Mapping[str, Any]) -> Flat:
+        return Flat(*(jnp.asarray(self._value_of(x, params)) for x in flat))
+
+    def is_zero(self, logs: Any) -> bool:
+        return not logs.differentiable and not np.any(self._value_of(logs, self._example))
+
+    def _is_of_the_prior(self, name: str) -> bool:
+        jacobians = map(jacobian_site, self._sites.mapped)
+        return name in self._sites.latent or name in self._sites.mapped or name in jacobians
+
+    def part(self, name: str) -> tuple[Any, str]:
+        """A site's likelihood or plain factor, and why it is that."""
+        logs, value, _ = self.terms[name]
+        try:
+            if self._is_of_the_prior(name):
+                raise NotByRow("a latent site within a scan or a scale has no prior of its own")
+            function, table = by_row(self._frozen.inputs, logs, value)
+        except NotByRow as reason:
+            return functools.partial(self._sum_of, logs), f"a plain factor, as {reason}"
+        rows = holding(Rows, HeldSource([f"The site {name!r}"], [table], [0.0]))
+        likelihood = Likelihood(functools.partial(_of_a_row, function), rows, self._example)
+        return likelihood, f"its terms are independent, so a {likelihood!r}"
+
+    def observed(self) -> dict[str, Observed]:
+        found = {}
+        for name, (logs, value, is_kept) in self.terms.items():
+            if self._is_of_the_prior(name) or name in self.calls:
+                continue
+            mask = self._if_data(is_kept)
+            mask = np.broadcast_to(True if mask is None else mask, logs.shape)
+            data = None if name in self.factors else self._if_data(value)
+            if data is not None:
+                event_shape = data.shape[data.ndim - self._event_dims[name] :]
+                data = np.broadcast_to(data, logs.shape + event_shape)
+            function = functools.partial(self._value_of, logs)
+            found[name] = Observed(self._plates[name], mask, data, function, False)
+        return found
+
+    def _if_data(self, value: Any) -> np.ndarray | None:
+        """One of the function's values, unless it changes with the parameters."""
+        if not value.depends:
+            return np.asarray(self._value_of(value, self._example))
+        # All that comes out of a loop seems to depend on them.
+        program = quick_jit(functools.partial(self._value_of, value), effort=0)
+        other = {name: x / 2 for name, x in self._example.items()}
+        first, second = np.asarray(program(self._example)), np.asarray(program(other))
+        return first if np.array_equal(first, second, equal_nan=first.dtype.kind == "f") else None
 
 
 def _of_a_row(function: Any, params: Mapping[str, Any], row: Any) -> jax.Array:
     return function([params[name] for name in sorted(params)], row)
-
-
-def _terms(run: Run, sites: Sites) -> dict[str, tuple[jax.Array, jax.Array]]:
-    """What each site adds to the log density beyond the prior, and its value."""
-    terms = {}
-    for name, site in run.sites.items():
-        is_own = site["type"] == "sample" and (site["is_observed"] or name in sites.in_a_loop)
-        if is_own or (site["type"] == "sample" and site["scale"] is not None):
-            law, value, scale = site["fn"], site["value"], site["scale"]
-            logs = law.log_prob(value)
-            if name in sites.in_a_loop:
-                logs = jnp.where(law.support(value), logs, -jnp.inf)
-            terms[name] = (
-                logs if scale is None else (scale - (not is_own)) * logs,
-                jnp.asarray(value),
-            )
-    return terms
-
-
-def _numpyros_density(model: Callable[[], Any], structure: Structure) -> Callable[[Any], Any]:
-    """Its value and gradient. That compiles on another core, with the data as its arguments."""
-
-    def density(values: dict[str, jax.Array]) -> jax.Array:
-        return log_density(handlers.seed(model, 0), (), {}, values)[0]
-
-    zeros = {leaf.name: np.zeros(leaf.shape, leaf.dtype) for leaf in structure.leaves}
-    closed = jax.make_jaxpr(jax.value_and_grad(density))(zeros)
-    program = quick_jit(
-        lambda data, x: jax.core.eval_jaxpr(closed.jaxpr, data, *jax.tree.leaves(x)), 0
-    )
-    compiled = compile_ahead(program, closed.consts, zeros)
-    return lambda values: (compiled.result(), program(closed.consts, values))[1]
-
-
-@functools.partial(quick_jit, effort=0)
-def _ours(density: Density, x: jax.Array) -> tuple[Any, list[jax.Array]]:
-    prior, names = density.prior, density.likelihood.structure.as_tree()
-    params = prior.constrain(x)[0]
-
-    def total(values: dict[str, jax.Array]) -> jax.Array:
-        return prior.unconstrain(values)[1].sum() + density.likelihood.log_likelihood(
-            params | values
-        )
-
-    values = {name: params[name] for name in names}
-    return values, jax.tree.leaves(jax.value_and_grad(total)(values))
-
-
-def _require_agreement(density: Density, theirs: Callable[[Any], Any], has_calls: bool) -> None:
-    """At the first of some points where NumPyro's value and gradient are finite."""
-    tolerance = 1e-7 if density.likelihood.dtype == np.float64 else 1e-2
-    for x in np.random.default_rng(0).uniform(-1, 1, (8, density.prior.size)):
-        values, ours = jax.device_get(
-            _ours(density, density.everywhere(x.astype(density.likelihood.dtype)))
-        )
-        found, expected = (
-            np.concatenate(list(map(np.ravel, own)))
-            for own in (ours, jax.device_get(theirs(values)))
-        )
-        if not _distributed.gather(bool(np.isfinite(expected).all()))[0]:
-            continue
-        scales = 1 + np.append(
-            abs(expected[0]), np.full(len(found) - 1, np.abs(expected[1:]).max())
-        )
-        if _distributed.gather(bool((np.abs(found - expected) <= tolerance * scales).all()))[0]:
-            return
-        remedy = (
-            "Add each Likelihood's value as it is, by numpyro.factor(NAME, likelihood(params))."
-        )
-        raise ValueError(
-            f"The model's log density or its gradient differs from NumPyro's ({found[0]:.10g} "
-            f"against {expected[0]:.10g}). "
-            + (remedy if has_calls else "Check that it is the same at every call, or report this.")
-        )

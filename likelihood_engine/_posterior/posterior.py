@@ -11,6 +11,7 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro.distributions import Distribution
 
 from .._arguments import whole_number
@@ -23,7 +24,8 @@ from . import points
 from .density import Density
 from .entries import Entries, hyperparameter_leaves
 from .initial import find_starts, key_numbers
-from .numpyro_model import convert
+from .numpyro_model import Converted, convert
+from .observations import Observed
 from .prior import Prior
 from .product import Product, by_name
 from .sites import SiteEntries, as_a_prior
@@ -47,7 +49,7 @@ class Posterior:
     """
 
     _plates: Mapping[str, list[str | None]] = types.MappingProxyType({})
-    _account: list[str] | None = None
+    _converted: Converted | None = None
 
     def __init__(
         self, likelihood: Any, prior: Any, *, hyperparameters: Mapping[str, Any] | None = None
@@ -93,7 +95,9 @@ class Posterior:
         built, bound = object.__new__(cls), functools.partial(model, *args, **kwargs)
         built._functions = Snapshot(bound)
         with jax.set_mesh(None):
-            built._density, built._likelihoods, built._plates, built._account = convert(bound)
+            built._converted = converted = convert(bound)
+        built._density, built._likelihoods = converted.density, converted.likelihoods
+        built._plates = converted.dims
         built._is_alone = len(built._likelihoods) < 2
         return built
 
@@ -179,14 +183,14 @@ class Posterior:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._account:
+        if self._converted:
             is_x64 = bool(self._density.likelihood.dtype == jnp.float64)
             return _unpickle_numpyro, (self._functions.sealed(self._density.fingerprint, is_x64),)
         return _unpickle, (self._functions.sealed(self._density.fingerprint, self.likelihood),)
 
     def __repr__(self) -> str:
-        if self._account:
-            return "\n".join(["Posterior of a NumPyro model", *self._account])
+        if self._converted:
+            return "\n".join(["Posterior of a NumPyro model", *self._converted.account])
         lead = f"Posterior of {', '.join(self._density.prior.places)} on"
         if not self._density.likelihood.is_joint:
             return f"{lead} a {self.likelihood!r}"
@@ -208,6 +212,17 @@ def likelihoods_of(posterior: Posterior) -> dict[str, Likelihood]:
 
 def plates_of(posterior: Posterior) -> Mapping[str, list[str | None]]:
     return posterior._plates  # noqa: SLF001
+
+
+def observed_sites_of(posterior: Posterior) -> dict[str, Observed]:
+    converted = posterior._converted  # noqa: SLF001
+    return converted.observed if converted else {}
+
+
+def require_agreement_at(posterior: Posterior, points: np.ndarray) -> None:
+    """With NumPyro, for a model whose build found no point at which to compare the two."""
+    if converted := posterior._converted:  # noqa: SLF001
+        converted.agreement.require_at(converted.density, points)
 
 
 def _is_a_model(prior: Any) -> bool:

@@ -186,11 +186,11 @@ class Prior:
         probits = jnp.where(size > far, jnp.sqrt(squares), probits)
         return jnp.where(np.array(self._bounded), jnp.sign(x) * probits, x)
 
-    def may_have_rounded(self, x: np.ndarray) -> bool:
-        """Whether any of the points is so near to a bound that its parameters hardly tell it."""
+    def may_have_rounded(self, x: np.ndarray) -> np.ndarray:
+        """Whether each point is so near to a bound that its parameters hardly tell it."""
         least_share = np.sqrt(np.finfo(self.dtype).eps)
         reach = np.where(self._bounded, -scipy.special.ndtri(least_share), -np.log(least_share))
-        return bool(((np.abs(x) > reach) & ~np.array(self.is_unbounded)).any())
+        return ((np.abs(x) > reach) & ~np.array(self.is_unbounded)).any(axis=-1)
 
     # The rest runs only at the build, while it is traced.
 

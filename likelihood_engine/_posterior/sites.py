@@ -2,19 +2,23 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro import distributions as dist
 from numpyro import handlers
 from numpyro.infer import init_to_uniform
 
 from .._data.params import Leaf, Structure
+from .._engine import quick_jit
 from .._likelihood import Likelihood, core_of, standing_in
+from .bounds import Imputed
 from .entries import Entries, shaped
+from .loops import with_free_coordinates
 from .supports import with_whole_mixtures
 
 _LARGEST_DERIVED = 10_000
@@ -25,10 +29,13 @@ class Run(NamedTuple):
     returned: Any
     calls: list[tuple[int, Likelihood, Any]]
     """Each call of one of our likelihoods, which gave zero: the sites before it, and its params."""
+    mapped: Collection[str]
+    """The sites that are made from free coordinates."""
 
     def derived(self) -> dict[str, Any]:
         """The deterministic sites, and any further parameters of those likelihoods."""
         found = {n: x["value"] for n, x in self.sites.items() if x["type"] == "deterministic"}
+        found |= {name: self.sites[name]["value"] for name in self.mapped}
         for _, likelihood, params in self.calls:
             own = core_of(likelihood).structure.by_name(params)
             found = {name: x for name, x in own.items() if name not in self.sites} | found
@@ -47,22 +54,29 @@ class Sites:
         derived: The same for what ``Run.derived`` gives, but for those that are ``too_large``.
         in_a_loop: The flat priors of the latent sites within a ``scan``. Each step's prior depends
             on the steps before it, so their density is a factor.
+        mapped: Those within a ``scan`` whose bounds depend on parameters. In ``model`` they are
+            made from further latent sites, and are not latent themselves.
         dims: The names of each site's axes, as far as plates give them.
     """
 
     def __init__(self, model: Callable[[], Any]) -> None:
-        self.model = model
-        self.latent: dict[str, Leaf] = {}
-        self.in_a_loop: dict[str, dist.Distribution] = {}
-        self.dims: dict[str, list[str | None]] = {}
+        self.model, self.mapped = model, set[str]()
         derived = jax.eval_shape(self._survey)
+        if unbounded := self._settle_bounds_in_loops():
+            self.model, self.mapped = with_free_coordinates(model, unbounded), set(unbounded)
+            derived = jax.eval_shape(self._survey)
+            self._settle_bounds_in_loops()
         if not self.latent:
             raise ValueError("The model has no latent site. Give it one, with numpyro.sample.")
-        self.too_large = [n for n, x in derived.items() if math.prod(x.shape) > _LARGEST_DERIVED]
+        self.too_large = [
+            name
+            for name, x in derived.items()
+            if math.prod(x.shape) > _LARGEST_DERIVED and name not in self.mapped
+        ]
         kept = {n: x for n, x in derived.items() if n not in self.too_large}
         self.derived = {n: Leaf(n, x.shape, x.dtype) for n, x in kept.items()}
 
-    def run(self, values: Mapping[str, Any], choose: Any = None) -> Run:
+    def run(self, values: Mapping[str, Any], choose: Any = None, seed: Any = 0) -> Run:
         """``choose`` gives the value of each other latent site, from the site."""
         calls, trace = list[Any](), handlers.trace()
 
@@ -71,15 +85,19 @@ class Sites:
             return jnp.zeros(())
 
         def chosen(site: dict[str, Any]) -> Any:
-            is_open = _is_latent(site) and site["name"] not in values
+            is_open = self._is_latent(site) and site["name"] not in values
             return choose(site) if choose and is_open else None
 
         returned, outermost = None, handlers.substitute(substitute_fn=chosen)
         with contextlib.suppress(_Enough), standing_in(noted), trace, outermost:
-            returned = handlers.substitute(handlers.seed(self.model, 0), values)()
-        return Run(trace.trace, returned, calls)
+            returned = handlers.substitute(handlers.seed(self.model, seed), values)()
+        return Run(trace.trace, returned, calls, self.mapped)
 
     def _survey(self) -> Any:
+        self.latent: dict[str, Leaf] = {}
+        self.in_a_loop: dict[str, dist.Distribution] = {}
+        self.dims: dict[str, list[str | None]] = {}
+        self._with_traced_bounds: list[str] = []
         run = self.run({}, init_to_uniform)
         for name, site in run.sites.items():
             if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
@@ -89,12 +107,8 @@ class Sites:
                 )
             if site["type"] in ("sample", "deterministic") and hasattr(site["value"], "shape"):
                 rank = site["value"].ndim - getattr(site.get("fn"), "event_dim", 0)
-                plates = {rank + x.dim: x for x in site.get("cond_indep_stack", ())}
-                self.dims[name] = [
-                    plates[i].name if i in plates and plates[i].size == n else None
-                    for i, n in enumerate(site["value"].shape)
-                ]
-            if _is_latent(site):
+                self.dims[name] = plates_along(site, site["value"].shape, rank)
+            if self._is_latent(site):
                 self._note_latent(name, site)
         return {n: jnp.asarray(x) for n, x in run.derived().items() if eqx.is_array_like(x)}
 
@@ -107,13 +121,55 @@ class Sites:
             )
         self.latent[name] = Leaf(name, shape, jnp.dtype(jnp.result_type(float)))
         if site.get("_control_flow_done"):
-            is_fixed = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(law.support))
-            support = law.support if is_fixed else dist.constraints.real
+            is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(law.support))
+            support = dist.constraints.real if is_traced else law.support
             self.in_a_loop[name] = dist.ImproperUniform(support, (), shape)
+            self._with_traced_bounds += [name] * is_traced
+
+    def _settle_bounds_in_loops(self) -> dict[str, tuple[int, ...]]:
+        """A loop hides even constant bounds, so they are found by running it at two points.
+
+        Returns the shapes of the coordinates of those sites whose bounds differ between the two.
+        """
+
+        def supports(key: jax.Array) -> dict[str, Any]:
+            sites = self.run({}, init_to_uniform, key).sites
+            return {name: sites[name]["fn"].support for name in self._with_traced_bounds}
+
+        if not self._with_traced_bounds:
+            return {}
+        program, varying = quick_jit(supports, effort=0), {}
+        first, second = (jax.device_get(program(jax.random.key(seed))) for seed in (0, 1))
+        for name, support in first.items():
+            shape = self.latent[name].shape
+            if all(map(np.array_equal, jax.tree.leaves(support), jax.tree.leaves(second[name]))):
+                self.in_a_loop[name] = dist.ImproperUniform(support, (), shape)
+            else:
+                varying[name] = dist.biject_to(support).inverse_shape(shape)
+        return varying
+
+    def _is_latent(self, site: dict[str, Any]) -> bool:
+        is_drawn = site["type"] == "sample" and not site["is_observed"]
+        return is_drawn and site["name"] not in self.mapped
 
 
-def _is_latent(site: dict[str, Any]) -> bool:
-    return site["type"] == "sample" and not site["is_observed"]
+def plates_along(site: dict[str, Any], shape: tuple[int, ...], rank: int) -> list[str | None]:
+    """The plate of each axis of an array whose first ``rank`` axes are the site's batch."""
+    plates = {rank + x.dim: x for x in site.get("cond_indep_stack", ())}
+    return [
+        plates[axis].name if axis in plates and plates[axis].size == size else None
+        for axis, size in enumerate(shape)
+    ]
+
+
+def without_masks(law: dist.Distribution) -> tuple[dist.Distribution, Any]:
+    """The distribution inside any masks, and which entries of the batch those leave."""
+    is_kept = True
+    while isinstance(law, dist.ExpandedDistribution | dist.MaskedDistribution):
+        if isinstance(law, dist.MaskedDistribution):
+            is_kept = is_kept & law._mask  # noqa: SLF001
+        law = law.base_dist
+    return law, is_kept
 
 
 class SiteEntries(Entries):
@@ -130,7 +186,13 @@ class SiteEntries(Entries):
 
         def of_site(site: dict[str, Any]) -> jax.Array:
             leaf = latent[site["name"]]
-            values[leaf.name] = choose(leaf, shaped(leaf, with_whole_mixtures(site["fn"])))
+            law = shaped(leaf, with_whole_mixtures(site["fn"]))
+            # For obs_mask, NumPyro makes an observed site and this one.
+            stem, _, ending = leaf.name.rpartition("_")
+            if ending == "unobserved" and f"{stem}_observed" in self._sites.dims:
+                inner, is_missing = without_masks(law)
+                law = Imputed(inner.expand(law.batch_shape), is_missing)
+            values[leaf.name] = choose(leaf, law)
             if len(values) == len(latent) and self._rest is None:
                 raise _Enough  # The work on the data plays no part in the prior.
             return values[leaf.name]

@@ -14,7 +14,7 @@ import numpy as np
 import xarray as xr
 
 from .. import __version__, _distributed
-from .._messages import fact_name
+from .._messages import fact_name, is_unnamed
 from .._posterior import Density, from_result
 from . import migrations
 from .checkpoint import Checkpoint
@@ -54,25 +54,32 @@ def changed_run(
 ) -> str | None:
     """The first difference, as a clause."""
     facts = json.loads(json.dumps(now.facts))
+    traces_before, traces_now = stored.traces or {}, now.traces or {}
+    is_made_alike = traces_before and traces_before["made_by"] == traces_now["made_by"]
     for key, before in stored.facts.items():
-        if facts.get(key) != before:
+        # A NumPyro model's arrays may have been computed from its data, with other rounding.
+        is_comparable = is_made_alike or not is_unnamed(key.rpartition("column/")[2])
+        if is_comparable and facts.get(key) != before:
             change = f"{fact_name(key)} was {before!r} and is now {facts.get(key)!r}"
             return change + " (JAX_ENABLE_X64=0 chooses float32)" * (before == "float32")
-    if stored.traces and now.traces and stored.traces["made_by"] == now.traces["made_by"]:
-        before, after = stored.traces["hashes"], now.traces["hashes"]
+    if is_made_alike:
+        before, after = traces_before["hashes"], traces_now["hashes"]
         for key in (key for key in before | after if before.get(key) != after.get(key)):
             return f"{fact_name(key)} has changed"
     found = probes(density, stored.probes["points"], initial)
-    tolerance = 1e-9 if density.likelihood.dtype == np.float64 else 1e-4
+    relative, absolute = (1e-9, 1e-7) if density.likelihood.dtype == np.float64 else (1e-4, 1e-4)
+    # Releases differ in how many of a density's digits they keep near a bound.
+    has_rounded = density.prior.may_have_rounded(stored.probes["points"])
+    found["prior"] = np.where(has_rounded, stored.probes["prior"], found["prior"])
     for key, before in stored.probes.items():
-        if key not in found or not np.allclose(found[key], before, tolerance, tolerance, True):
+        if key not in found or not np.allclose(found[key], before, relative, absolute, True):
             return f"{fact_name(key)} has changed"
     return None
 
 
 def changed_draw(density: Density, points: np.ndarray, log_density: np.ndarray) -> str | None:
     """The probes are far from the posterior as a rule, so the run's own points are tried too."""
-    usable = np.flatnonzero(np.isfinite(log_density))
+    usable = np.flatnonzero(np.isfinite(log_density) & ~density.prior.may_have_rounded(points))
     if not len(usable):
         return None
     chosen = usable[np.linspace(0, len(usable) - 1, min(len(usable), _MOST_DRAWS)).astype(int)]

@@ -82,6 +82,7 @@ def _facts(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def result(tree: xr.DataTree, path: pathlib.Path) -> xr.DataTree:
+    # Format 3 only adds to format 2: groups, and a dot in place of a slash in a variable's name.
     if (attrs := tree.attrs)["format_version"] > 1:
         return tree
     attrs |= {"format_version": 2, "settings": json.dumps(_facts(json.loads(attrs["settings"])))}

@@ -13,7 +13,7 @@ from .._files import replacing, require_known_format
 from .._posterior import ALONE
 from . import migrations
 
-NAME, FORMAT_VERSION = "posterior.nc", 2
+NAME, FORMAT_VERSION = "posterior.nc", 3
 
 
 def open_result(path: str | os.PathLike[str]) -> xr.DataTree:

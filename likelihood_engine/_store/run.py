@@ -16,8 +16,8 @@ from .._posterior import Density
 from . import checkpoint, identity, migrations, states
 from .checkpoint import Checkpoint, naming_damage
 from .lock import locked
+from .result import FORMAT_VERSION, open_result, write_result
 from .result import NAME as RESULT
-from .result import open_result, write_result
 
 REPORT, EXPORT = "report.html", "popsummary.h5"
 """What the commands make of a result, and put beside it."""
@@ -110,6 +110,22 @@ class StoredRun:
             _distributed.as_leader(lambda: self._replace_the_result(result))
         else:
             result.attrs = attrs | result.attrs
+            if attrs["format_version"] < FORMAT_VERSION:
+                _distributed.as_leader(lambda: self._correct_the_rates(result))
+
+    def _correct_the_rates(self, result: xr.DataTree) -> None:
+        """An earlier release took every model to be normalised, and so may have stored others."""
+        stored, changed = open_result(self._folder / RESULT), False
+        for name, rate in result["posterior"].data_vars.items():
+            old = stored["posterior"].data_vars.get(name)
+            if "description" not in rate.attrs or old is None or old.shape != rate.shape:
+                continue
+            if old.attrs.get("units") != rate.attrs.get("units") or not np.allclose(
+                old, rate, atol=0
+            ):
+                stored["posterior"][str(name)], changed = rate, True
+        if changed:
+            self._replace_the_result(stored)
 
     def _replace_the_result(self, result: xr.DataTree) -> None:
         self._remove_what_shows_the_result()

@@ -11,6 +11,7 @@ from ._curves import (
     stored_curves,
     with_curves,
 )
+from ._draws import posterior_draws
 from ._figures import plot_corner, plot_curves, plot_predictive, plot_surface, plot_traces
 from ._noise import monte_carlo_error
 from ._predictive import Prediction, predictive_check
@@ -35,6 +36,7 @@ __all__ = [
     "plot_surface",
     "plot_traces",
     "population_curves",
+    "posterior_draws",
     "predictive_check",
     "reweighted_samples",
     "stored_curves",

@@ -10,14 +10,18 @@ _GROUP = "reweighted"
 
 
 def drawn_columns(
-    likelihood: Likelihood, result: xr.DataTree, random: np.random.Generator, draws: int
+    likelihood: Likelihood,
+    result: xr.DataTree,
+    random: np.random.Generator,
+    draws: int,
+    other_likelihood: bool = False,
 ) -> dict[str, np.ndarray]:
     """For each draw of the population, one sample of each event, and then as many injections."""
     catalogue = core_of(likelihood).catalogue
     events, ends = len(catalogue.events), np.cumsum(catalogue.counts)
     tables = np.append(np.arange(events), np.full(events if catalogue.injections else 0, events))
     picks = []
-    for params in parameter_draws(likelihood, result, draws):
+    for params in parameter_draws(likelihood, result, draws, other_likelihood):
         running = np.append(0, np.cumsum(normalised_weights(likelihood, params)))
         low, high = running[(ends - catalogue.counts)[tables]], running[ends[tables]]
         chosen = np.searchsorted(running[1:], random.uniform(low, high))

@@ -10,7 +10,15 @@ import jax
 import numpy as np
 
 from .. import _distributed
-from .._likelihood import Core, Diagnostics, Summary, added_terms, pointwise
+from .._likelihood import (
+    Core,
+    Diagnostics,
+    Summary,
+    added_terms,
+    chosen_sets,
+    pointwise,
+    shortfalls,
+)
 from .._messages import byte_size, listing, values_of
 from .._posterior import (
     REMEDY,
@@ -27,7 +35,7 @@ from .._posterior import (
 )
 from .._store.result import DataSet
 
-_PRIOR_DRAWS, _POINTS = 128, 4
+_PRIOR_DRAWS, _BEST_DRAWS, _POINTS = 128, 16, 4
 
 
 class Finding(NamedTuple):
@@ -68,6 +76,7 @@ def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = (
         summary, d = evaluation.summaries[index], evaluation.diagnostics[index]
         own = [Finding("ok", repr(likelihoods[name]))]
         own += [_support(summary, d), *_variance(core, summary, d)]
+        own += _reach(density, index, evaluation)
         findings += [_named(density, name, finding) for finding in own]
     findings.append(_faults(density, draws, evaluation))
     try:
@@ -150,7 +159,7 @@ def _variance(core: Core, summary: Summary, d: Diagnostics | None) -> Iterator[F
     if finite.size and d is not None and not core.formula.is_exact:
         # The most probable draws say most about the region that the sampler will visit.
         with np.errstate(invalid="ignore"):
-            best = finite[np.argsort(-pointwise(d).sum(axis=1)[finite])[:16]]
+            best = finite[np.argsort(-pointwise(d).sum(axis=1)[finite])[:_BEST_DRAWS]]
         shares = np.mean(d.event_variance[best] / variance[best, None], axis=0)
         worst = ", ".join(
             f"{shares[i]:.0%} from event {d.names[i]!r}" for i in np.argsort(-shares)[:3]
@@ -165,6 +174,23 @@ def _variance(core: Core, summary: Summary, d: Diagnostics | None) -> Iterator[F
         yield Finding(
             "warning", message, remedy + ("" if limit else " Set max_variance, with taper.")
         )
+
+
+def _reach(density: Density, index: int, evaluation: Evaluation) -> list[Finding]:
+    """Whether the injections cover the population, at the draws that fit best and at the rest."""
+    core, summary = density.likelihood.cores[index], evaluation.summaries[index]
+    if not core.formula.has_injections:
+        return []
+    sets, usable = density.sets_of(core, evaluation.values), np.isfinite(summary.unlimited)
+    ranked = np.argsort(-summary.unlimited)[: usable.sum()]
+    for level, where, chosen in [
+        ("stop", "That is at the prior's draws that fit best.", ranked[:_BEST_DRAWS]),
+        ("warning", "That is on average over the prior, and may not hold where it fits.", ranked),
+    ]:
+        found = shortfalls(core, chosen_sets(sets, chosen), summary.log_selection[chosen])
+        if findings := [Finding(level, f"{each} {where}", each.remedy) for each in found]:
+            return findings
+    return [Finding("ok", "The population stays within the range of the injections.")]
 
 
 def _edges(

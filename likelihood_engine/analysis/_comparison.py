@@ -12,7 +12,7 @@ import xarray as xr
 from .._inference import convergence, noise
 from .._messages import fact_name, listing
 from .._store.result import DataSet, data_sets_of
-from ._loo import leave_one_out
+from ._loo import leave_one_out, terms_of
 
 
 def _require_the_same_data(results: Mapping[str, xr.DataTree]) -> None:
@@ -24,6 +24,14 @@ def _require_the_same_data(results: Mapping[str, xr.DataTree]) -> None:
                 f"The result in {run} does not say which data it came from, nor does a checkpoint "
                 "beside it. Restore that, or run the model again with an output folder."
             )
+        observed = result["observed_data"].data_vars if "observed_data" in result else {}
+        for site, values in observed.items():
+            other, expected = first.setdefault(f"observed/{site}", (run, values.values))
+            if not np.array_equal(np.ravel(values), np.ravel(expected)):
+                raise ValueError(
+                    f"{other} and {run} were run on different data: their observations of "
+                    f"{site!r} differ. Run both on the same."
+                )
         for fact, value in json.loads(result.attrs["data"]).items():
             other, expected = first.setdefault(fact, (run, value))
             if value != expected:
@@ -64,7 +72,10 @@ def comparison(results: Mapping[str, xr.DataTree]) -> str:
             cells[3] = f"{100 * result.attrs['prior_share_kept']:.3g}%"
         if best is not None and (score := scores[name]) is not None:
             cells[4] = _total(score[0])
-            cells[5] = "0" if score is best else _total(score[0] - best[0])
+            if score is best:
+                cells[5] = "0"
+            elif score.shape == best.shape:
+                cells[5] = _total(score[0] - best[0])
         rows.append(cells)
         remarks += [f"{name}: {line}" for line in convergence.noise_lines(result)]
     widths = [max(map(len, column)) for column in zip(*rows)]
@@ -93,12 +104,18 @@ def _in_order(result: xr.DataTree) -> list[DataSet]:
     return sorted(data_sets_of(result), key=lambda data_set: data_set.name)
 
 
+def _with_terms(result: xr.DataTree) -> list[str]:
+    """Its likelihoods, and the observed sites of a NumPyro model."""
+    return (
+        sorted(map(str, result["log_likelihood"].data_vars)) if "log_likelihood" in result else []
+    )
+
+
 def _scores(result: xr.DataTree) -> np.ndarray | None:
     """Of the events of all its likelihoods."""
-    scores = [
-        x for data_set in _in_order(result) if (x := leave_one_out(result, data_set)) is not None
-    ]
-    return np.concatenate(scores, axis=1) if len(scores) == len(data_sets_of(result)) else None
+    scores = [leave_one_out(result, name) for name in _with_terms(result)]
+    known = [x for x in scores if x is not None]
+    return np.concatenate(known, axis=1) if known and len(known) == len(scores) else None
 
 
 def _total(by_event: np.ndarray) -> str:
@@ -122,7 +139,7 @@ def _run_notes(name: str, result: xr.DataTree, score: np.ndarray | None) -> list
     if score is None:
         notes += [f"{name} has too few draws in its log_likelihood for leave-one-out scores."]
     elif (heavy := score[1] > convergence.MOST_PARETO_K).any():
-        names = [np.asarray(result["log_likelihood"][x.dimension]) for x in _in_order(result)]
+        names = [found[0] for x in _with_terms(result) if (found := terms_of(result, x))]
         events = listing(np.concatenate(names)[heavy].tolist())
         notes += [
             f"{name}: the leave-one-out scores of {events} are unreliable (Pareto k above "

@@ -67,6 +67,14 @@ def _running(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
     return edges, np.pad(np.cumsum(curve.density * np.diff(edges), axis=1), [(0, 0), (1, 0)])
 
 
+def evenly_spaced(curve: Curve, points: int) -> Curve:
+    """The means over equal cells of the same range, so that plain sums give its areas."""
+    edges, running = _running(curve)
+    cells = np.linspace(edges[0], edges[-1], points + 1)
+    areas = np.diff([np.interp(cells, edges, row) for row in running])
+    return Curve((cells[1:] + cells[:-1]) / 2, areas / np.diff(cells))
+
+
 class Surface(NamedTuple):
     x: np.ndarray
     y: np.ndarray
@@ -79,10 +87,16 @@ class Surface(NamedTuple):
 
 
 def marginals_of(
-    likelihood: Likelihood, result: xr.DataTree, draws: int, ranges: Ranges | None, asked: Any = ()
+    likelihood: Likelihood,
+    result: xr.DataTree,
+    draws: int,
+    ranges: Ranges | None,
+    asked: Any = (),
+    other_likelihood: bool = False,
 ) -> Marginals:
     require_events(likelihood, "A population curve")
     core, ranges = core_of(likelihood), ranges or {}
+    sets = parameter_draws(likelihood, result, draws, other_likelihood)
     if own := [name for name in core.columns if name in core.catalogue.groups[0].data]:
         raise NotApplicable(
             f"There are no population curves, as each event has its own {listing(own)}."
@@ -108,7 +122,7 @@ def marginals_of(
             )
     if not columns:
         raise NotApplicable("Curves need a model that uses a column.")
-    return Marginals(core, parameter_draws(likelihood, result, draws), columns, ranges)
+    return Marginals(core, sets, columns, ranges)
 
 
 def curves_from(marginals: Marginals) -> dict[str, Curve]:
@@ -157,6 +171,7 @@ def population_curves(
     draws: int = 100,
     ranges: Ranges | None = None,
     derived: Mapping[str, Derived] | None = None,
+    other_likelihood: bool = False,
 ) -> dict[str, Curve]:
     """The intrinsic density of each column that the model uses, for that many draws.
 
@@ -165,7 +180,7 @@ def population_curves(
 
     ``derived`` names further quantities, each a function of one sample as the model takes it.
     """
-    marginals = marginals_of(likelihood, result, draws, ranges)
+    marginals = marginals_of(likelihood, result, draws, ranges, (), other_likelihood)
     further = {name: derived_curve(marginals, name, x) for name, x in (derived or {}).items()}
     return curves_from(marginals) | further
 
@@ -178,11 +193,12 @@ def joint_density(
     *,
     draws: int = 100,
     ranges: Ranges | None = None,
+    other_likelihood: bool = False,
 ) -> Surface:
     """The density in the two columns of those names. See ``population_curves``."""
     if x == y:
         raise ValueError(f"Both columns are {x!r}. Name two, or use population_curves.")
-    marginals = marginals_of(likelihood, result, draws, ranges, (x, y))
+    marginals = marginals_of(likelihood, result, draws, ranges, (x, y), other_likelihood)
     grids = [marginals.grid(name, _SIDE) for name in (x, y)]
     points = dict(zip((x, y), (grid.ravel() for grid in np.meshgrid(*grids, indexing="ij"))))
     return Surface(grids[0], grids[1], marginals.density(points).reshape(-1, _SIDE, _SIDE))
@@ -203,13 +219,13 @@ def conditional_density(
     given: Mapping[str, float],
     draws: int = 100,
     ranges: Ranges | None = None,
+    other_likelihood: bool = False,
 ) -> Curve:
     """A column's normalised density where others have those values, or NaN if no source has."""
     if column in given:
         raise ValueError(f"{column!r} is both the column and given. Give other columns' values.")
-    curve = slice_at(
-        marginals_of(likelihood, result, draws, ranges, (column, *given)), column, given
-    )
+    marginals = marginals_of(likelihood, result, draws, ranges, (column, *given), other_likelihood)
+    curve = slice_at(marginals, column, given)
     with np.errstate(invalid="ignore"):
         return curve._replace(density=curve.density / curve.integral()[:, None])
 

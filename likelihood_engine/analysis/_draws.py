@@ -8,35 +8,76 @@ import xarray as xr
 
 from .. import _distributed
 from .._likelihood import Core, Diagnostics, Likelihood, core_of, flat_batch
-from .._store.result import DataSet, draw_numbers
+from .._messages import stored_name
+from .._store.result import DataSet, data_sets_of, draw_numbers
 
 _BATCH = 16
 
 
-def gave(values: Any, data_set: DataSet, result: xr.DataTree) -> bool:
-    """Whether those are the log likelihoods that were stored for so many draws."""
-    stored = np.ravel(result["sample_stats"][data_set.variable("total_log_likelihood")])
-    tolerance, chosen = (
-        1e-8 if stored.dtype == np.float64 else 1e-3,
-        draw_numbers(result, len(values)),
-    )
-    return bool(
-        _distributed.gather(bool(np.allclose(values, stored[chosen], tolerance, tolerance)))[0]
+def data_sets_of_likelihood(likelihood: Likelihood, result: xr.DataTree) -> list[DataSet]:
+    """Which of the result's likelihoods this is, by the values that were stored for some draws.
+
+    Any other is refused. Draws that were not made here have no such values, and give none.
+    """
+    if "settings" not in result.attrs or "sample_stats" not in result:
+        return []
+    core, points = core_of(likelihood), _parameter_sets(likelihood, result, _BATCH)
+    values, chosen = np.asarray(_log_likelihoods(core, points)), draw_numbers(result, _BATCH)
+
+    def agrees(data_set: DataSet) -> bool:
+        stored = np.ravel(result["sample_stats"][data_set.variable("total_log_likelihood")])[chosen]
+        tolerance = 1e-8 if stored.dtype == core.dtype == np.float64 else 1e-3
+        return _distributed.gather(bool(np.allclose(values, stored, tolerance, tolerance)))[0]
+
+    if found := list(filter(agrees, data_sets_of(result))):
+        return found
+    raise ValueError(
+        "The result came from another likelihood: the model, the data or the settings differ. Give "
+        "the one that was sampled. To apply these draws to another on purpose, give "
+        "other_likelihood=True where that is taken."
     )
 
 
-def parameter_draws(likelihood: Likelihood, result: xr.DataTree, draws: int) -> list[Any]:
-    """At most that many parameter sets, spread evenly over all chains."""
+def _log_likelihoods(core: Core, points: list[Any]) -> Any:
+    if core.has_rows:  # Their terms one by one could fill the memory.
+        return [core.log_likelihood(params) for params in points]
+    return diagnostics_of(core, points).log_likelihood
+
+
+def parameter_draws(
+    likelihood: Likelihood, result: xr.DataTree, draws: int, other_likelihood: bool = False
+) -> list[Any]:
+    """At most that many parameter sets, spread evenly over all chains.
+
+    Everything that takes a likelihood and a result gets its draws here, and so checks the pair.
+    """
+    if not other_likelihood:
+        data_sets_of_likelihood(likelihood, result)
+    return _parameter_sets(likelihood, result, draws)
+
+
+def posterior_draws(result: xr.DataTree) -> dict[str, np.ndarray]:
+    """Each variable's ``(chains, draws, ...)`` values, as NumPyro's ``Predictive`` takes them.
+
+    They have the model's own names, of which the result has any slash as a dot.
+    """
+    variables = result["posterior"].data_vars.items()
+    return {x.attrs.get("site", str(name)): x.values for name, x in variables}
+
+
+def _parameter_sets(likelihood: Likelihood, result: xr.DataTree, draws: int) -> list[Any]:
+    if not isinstance(result, xr.DataTree) or "posterior" not in result:
+        raise TypeError("This needs a result. Give what sample or io.read_result returned.")
     structure, sampled = core_of(likelihood).structure, result["posterior"]
     fixed = result["constant_data"].data_vars if "constant_data" in result else {}
     total = sampled.sizes["chain"] * sampled.sizes["draw"]
     picks = draw_numbers(result, draws)
     values = {}
     for leaf in (leaf for leaf in structure.leaves if leaf.dtype is not None):
-        if leaf.name in sampled.data_vars:
-            values[leaf.name] = np.asarray(sampled[leaf.name]).reshape(total, *leaf.shape)[picks]
-        elif leaf.name in fixed:
-            values[leaf.name] = np.broadcast_to(fixed[leaf.name].values, (len(picks), *leaf.shape))
+        if (name := stored_name(leaf.name)) in sampled.data_vars:
+            values[leaf.name] = np.asarray(sampled[name]).reshape(total, *leaf.shape)[picks]
+        elif name in fixed:
+            values[leaf.name] = np.broadcast_to(fixed[name].values, (len(picks), *leaf.shape))
         else:
             raise ValueError(
                 f"The result has no parameter {leaf.name!r}. Give the likelihood that it came from."

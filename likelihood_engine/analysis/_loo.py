@@ -1,29 +1,39 @@
 """Leave-one-out scores of the events, by ArviZ's Pareto-smoothed importance sampling."""
 
+import itertools
 import warnings
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from arviz_stats.base import array_stats
-
-from .._store.result import DataSet
 
 _LEAST_DRAWS = 100
 
 
+def terms_of(result: xr.DataTree, name: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """The events' names and ``(events, chains, draws)`` terms, whatever axes those are along."""
+    if "log_likelihood" not in result or name not in result["log_likelihood"].data_vars:
+        return None
+    terms = result["log_likelihood"].to_dataset()[name]
+    labels = [terms[dim].values.astype(str) for dim in terms.dims[2:]] or [np.array([name])]
+    names = (
+        labels[0] if len(labels) == 1 else np.array([*map(", ".join, itertools.product(*labels))])
+    )
+    return names, np.moveaxis(terms.values.reshape(*terms.shape[:2], -1), -1, 0)
+
+
 def leave_one_out(
-    result: xr.DataTree, data_set: DataSet, names: list[str] | None = None
+    result: xr.DataTree, name: str, events: list[str] | None = None
 ) -> np.ndarray | None:
     """The events' scores and their Pareto k, as two rows, if the result has enough for them."""
-    if "log_likelihood" not in result or data_set.name not in result["log_likelihood"].data_vars:
+    if (found := terms_of(result, name)) is None or found[1][0].size < _LEAST_DRAWS:
         return None
-    terms = result["log_likelihood"][data_set.name]
-    terms = terms if names is None else terms.sel({data_set.dimension: names})
-    terms = terms.transpose(data_set.dimension, "chain", "draw")
-    if terms.sizes["chain"] * terms.sizes["draw"] < _LEAST_DRAWS:
-        return None
+    names, terms = found
+    if events is not None:
+        terms = terms[pd.Index(names).get_indexer(pd.Index(events))]
     scores = []
-    for values in terms.values.astype(np.float64):
+    for values in (own.astype(np.float64) for own in terms):
         try:
             with warnings.catch_warnings(action="ignore"):  # The caller reports a large k.
                 scores.append(array_stats.loo(values)[:2])

@@ -8,9 +8,9 @@ import xarray as xr
 
 from .._arguments import whole_number
 from .._inference.noise import DRAWS, MonteCarloError
-from .._likelihood import Likelihood, Noise, core_of, has_samples, noise_of
-from .._store.result import DataSet, data_sets_of
-from ._draws import NotApplicable, diagnostics_of, flat_batch, gave, parameter_draws
+from .._likelihood import Likelihood, Noise, core_of, flat_batch, has_samples, noise_of
+from .._store.result import data_sets_of
+from ._draws import NotApplicable, data_sets_of_likelihood, diagnostics_of, parameter_draws
 
 Likelihoods = Likelihood | Mapping[str, Likelihood]
 
@@ -27,10 +27,14 @@ def monte_carlo_error(
 
 
 def by_data_set(likelihood: Likelihoods | None, result: xr.DataTree) -> Mapping[str, Any]:
-    """``posterior.likelihood``, under the names that the result has."""
-    if isinstance(likelihood, Mapping):
-        return likelihood
-    return {data_set.name: likelihood for data_set in data_sets_of(result)[:1]}
+    """``posterior.likelihood`` or a part of it, under the names that the result has for them."""
+    named: dict[str, Likelihood] = {}
+    given = likelihood.values() if isinstance(likelihood, Mapping) else [likelihood]
+    for own in (x for x in given if x is not None):
+        # Two parts of a joint analysis may be the very same likelihood.
+        free = [x.name for x in data_sets_of_likelihood(own, result) if x.name not in named]
+        named |= dict.fromkeys(free[:1], own)
+    return named
 
 
 def noises_of(likelihood: Likelihoods, result: xr.DataTree, draws: int = DRAWS) -> dict[str, Noise]:
@@ -39,18 +43,16 @@ def noises_of(likelihood: Likelihoods, result: xr.DataTree, draws: int = DRAWS) 
         raise ValueError(
             f"The result has the likelihoods {sorted(names)}. Give posterior.likelihood."
         )
-    return {x.name: _noise(named[x.name], x, result, draws) for x in data_sets_of(result)}
+    return {x.name: _noise(named[x.name], result, draws) for x in data_sets_of(result)}
 
 
-def _noise(likelihood: Likelihood, data_set: DataSet, result: xr.DataTree, draws: int) -> Noise:
+def _noise(likelihood: Likelihood, result: xr.DataTree, draws: int) -> Noise:
     core, points = core_of(likelihood), parameter_draws(likelihood, result, draws)
     if len(points) < 2:
         raise NotApplicable("The Monte Carlo error needs two draws or more.")
     if core.has_rows and core.formula.selection_function is None:
         return Noise.none(len(points))
     d = diagnostics_of(core, points)
-    if not gave(d.log_likelihood, data_set, result):
-        raise ValueError(data_set.about("The result came from another likelihood. Give that one."))
     if core.formula.selection_function is not None and np.any(d.selection_variance):
         raise NotApplicable(
             "There is no Monte Carlo error, as a selection function gives only its variance at "

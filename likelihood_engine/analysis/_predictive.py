@@ -24,14 +24,18 @@ class Prediction(NamedTuple):
 
 
 def predictive_check(
-    likelihood: Likelihood, result: xr.DataTree, *, key: jax.Array, draws: int = 100
+    likelihood: Likelihood,
+    result: xr.DataTree,
+    *,
+    key: jax.Array,
+    draws: int = 100,
+    other_likelihood: bool = False,
 ) -> dict[str, Prediction]:
     """Catalogues in each column. A model that fits gives both kinds the same distribution."""
     require_events(likelihood, "The predictive check")
     random = np.random.default_rng(key_numbers(key))
-    return predictions_from(
-        drawn_columns(likelihood, result, random, draws), likelihood, result, random
-    )
+    drawn = drawn_columns(likelihood, result, random, draws, other_likelihood)
+    return predictions_from(drawn, likelihood, result, random)
 
 
 def predictions_from(
@@ -58,7 +62,9 @@ def predictions_from(
         running = cumulative_trapezoid(density, x, initial=0)
         return np.interp(random.uniform(0, running[-1], events), running, x)
 
+    # The pair has been checked for the drawn columns.
+    curves = population_curves(likelihood, result, draws=draws, other_likelihood=True)
     return {
         name: Prediction(drawn[name], np.array([from_curve(curve.x, row) for row in curve.density]))
-        for name, curve in population_curves(likelihood, result, draws=draws).items()
+        for name, curve in curves.items()
     }

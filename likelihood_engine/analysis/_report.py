@@ -21,9 +21,9 @@ from .._store.result import DataSet, data_sets_of
 from . import _figures
 from ._curves import population_curves, stored_curves, stored_labels
 from ._draws import NotApplicable
-from ._loo import leave_one_out
+from ._loo import leave_one_out, terms_of
 from ._noise import by_data_set, noises_of
-from ._stored_checks import MOST_PANELS, Checks, checks_of, still_gives, stored_checks
+from ._stored_checks import MOST_PANELS, Checks, checks_of, stored_checks
 from ._weights import INJECTIONS
 
 FORMAT_VERSION = 1
@@ -66,7 +66,7 @@ def _section(
         n.removeprefix(prefix): x for n, x in stored_curves(result).items() if n.startswith(prefix)
     }
     labels = {name.removeprefix(prefix): pair for name, pair in stored_labels(result).items()}
-    if checks is None and likelihood is not None and still_gives(likelihood, data_set, result):
+    if checks is None and likelihood is not None:
         try:
             curves = curves or population_curves(likelihood, result)
         except NotApplicable as error:
@@ -128,19 +128,17 @@ def _image(axes: np.ndarray) -> dict[str, Any]:
 
 def _events(result: xr.DataTree, data_set: DataSet, advice: xr.Dataset | None) -> dict[str, Any]:
     """The table's rows, how many there could be, and the events that sway the result."""
-    stored: Any = result.get("log_likelihood")
     columns: dict[str, Any] = {"name": []}
     if advice is not None:
         columns = {"name": advice["source"].values} | {str(n): x.values for n, x in advice.items()}
-    elif stored is not None and data_set.name in stored.data_vars:
-        columns["name"] = stored[data_set.dimension].values
+    elif stored := terms_of(result, data_set.name):
+        columns["name"] = stored[0]
         if data_set.settings.get("rows"):  # Those that the model fits worst come first.
-            fit = stored[data_set.name].mean(("chain", "draw")).values
-            columns["name"] = columns["name"][np.argsort(fit, kind="stable")]
+            columns["name"] = stored[0][np.argsort(stored[1].mean(axis=(1, 2)), kind="stable")]
     shown = (np.asarray(values[:_MOST_EVENTS]).tolist() for values in columns.values())
     rows = [dict(zip(columns, values)) for values in zip(*shown)]
     names = [row["name"] for row in rows if row["name"] != INJECTIONS]
-    found = leave_one_out(result, data_set, names)
+    found = leave_one_out(result, data_set.name, names)
     scores = {} if found is None else dict(zip(names, found.T.tolist()))
     return {
         "events": [row | {"score": scores.get(row["name"])} for row in rows],

@@ -9,11 +9,11 @@ import xarray as xr
 from .._likelihood import Likelihood, core_of
 from .._store.result import DataSet, data_sets_of
 from ._catalogues import catalogues_from, drawn_columns, with_catalogues
-from ._draws import NotApplicable, gave, parameter_draws
+from ._draws import NotApplicable
 from ._predictive import Prediction, predictions_from
 from ._weights import variance_advice
 
-MOST_PANELS, _MOST_QUANTILES, _DRAWS_COMPARED, _CATALOGUES = 12, 200, 4, 100
+MOST_PANELS, _MOST_QUANTILES, _PREDICTED = 12, 200, 100
 
 
 class Checks(NamedTuple):
@@ -26,26 +26,28 @@ class Checks(NamedTuple):
     catalogues: xr.Dataset | None = None
 
 
-def still_gives(likelihood: Likelihood, data_set: DataSet, result: xr.DataTree) -> bool:
-    """Whether the likelihood has the values that were stored for some draws."""
-    now = [likelihood(x) for x in parameter_draws(likelihood, result, _DRAWS_COMPARED)]
-    return gave(now, data_set, result)
+def checks_of(
+    likelihood: Likelihood, result: xr.DataTree, notes: list[str], draws: int = _PREDICTED
+) -> Checks:
+    """Every process takes part in this.
 
-
-def checks_of(likelihood: Likelihood, result: xr.DataTree, notes: list[str]) -> Checks:
-    """Every process takes part in this. ``notes`` are those that the curves have given."""
+    Args:
+        notes: Those that the curves have given.
+        draws: How many the curves have, so that an export has a catalogue for each of its rows.
+    """
     if core_of(likelihood).has_rows:
         note = "Rows have no population curves or predictive check, and no Monte Carlo noise."
         return Checks(None, {}, [note])
     random = np.random.default_rng(0)
-    drawn = drawn_columns(likelihood, result, random, _CATALOGUES)
+    is_small = core_of(likelihood).is_covered_by("few")
+    drawn = drawn_columns(likelihood, result, random, draws if is_small else _PREDICTED)
+    some = {name: x[:: -(-len(x) // _PREDICTED)] for name, x in drawn.items()}
     try:
-        found = predictions_from(drawn, likelihood, result, random)
+        found = predictions_from(some, likelihood, result, random)
     except NotApplicable as error:
         found, notes = {}, [*notes, str(error)]
     scalar = [(name, x) for name, x in found.items() if x.observed.ndim == 2][:MOST_PANELS]
     predictions = {name: Prediction(*map(_quantiles, x)) for name, x in scalar}
-    is_small = core_of(likelihood).is_covered_by("few")
     catalogues = catalogues_from(drawn, likelihood, result) if is_small else None
     return Checks(variance_advice(likelihood, result), predictions, notes, catalogues)
 

@@ -20,11 +20,16 @@ class Reweighted(NamedTuple):
 
 
 def reweighted_samples(
-    likelihood: Likelihood, result: xr.DataTree, *, draws: int = 200
+    likelihood: Likelihood, result: xr.DataTree, *, draws: int = 200, other_likelihood: bool = False
 ) -> dict[str, Reweighted]:
-    """Each event's samples, with weights averaged over that many draws of the population."""
+    """Each event's samples, with weights averaged over that many draws of the population.
+
+    A likelihood other than the one that was sampled is refused, here and in the functions like
+    this. ``other_likelihood=True`` applies the draws to it all the same, as for new events.
+    """
     require_events(likelihood, "Reweighting")
-    points, catalogue = parameter_draws(likelihood, result, draws), core_of(likelihood).catalogue
+    points = parameter_draws(likelihood, result, draws, other_likelihood)
+    catalogue = core_of(likelihood).catalogue
     totals = np.asarray(sum(normalised_weights(likelihood, params) for params in points))
     source, events = catalogue.groups[0].source, {}
     for index, (name, weights) in enumerate(
@@ -35,7 +40,9 @@ def reweighted_samples(
     return events
 
 
-def variance_advice(likelihood: Likelihood, result: xr.DataTree, *, draws: int = 100) -> xr.Dataset:
+def variance_advice(
+    likelihood: Likelihood, result: xr.DataTree, *, draws: int = 100, other_likelihood: bool = False
+) -> xr.Dataset:
     """The events and the injections along ``source``, those with most variance first.
 
     ``variance`` and ``n_eff`` are means over draws. ``cut_by_doubling`` is the share of the whole
@@ -43,7 +50,8 @@ def variance_advice(likelihood: Likelihood, result: xr.DataTree, *, draws: int =
     would remove, which ranks the sources when every sample costs the same.
     """
     require_events(likelihood, "Advice on the variance")
-    d = diagnostics_of(core_of(likelihood), parameter_draws(likelihood, result, draws))
+    points = parameter_draws(likelihood, result, draws, other_likelihood)
+    d = diagnostics_of(core_of(likelihood), points)
     counts = core_of(likelihood).catalogue.counts
     names = [*d.names, INJECTIONS][: len(counts)]
     variance = np.append(d.event_variance.mean(axis=0), d.selection_variance.mean())[: len(counts)]

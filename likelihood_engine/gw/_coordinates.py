@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._data.events import Samples, with_conventions, with_ref_prior_columns
 from .._data.tables import Columns
 from .._messages import choices
 from ._cosmology import NAMED, OF_THE_LVK, Cosmology, cosmology_of
@@ -63,6 +64,20 @@ class Coordinates:
     def conventions(self) -> dict[str, Any]:
         """As plain values, to compare between the events and the injections."""
         return vars(self) | {"cosmology": cosmology_of(self.cosmology)}
+
+    def described(self, samples: Samples, conventions: dict[str, Any]) -> Samples:
+        """The samples, which then say how they were read and what their prior is a density in."""
+        spins: Any = {True: COMPONENTS, False: (), "chi_eff": ["chi_eff"]}
+        of_spins = spins.get(self.spins, ["chi_eff", "chi_p"])
+        others = ["mass_1_source", "mass_ratio", "redshift"]
+        if self.frame == "detector":
+            others = ["mass_1_detector", "mass_ratio", "luminosity_distance"]
+        remedy = (
+            'Give both readers spins=False, or spins="chi_eff" for a model of that alone, and what '
+            "is left out is then taken to be as it is for isotropic spins."
+        )
+        with_ref_prior_columns(samples, [*others, *of_spins], dict.fromkeys(of_spins, remedy))
+        return with_conventions(samples, self.conventions | conventions)
 
     def convert(self, table: Columns, log_density: np.ndarray) -> tuple[Columns, np.ndarray]:
         """``table`` is in the LVK's source frame, and ``log_density`` in all of its columns.

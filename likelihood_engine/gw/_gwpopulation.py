@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._likelihood import as_rate_volume
+from .._likelihood import mark_rate_volume
 from ._quadrature import unit_rule
 from ._redshift import LOCAL_RATE
 
@@ -42,17 +42,23 @@ def from_gwpopulation(*factors: Callable[..., Any]) -> Callable[[Any, Any], jax.
         quick = list(map(_with_quadrature, factors))
         densities = [_density(factor, dataset, params) for factor in quick]
         total = jnp.sum(jnp.log(jnp.stack([jnp.reshape(density, ()) for density in densities])))
-        parts = (part for whole in quick for part in getattr(whole, "models", [whole]))
-        for law in (part for part in parts if hasattr(part, "psi_of_z")):
-            # Its normaliser is in Mpc^3. Swapping that for the marked one changes no value.
-            own = _arguments(law, params)
-            volume = jnp.log(
-                1e-9 * law.normalisation(own) / law.psi_of_z(redshift=jnp.zeros(()), **own)
-            )
-            total += volume - as_rate_volume(volume, LOCAL_RATE)
+        for whole in quick:
+            for law in (x for x in getattr(whole, "models", [whole]) if hasattr(x, "psi_of_z")):
+                _mark_its_volume(law, whole, dataset, params)
         return total
 
     return model
+
+
+def _mark_its_volume(
+    law: Any, whole: Any, dataset: dict[str, Any], params: Mapping[str, Any]
+) -> None:
+    if hasattr(whole, "detector_frame_to_source_frame"):
+        dataset = whole.detector_frame_to_source_frame(dataset, **params)[0]
+    own = _arguments(law, params)
+    # Its normaliser is in Mpc^3.
+    volume = 1e-9 * law.normalisation(own) / law.psi_of_z(redshift=jnp.zeros(()), **own)
+    mark_rate_volume(dataset["redshift"], jnp.log(law(dataset, **own)), jnp.log(volume), LOCAL_RATE)
 
 
 class _Distances:

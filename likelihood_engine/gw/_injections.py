@@ -4,7 +4,6 @@ import numpy as np
 
 from .._arguments import positive
 from .._data import Injections
-from .._data.events import with_conventions
 from .._data.tables import Columns
 from ..io._formats import Path, choose, open_tables
 from ..io._table import Table
@@ -78,7 +77,7 @@ def read_injections(
     except ValueError as error:
         raise ValueError(f"{table.place}: {str(error).removeprefix(table.place + ' ')}") from error
     injections.found_by = {name: int(np.sum(own)) for name, own in searches.items()}
-    return with_conventions(injections, coordinates.conventions | {"ifar_threshold": thresholds[0]})
+    return coordinates.described(injections, {"ifar_threshold": thresholds[0]})
 
 
 def _drawn(table: Table, found: np.ndarray, coordinates: Coordinates) -> tuple[Columns, np.ndarray]:

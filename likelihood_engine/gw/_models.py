@@ -35,8 +35,12 @@ def power_law_peak(params: Named, sample: Named) -> jax.Array:
 
 
 def broken_power_law_two_peaks(params: Named, sample: Named) -> jax.Array:
-    """GWTC-4's density of primary mass and mass ratio."""
-    p, m1, low, high = params, sample["mass_1_source"], params["mlow_1"], 300.0
+    """GWTC-4's density of primary mass and mass ratio.
+
+    It ends at 300 solar masses, as the catalogue's does, unless there is a parameter ``mhigh``.
+    """
+    p, m1 = params, sample["mass_1_source"]
+    low, high = p["mlow_1"], p.get("mhigh", 300.0)
     peaks = [(p["mpp_1"], p["sigpp_1"]), (p["mpp_2"], p["sigpp_2"])]
 
     def untapered(mass: Number) -> jax.Array:

@@ -13,6 +13,7 @@ from .._likelihood import Likelihood
 from ._redshift import RATE_UNIT
 
 FORMAT_VERSION = 2
+_GRID_POINTS, _CATALOGUES = 1000, 500
 _LVK_COLUMNS = {"mass_1_source": "mass_1"}
 _RATES = {"R(z)": "redshift", "dR/dm1": "mass_1", "dR/dq": "mass_ratio"}
 _OF_BOTH_SPINS = {"a": ("a_1", "a_2"), "cos_tilt": ("cos_tilt_1", "cos_tilt_2")}
@@ -40,32 +41,49 @@ def write_popsummary(
         from popsummary.popresult import PopulationResult
     except ImportError as error:
         raise ImportError("This needs popsummary. Install it, or the 'gw' extra.") from error
-    from ..analysis._catalogues import reweighted_catalogues, stored_catalogues
+    from ..analysis._draws import data_sets_of_likelihood
 
+    if likelihood is not None:
+        data_sets_of_likelihood(likelihood, result)
     columns, grids = _hyperparameters(result), _grids(result)
     table = np.stack(list(columns.values()), axis=1)
-    # The LVK's scripts take a grid's rows to be those of the hyperparameters.
-    drawn = {tuple(grid["draws"]) for grid in grids.values()}
-    rows = np.array(drawn.pop()) if len(drawn) == 1 else np.arange(len(table))
-    catalogues = stored_catalogues(result)
-    if catalogues is None and likelihood is not None:
-        catalogues = reweighted_catalogues(
-            likelihood, result, np.random.default_rng(0), min(len(rows), 500)
-        )
+    rows, catalogues = _rows_and_catalogues(result, grids, likelihood, len(table))
     with replacing(pathlib.Path(path)) as draft:
-        draft.unlink(missing_ok=True)  # It would add to a file that is there.
-        file = PopulationResult(str(draft), list(columns), verbose=False)
+        _begin(draft, table)
+        file = PopulationResult(str(draft), verbose=False)
+        file.set_metadata("hyperparameters", list(columns))
         for name, value in _metadata(result, list(columns), model_name).items():
             file.set_metadata(name, value)
         file.set_hyperparameter_samples(table[rows])
-        _add_all_draws(draft, table)
         for key, grid in grids.items():
-            arrays = grid["x"], grid["values"], np.searchsorted(rows, grid["draws"])
+            kept = np.isin(grid["draws"], rows)
+            arrays = grid["x"], grid["values"][kept], np.searchsorted(rows, grid["draws"][kept])
             file.set_rates_on_grids(key, grid["column"], *arrays, ["quantity"], [grid["quantity"]])
         if catalogues is not None:
             _add_catalogues(file, catalogues.isel(sample=np.isin(catalogues["sample"], rows)), rows)
     for omission in _omissions(grids, catalogues):
         warnings.warn(f"{path} has no {omission}", OmissionWarning, stacklevel=2)
+
+
+def _rows_and_catalogues(
+    result: Any, grids: dict[str, Any], likelihood: Likelihood | None, total: int
+) -> tuple[np.ndarray, Any]:
+    """The numbers of the draws that the file has, and any reweighted catalogues.
+
+    The LVK's scripts take the rows of the grids and of the catalogues to be those of the
+    hyperparameters. Curves with different draws cannot all be so, and only have their maps.
+    """
+    from ..analysis._catalogues import reweighted_catalogues, stored_catalogues
+
+    of_curves = {tuple(grid["draws"]) for grid in grids.values()}
+    rows = np.array(next(iter(of_curves))) if len(of_curves) == 1 else np.arange(total)
+    catalogues = stored_catalogues(result)
+    if likelihood is not None and not (catalogues and np.isin(rows, catalogues["sample"]).all()):
+        count = len(rows) if len(of_curves) == 1 else _CATALOGUES
+        catalogues = reweighted_catalogues(likelihood, result, np.random.default_rng(0), count)
+    if catalogues is not None and len(of_curves) <= 1:
+        rows = np.intersect1d(rows, catalogues["sample"])
+    return rows, catalogues
 
 
 def _hyperparameters(result: Any) -> dict[str, np.ndarray]:
@@ -108,10 +126,13 @@ def _metadata(result: Any, names: list[str], model_name: str | None) -> dict[str
     return found
 
 
-def _add_all_draws(path: pathlib.Path, table: np.ndarray) -> None:
+def _begin(path: pathlib.Path, table: np.ndarray) -> None:
+    """popsummary keeps names in attributes, which in a file of its own making hold only 64 kB."""
     import h5py
 
-    with h5py.File(path, "a") as file:
+    with h5py.File(path, "w", track_order=True) as file:
+        for group in ("posterior", "prior"):
+            file.create_group(group)
         file["all_draws/hyperparameter_samples"] = table
 
 
@@ -131,7 +152,19 @@ def _grids(result: Any) -> dict[str, dict[str, Any]]:
         own = _as_the_lvks(own, np.ravel(sampled) if is_local else None)
         grids |= {prefix.replace(": ", "_") + key: grid for key, grid in own.items()}
     grids |= {name: _grid(name, curve) for name, curve in stored.items()}
-    return {key.replace("/", "_") or "sample": grid for key, grid in grids.items()}
+    return {key.replace("/", "_") or "sample": _evened(grid) for key, grid in grids.items()}
+
+
+def _evened(grid: dict[str, Any]) -> dict[str, Any]:
+    """The LVK's grids are even, and scripts add up their values as if all were."""
+    from ..analysis._curves import Curve, evenly_spaced
+
+    curve = Curve(grid["x"], grid["values"])
+    if grid["quantity"].startswith("R(z)"):  # It is no density, and is read at its first point.
+        x = np.linspace(curve.x[0], curve.x[-1], _GRID_POINTS)
+        return grid | {"x": x, "values": curve.at(x)}
+    x, values = evenly_spaced(curve, _GRID_POINTS)
+    return grid | {"x": x, "values": values}
 
 
 def _grid(name: str, curve: Any) -> dict[str, Any]:

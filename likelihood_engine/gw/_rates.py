@@ -49,6 +49,7 @@ def merger_rates(
     redshift: float,
     cosmology: Cosmology | str = "Planck15",
     draws: int = 400,
+    other_likelihood: bool = False,
 ) -> Rates:
     """The rates of any model with a ``redshift`` column, in either form of the likelihood.
 
@@ -56,7 +57,7 @@ def merger_rates(
     """
     from ..analysis._curves import marginals_of
 
-    marginals = marginals_of(likelihood, result, draws, None, ["redshift"])
+    marginals = marginals_of(likelihood, result, draws, None, ["redshift"], other_likelihood)
     return _rates_from(marginals, likelihood, redshift, cosmology)
 
 

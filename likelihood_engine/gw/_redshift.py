@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._likelihood import as_rate_volume
+from .._likelihood import mark_rate_volume
 from ._cosmology import FURTHEST, Cosmology, cosmology_of
 from ._densities import Number, only_where
 from ._quadrature import log_integral
@@ -45,10 +45,10 @@ def redshift_law(
     It also tells the likelihood its volume, so that a result's rate is the local one.
     """
     at_zero = log_rate(jnp.zeros(()))
-    volume = as_rate_volume(_log_volume(log_rate, z_max, cosmology) - at_zero, LOCAL_RATE)
-    return (
-        _log_mergers(z, log_rate, cosmology) + only_where((z > 0) & (z <= z_max)) - at_zero - volume
-    )
+    volume = _log_volume(log_rate, z_max, cosmology) - at_zero
+    mergers = _log_mergers(z, log_rate, cosmology) + only_where((z > 0) & (z <= z_max))
+    mark_rate_volume(jnp.asarray(z), law := mergers - at_zero - volume, volume, LOCAL_RATE)
+    return law
 
 
 def _power(slope: Number) -> LogRate:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from .._data import Events
-from .._data.events import with_conventions
 from .._data.tables import Columns, LogWeights, looks_like_a_weight
 from .._messages import choices
 from ..io._event_files import Files
@@ -96,7 +95,7 @@ def read_events(
     }
     prior = operator.itemgetter("log_ref_prior")
     events = events_from(files, plan, prior, data=data_from(event_data), **options)
-    return with_conventions(events, coordinates.conventions)
+    return coordinates.described(events, {})
 
 
 def _distance(table: Table, needs_distance: bool) -> dict[str, str]:

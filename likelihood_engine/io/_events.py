@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arguments import whole_number
 from .._data.event_data import event_columns
-from .._data.events import Events, holding
+from .._data.events import Events, holding, with_ref_prior_columns
 from .._data.names import event_names
 from .._data.sources import LazySource
 from .._data.tables import Columns, LogWeights, RefPrior, looks_like_a_weight, unused_weights
@@ -50,6 +50,7 @@ def read_events(
     exact: bool = False,
     names: Sequence[str] | None = None,
     burn_in: float | None = None,
+    ref_prior_columns: Sequence[str] = (),
 ) -> Events:
     """Events from files. Samples of binary files are read when a likelihood places them.
 
@@ -69,6 +70,7 @@ def read_events(
         exact: As for ``Events``.
         names: The names of all the columns, for files that have none.
         burn_in: The share of each chain to leave out, from its first row on.
+        ref_prior_columns: As for ``Events``.
     """
     wanted = columns if columns is None or isinstance(columns, str) else list(columns)
 
@@ -79,7 +81,7 @@ def read_events(
             refuse_weights(table, chosen if wanted else ())
         return Reading(chosen | (table.select(log_weights) if isinstance(log_weights, str) else {}))
 
-    return events_from(
+    events = events_from(
         files,
         plan,
         log_ref_prior,
@@ -95,6 +97,7 @@ def read_events(
         # Only the likelihood can tell whether its model uses a column that has been asked for.
         weights_are_settled=log_weights is not None,
     )
+    return with_ref_prior_columns(events, ref_prior_columns)
 
 
 def refuse_weights(

@@ -6,6 +6,7 @@ import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
+import problems
 import pytest
 import xarray as xr
 from numpyro.distributions import Normal
@@ -50,7 +51,8 @@ def test_a_rate_has_its_unit_however_the_model_is_wrapped(mock):
         return gw.power_law_peak(p, s) + gw.redshift_power_law(s["redshift"], p["lamb"], 2.3)
 
     def blend(p, s):
-        return jnp.logaddexp(parts(p, s), gw.power_law_peak(p, s)) - np.log(2)
+        other = gw.power_law_peak(p, s) + gw.power_law(s["redshift"], 1.0, 0.0, 2.3)
+        return jnp.logaddexp(parts(p, s), other) - np.log(2)
 
     def per_merger(model):
         built = built_on(mock, model)
@@ -114,7 +116,10 @@ def test_the_mass_curve_and_the_rates_of_a_rate_density(mock, tmp_path):
         gw.write_popsummary(le.io.read_result(tmp_path / "result.nc"), tmp_path / "summary.h5")
     read = PopulationResult(str(tmp_path / "summary.h5"))
     assert read.get_hyperparameter_samples(hyperparameters=["mmax"]).item() == 87
-    assert_close(read.get_rates_on_grids("mass_1"), (mass.x[None], mass.density / 1.2**2.7), 0.005)
+    (x,), (rate,) = read.get_rates_on_grids("mass_1")
+    np.testing.assert_allclose(np.diff(x), x[1] - x[0])
+    np.testing.assert_allclose(rate.sum() * (x[1] - x[0]), 17, 0.005)
+    np.testing.assert_allclose(x[np.searchsorted(rate.cumsum() / rate.sum(), 0.99)], 44.326, 0.005)
 
 
 @pytest.mark.slow
@@ -174,3 +179,52 @@ def test_the_published_rate_from_the_published_draws(real_data):
     points = [{name: x[row] for name, x in table.items()} for row in range(0, 11_469, 120)]
     rates = gw.merger_rates(built, result_at(*points), redshift=0.2)
     assert abs(np.median(rates.rate) / 28.3 - 1) < 0.15
+
+
+def unnormalised(p, s):
+    """The taper takes a part of the power law away, and the rate rises beyond its law."""
+    mass, z = s["mass_1_source"], s["redshift"]
+    masses = gw.power_law(mass, -p["alpha"], 4.0, 100.0) + gw.taper(mass, 4.0, 6.0)
+    return masses + gw.redshift_power_law(z, p["lamb"], 2.3) + 2 * jnp.log1p(z)
+
+
+def test_the_result_the_rates_and_the_export_agree_for_a_model_that_is_not_normalised(
+    mock, tmp_path
+):
+    posterior = le.Posterior(built_on(mock, unnormalised), A | {"lamb": Normal(0.0, 1.0)})
+    result = problems.result_at(posterior, {"lamb": np.full(400, 0.5)})
+    mass = np.linspace(4, 100, 100_001)
+    shape = np.exp(gw.power_law(mass, -A["alpha"], 4.0, 100.0) + gw.taper(mass, 4.0, 6.0))
+    exposure = np.exp(result["sample_stats"]["log_selection"].values) * gw.power_law_volume(
+        0.5, 2.3
+    )
+    counts = np.random.default_rng([0]).gamma(6, size=400)
+    stored = result["posterior"]["rate"]
+    np.testing.assert_allclose(stored, counts * np.trapezoid(shape, mass) / exposure, 0.005)
+    assert stored.attrs["units"] == "Gpc^-3 yr^-1"
+    rates = gw.merger_rates(posterior.likelihood, result, redshift=0.0, draws=40)
+    np.testing.assert_allclose(rates.rate.mean() / 6, stored.mean() / counts.mean(), 0.01)
+
+    result = analysis.with_curves(result, rates.curves, rates.labels)
+    gw.write_popsummary(result, tmp_path / "a.h5", likelihood=posterior.likelihood)
+    file = PopulationResult(str(tmp_path / "a.h5"), verbose=False)
+    (x,), values = file.get_rates_on_grids("mass_1")
+    rows = file.get_hyperparameter_samples(hyperparameters=["rate"])[:, 0]
+    np.testing.assert_allclose(values.sum(axis=1) * (x[1] - x[0]), rows, 1e-6)
+    percentiles = [
+        np.interp(0.99, np.cumsum(y) / y.sum(), own) for y, own in [(values[0], x), (shape, mass)]
+    ]
+    np.testing.assert_allclose(*percentiles, 0.005)
+    assert file.get_reweighted_event_samples().shape[2] == len(rows) == 40
+    assert file.get_reweighted_injections().shape[2] == 40
+
+
+@pytest.mark.filterwarnings("ignore:.*has no")
+def test_an_export_of_more_names_than_an_attribute_usually_holds(tmp_path):
+    posterior = problems.of_function(lambda p: p["a"].sum(), {"a": Normal()}, {"a": np.zeros(5000)})
+    gw.write_popsummary(problems.result_at(posterior, {"a": np.eye(2, 5000)}), tmp_path / "a.h5")
+    file = PopulationResult(str(tmp_path / "a.h5"), verbose=False)
+    assert file.get_hyperparameter_samples(hyperparameters=["a[1]", "a[4999]"])[1].tolist() == [
+        1,
+        0,
+    ]

@@ -11,7 +11,6 @@ from scipy import stats
 
 import likelihood_engine as le
 from likelihood_engine._inference.convergence import concerns, summarise, summary_lines
-from likelihood_engine._store.result import data_sets_of
 from likelihood_engine.analysis._loo import leave_one_out
 
 pytestmark = pytest.mark.filterwarnings(
@@ -61,9 +60,7 @@ def test_arviz_scores_a_stored_result_as_the_manual_says(tmp_path):
     result = le.sample(normal_mean(), output=tmp_path, **OPTIONS)
     loo = arviz.loo(arviz.from_netcdf(tmp_path / "posterior.nc"))
     total = loo.elpd_loo if hasattr(loo, "elpd_loo") else loo.elpd
-    np.testing.assert_allclose(
-        leave_one_out(result, *data_sets_of(result))[0].sum(), total, atol=0.02
-    )
+    np.testing.assert_allclose(leave_one_out(result, "events")[0].sum(), total, atol=0.02)
 
 
 def test_a_stuck_parameter_counts_wherever_it_comes():

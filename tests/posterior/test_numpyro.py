@@ -20,6 +20,7 @@ from scipy import stats
 import likelihood_engine as le
 from benchmarks import numpyro_models
 from likelihood_engine._cli.main import main
+from likelihood_engine.analysis._comparison import comparison
 
 KEY = jax.random.key(0)
 OPTIONS = {"key": KEY, "progress": False}
@@ -259,3 +260,130 @@ def test_discrete_latent_sites_and_subsampled_plates_are_refused_by_name():
         le.Posterior.from_numpyro(subsampled)
     with pytest.raises(ValueError, match="site 'coin' is discrete"):
         le.Posterior.from_numpyro(lambda: sample("coin", dist.Bernoulli(0.5)))
+
+
+def test_names_with_slashes_are_sampled_stored_and_given_to_predictive(tmp_path):
+    def model(y=None):
+        with handlers.scope(prefix="lab"):
+            mean_of(y)
+
+    posterior = le.Posterior.from_numpyro(model, X)
+    le.sample(posterior, output=tmp_path, draws=2000, coords={"lab/lab": list("abc")}, **OPTIONS)
+    result = le.io.read_result(tmp_path / "posterior.nc")
+    draws = le.analysis.posterior_draws(result)
+    assert set(draws) == {"lab/mu", "lab/shifted"}
+    assert_follows(draws["lab/mu"], stats.norm(MEAN, SD))
+    assert abs(Predictive(model, draws, batch_ndims=2)(KEY)["lab/y"].mean() - MEAN) < 0.02
+    assert abs(le.evidence(posterior, result, key=KEY).log_evidence - EVIDENCE) < 0.02
+    le.analysis.write_report(result, tmp_path / "page.html", likelihood=posterior.likelihood)
+
+
+@pytest.mark.parametrize(
+    ("law", "expected"),
+    [
+        (lambda before: dist.Uniform(2, 3), stats.truncnorm(-1, 1, 2.5, 0.5)),
+        (lambda before: dist.TruncatedNormal(2.5, 0.5, low=2.5), stats.halfnorm(2.5, 0.5**1.5)),
+        (lambda before: dist.Uniform(2, 3 + before), None),
+    ],
+)
+def test_bounded_sites_within_a_scan(law, expected):
+    def model():
+        def step(before, now):
+            state = sample("state", law(before))
+            sample("y", dist.Normal(state, 0.5), obs=now)
+            return state, None
+
+        scan(step, 0.0, np.array([2.5, 2.5] if expected is None else [2.5] * 30))
+
+    result = le.sample(le.Posterior.from_numpyro(model), draws=2500, **OPTIONS)
+    states = result["posterior"]["state"].values
+    assert_close(result["log_likelihood"]["y"].values, stats.norm.logpdf(2.5, states, 0.5))
+    assert list(result["log_likelihood"].data_vars) == ["y"]
+    if expected is None:  # The second state's prior is wider, the greater the first is.
+        x = np.linspace(2, 3, 1001)
+        density = stats.norm.pdf(x, 2.5, 0.5) * (stats.norm.cdf(1 + 2 * x) - stats.norm.cdf(-1))
+        expected = stats.rv_histogram(((density / (1 + x))[1:], x), density=True)
+    assert_follows(states[..., 0], expected)
+
+
+@pytest.mark.parametrize("nights", [9, 11])
+def test_each_observation_in_two_plates_has_its_term(nights, tmp_path):
+    y = np.random.default_rng(0).normal(size=(10, nights))
+    is_seen = y < 1
+
+    def model():
+        mu = sample("mu", dist.Normal())
+        with plate("trap", 10, dim=-2), plate("night", nights, dim=-1):
+            sample("all", dist.Normal(mu), obs=y)
+            with handlers.mask(mask=is_seen):
+                sample("some", dist.Normal(mu), obs=np.where(is_seen, y, np.nan))
+        sample("one", dist.Normal(mu), obs=0.3)
+
+    posterior, traps = le.Posterior.from_numpyro(model), list("abcdefghij")
+    result = le.sample(posterior, draws=300, coords={"trap": traps}, output=tmp_path, **OPTIONS)
+    stored, mu = le.io.read_result(tmp_path / "posterior.nc"), result["posterior"]["mu"].values
+    terms, observed = stored["log_likelihood"], stored["observed_data"]
+    assert terms["all"].dims == ("chain", "draw", "trap", "night")
+    assert_close(terms["all"].values, stats.norm.logpdf(y, mu[..., None, None]))
+    assert_close(terms["some"].values, stats.norm.logpdf(y[is_seen], mu[..., None]))
+    assert_close(terms["one"].values, stats.norm.logpdf(0.3, mu))
+    assert_close(observed["all"].sel(trap="b").values, y[1])
+    assert_close(observed["some"].sel(some_by_trap_and_night="a, 1").values, y[0, 1])
+    le.analysis.write_report(stored, tmp_path / "page.html", likelihood=posterior.likelihood)
+    assert "LOO" in comparison({"a": stored, "b": result})
+
+
+def test_missing_values_under_the_particle_sampler():
+    y, is_seen = np.array([0.5, np.nan, 1.5, np.nan, 1.0]), np.array([1, 0, 1, 0, 1], bool)
+
+    def model():
+        mu = sample("mu", dist.Normal(0.0, 2.0))
+        with plate("row", 5):
+            sample("y", dist.Normal(mu), obs=y, obs_mask=is_seen)
+
+    result = le.sample(le.Posterior.from_numpyro(model), sampler="smc", **OPTIONS)
+    expected = stats.multivariate_normal(cov=np.eye(3) + 4).logpdf(y[is_seen])
+    assert abs(result.attrs["log_evidence"] - expected) < 0.03
+    imputed = result["posterior"]["y"].sel(row=1)
+    assert_follows(imputed, stats.norm(3 / 3.25, (1 + 1 / 3.25) ** 0.5))
+    assert result["log_likelihood"]["y_observed"]["row"].values.tolist() == [0, 2, 4]
+
+    def flat():
+        sample("y", dist.Normal(sample("mu", dist.Normal().mask(False))), obs=X)
+
+    with pytest.raises(ValueError, match="prior of 'mu' cannot be drawn from"):
+        le.sample(le.Posterior.from_numpyro(flat), sampler="smc", **OPTIONS)
+
+
+@pytest.mark.parametrize("edge", [1.5, 1e4])
+def test_a_model_that_is_finite_only_far_out_is_checked_too(edge):
+    likelihood = normal_mean().likelihood
+
+    def model():
+        mu = sample("mu", dist.Normal(0.0, 2.0))
+        numpyro.factor("wall", jnp.where((mu > edge) & (mu < edge + 1), 0.0, -jnp.inf))
+        numpyro.factor("sky", 0.5 * likelihood({"mu": mu}))
+
+    with pytest.raises(ValueError, match="differs from NumPyro's"):
+        le.sample(le.Posterior.from_numpyro(model), initial={"mu": edge + 0.5}, draws=5, **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("y", np.nan, "observations of the site 'y' are NaN in row 7"),
+        ("y", -1, "site 'y' is not finite in row 7"),
+        ("x", np.nan, "site 'y' is not finite in row 7"),
+        ("group", 3, "site 'y', row 7: an array of the model's data is"),
+    ],
+)
+def test_a_bad_value_in_the_data_is_named_by_its_site_and_row(name, value, message):
+    data = {"x": X.copy(), "y": np.ones(12), "group": np.arange(12) % 3}
+    data[name][7] = value
+
+    def model(x, y, group):
+        slopes = sample("slopes", dist.Normal().expand([3]))
+        sample("y", dist.Poisson(jnp.exp(slopes[group] * x)), obs=y)
+
+    with pytest.raises(ValueError, match=message):
+        le.Posterior.from_numpyro(model, **data)

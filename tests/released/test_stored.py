@@ -16,11 +16,13 @@ from problems import (
     X,
     assert_normal_mean,
     bounded_mean,
+    counts_in_two_plates,
     curved_ridge,
     joint,
     location,
     normal_mean,
     shifted_exponential,
+    sparse_shares,
     with_hard_edge,
 )
 from scipy import integrate, stats
@@ -261,6 +263,37 @@ def test_a_commands_folder_is_reported_and_extended(tmp_path):
     assert main([*command, "--draws", "64", "--no-report"]) == 0
     longer = le.io.read_result(folder / "run/posterior.nc")
     assert_close(longer["posterior"]["mu"].values[:, :60], stored["posterior"]["mu"].values)
+
+
+def test_a_run_of_two_plates_goes_on_and_gains_a_term_for_each_observation(tmp_path):
+    folder = shutil.copytree(HERE / "b1656f3/two-plates", tmp_path / "run")
+    stored = le.io.read_result(folder / "posterior.nc")
+    longer = le.sample(counts_in_two_plates(), sampler=NUTS, output=folder, draws=9, **OPTIONS)
+    assert_close(longer["posterior"]["rate"].values[:, :5], stored["posterior"]["rate"].values)
+    by_trap = longer["log_likelihood"]["count"].sum("night").values[:, :5]
+    assert_close(by_trap, stored["log_likelihood"]["count"].values)
+
+
+def test_a_run_with_mass_at_a_bound_keeps_its_draws(tmp_path):
+    folder = shutil.copytree(HERE / "b1656f3/sparse-shares", tmp_path / "run")
+    stored = le.io.read_result(folder / "posterior.nc")["posterior"]["shares"].values
+    longer = le.sample(sparse_shares(), sampler=NUTS, output=folder, draws=9, **OPTIONS)
+    assert_close(longer["posterior"]["shares"].values[:, :5], stored)
+
+
+@pytest.mark.slow
+def test_the_same_command_corrects_the_stored_rate_of_a_model_that_is_not_normalised(tmp_path):
+    folder = shutil.copytree(HERE / "b1656f3/command", tmp_path / "analysis")
+    stored = le.io.read_result(folder / "run/posterior.nc")
+    assert main(["report", str(folder / "run")]) == main(["export", str(folder / "run")]) == 0
+    command = ["run", str(folder / "config.toml"), "--output", str(folder / "run"), "--no-report"]
+    assert main(command) == 0
+    again = le.io.read_result(folder / "run/posterior.nc")
+    assert again["curves"].identical(stored["curves"])
+    mass, slopes = np.linspace(4, 100, 100_001), stored["posterior"]["alpha"].values[..., None]
+    density = np.exp(le.gw.power_law(mass, -slopes, 4.0, 100.0) + le.gw.taper(mass, 4.0, 6.0))
+    expected = stored["posterior"]["rate"].values * np.trapezoid(density, mass)
+    np.testing.assert_allclose(again["posterior"]["rate"], expected, 0.005)
 
 
 def unpickled(name):

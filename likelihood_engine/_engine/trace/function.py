@@ -71,7 +71,8 @@ class FrozenFunction:
         traced = jax.make_jaxpr(lambda *arrays: function(*arrays), return_shape=True)
         closed, results = traced(*(value.abstract for value in inputs))
         self.tree = jax.tree.structure(results)
-        self.outputs = _Freezer(freezing or Freezing()).inline(closed, self.inputs)
+        freezer = _Freezer(freezing or Freezing())
+        self.outputs, self._named = freezer.inline(closed, self.inputs), freezer.named
         self.ops = schedule(self.outputs)
         self.opaque = tuple(x for op in self.ops for x in op.operation.opaque)
 
@@ -80,32 +81,22 @@ class FrozenFunction:
         return jax.tree.unflatten(self.tree, map(jnp.asarray, results))
 
     def marked(self, prefix: str) -> list[tuple[str, Var]]:
-        """The scalars of the parameters alone that ``checkpoint_name`` has named with that prefix.
+        """The values whose ``checkpoint_name`` has that prefix, each with the rest of its name."""
+        named = self._named.items()
+        return [(x.removeprefix(prefix), value) for value, x in named if x.startswith(prefix)]
 
-        Each comes with the rest of its name.
-        """
-        names = {op.outputs[0]: str(op.params["name"]) for op in self.ops if op.name == "name"}
-        found = [
-            (x.removeprefix(prefix), value) for value, x in names.items() if x.startswith(prefix)
-        ]
-        return [] if any(Depends.DATA in x.depends or x.shape for _, x in found) else found
+    def inputs_behind(self, result: Var) -> set[int]:
+        """The numbers of the arguments on which one of its values depends."""
+        used = {result, *(value for op in schedule([result]) for value in op.inputs)}
+        return {index for index, value in enumerate(self.inputs) if value in used}
 
     def inputs_used(self) -> Any:
         """In place of each result, the set of the arguments' numbers on which it depends."""
-
-        def behind(result: Var) -> set[int]:
-            used = {result, *(value for op in schedule([result]) for value in op.inputs)}
-            return {index for index, value in enumerate(self.inputs) if value in used}
-
-        return jax.tree.unflatten(self.tree, map(behind, self.outputs))
+        return jax.tree.unflatten(self.tree, map(self.inputs_behind, self.outputs))
 
     def value_of(self, value: Var, *leading: Any) -> Any:
         """One of its values, from as many of the first arguments as that needs."""
         return evaluate([value], dict(zip(self.inputs, leading)))[0]
-
-    def with_value(self, value: Var, replacement: Any, *arrays: Any) -> Any:
-        """The first result, had one of its values been another."""
-        return evaluate(self.outputs, dict(zip(self.inputs, arrays)) | {value: replacement})[0]
 
     def applied(self, graph: Graph, *inputs: Var) -> list[Var]:
         """The results for other inputs, as values of ``graph``."""
@@ -162,6 +153,8 @@ class _Freezer:
     def __init__(self, freezing: Freezing) -> None:
         self._freezing, self._graph = freezing, Graph()
         self._frozen: dict[Any, Operation | None] = {}
+        self.named: dict[Var, str] = {}
+        """What ``checkpoint_name`` has named, whether or not the results depend on it."""
 
     def inline(self, traced: Any, inputs: Sequence[Var]) -> list[Var]:
         jaxpr: Any = getattr(traced, "jaxpr", traced)
@@ -188,6 +181,8 @@ class _Freezer:
 
     def _apply(self, equation: Any, inputs: list[Var]) -> list[Var]:
         name, params = equation.primitive.name, equation.params
+        if name == "name":
+            self.named[inputs[0]] = str(params["name"])
         if name == "convert_element_type" and params["new_dtype"] == inputs[0].dtype:
             return inputs  # It changes a weak type alone, which a finished trace has no use for.
         if name in _CALLS:
