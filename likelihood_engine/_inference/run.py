@@ -55,7 +55,7 @@ def sample(
 
     Args:
         sampler: ``"nuts"``, ``"hmc"``, ``"flowmc"``, ``"smc"``, or the settings of one of them.
-        key: A JAX random key. The same key on the same mesh gives the same draws.
+        key: A JAX random key. The same key on the same mesh of CPUs gives the same draws.
         chains: The number of chains.
         draws: Draws kept from each chain, after the warm-up. The particle sampler goes on until
             they are nearly independent, so ``chains * draws`` is the effective size asked of it.
