@@ -59,19 +59,21 @@ def shortfalls(core: Core, sets: Flat, log_selection: np.ndarray) -> list[Shortf
     if (found := core.catalogue.injections) is None or not len(log_selection):
         return []
     at_stake = []
-    for column, end, is_upper, log_missing in _missing(core, sets):
+    for column, end, is_upper, width, log_missing in _missing(core, sets):
         if core.formula.poisson:
             errors = found.time * np.exp(log_missing)
         else:
             errors = core.formula.events * np.logaddexp(0, log_missing - log_selection)
-        at_stake.append(Shortfall(column, end, is_upper, float(errors.mean())))
-    return [x for x in at_stake if x.log_likelihood > MOST_AT_STAKE]
+        shortfall = Shortfall(column, end, is_upper, float(errors.mean()))
+        if shortfall.log_likelihood > MOST_AT_STAKE and not _is_a_bound(core, shortfall, width):
+            at_stake.append(shortfall)
+    return at_stake
 
 
-def _missing(core: Core, sets: Flat) -> Iterator[tuple[str, float, bool, np.ndarray]]:
-    """For each sharp end of the injections, the log of what the selection term lacks beyond it."""
+def _missing(core: Core, sets: Flat) -> Iterator[tuple[str, float, bool, float, np.ndarray]]:
+    """Each sharp end, its outermost slab's width, and the log of the selection term beyond it."""
     (events, _), (traced, groups, *_) = core.catalogue.groups, core.host.plan.tasks[-1]
-    table, samples = spread_samples(groups, _MOST_READ), spread_samples(events, _MOST_READ // 16)
+    table = spread_samples(groups, _MOST_READ)
     read = len(next(iter(table.values())))
     if (count := min(_IN_A_SLAB, read // 8)) < _FEWEST_IN_A_SLAB:
         return
@@ -84,9 +86,7 @@ def _missing(core: Core, sets: Flat) -> Iterator[tuple[str, float, bool, np.ndar
             end = float(np.max(sign * values))
             depths = end - sign * values
             width = np.partition(depths, count)[count]
-            # Where the events' samples end too, as spins do at 1, the column itself ends.
-            is_a_bound = name in samples and abs(np.max(sign * samples[name]) - end) < width
-            if not width or is_a_bound:
+            if not width:
                 continue
             edges = end + np.geomspace(
                 _CHANCE_GAP * width / count, _FARTHEST * np.ptp(values), _PLACES + 1
@@ -96,7 +96,15 @@ def _missing(core: Core, sets: Flat) -> Iterator[tuple[str, float, bool, np.ndar
                 for rows in (depths < width, (depths >= width) & (depths < 2 * width))
             )
             if logsumexp(outer) > logsumexp(inner) + np.log(_FADING):
-                yield name, sign * end, sign > 0, outer + log_share
+                yield name, sign * end, sign > 0, width, outer + log_share
+
+
+def _is_a_bound(core: Core, shortfall: Shortfall, width: float) -> bool:
+    """Where the events' samples end too, as spins do at 1, the column itself ends."""
+    samples = spread_samples(core.catalogue.groups[0], _MOST_READ // 16).get(shortfall.column)
+    if samples is None:
+        return False
+    return abs((samples.max() if shortfall.is_upper else samples.min()) - shortfall.end) < width
 
 
 def _moved(

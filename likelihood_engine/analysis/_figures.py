@@ -5,6 +5,7 @@ one, which is the ``figure`` attribute of any of the axes.
 """
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -58,7 +59,10 @@ def plot_corner(
     figure: Any = None,
 ) -> np.ndarray:
     """The 50% and 90% regions of those parameters, or of the first eight. The axes are a square."""
-    import corner
+    with warnings.catch_warnings():
+        # corner imports ArviZ, which once a day announces changes that do not concern it.
+        warnings.filterwarnings("ignore", category=FutureWarning, module="arviz")
+        import corner
 
     draws, truth = _chosen(result, names, 8), truth or {}
     side = max(5, 1.35 * len(draws))

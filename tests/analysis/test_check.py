@@ -32,7 +32,7 @@ def test_a_hard_edge_is_told_from_smooth_parameters():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda a, x: a * jnp.log(x), "Event '1': the model is nan at sample 2 (value = -3."),
+        (lambda a, x: a * jnp.log(x), "Event '1', sample 2 (value = -3.): the model is nan"),
         (
             lambda a, x: jnp.where(x > 5 + a, 0.0, -jnp.inf),
             "no support in over 95% of the prior: '1'",

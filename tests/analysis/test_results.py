@@ -58,7 +58,7 @@ def fit():
     )
     posterior = le.Posterior(likelihood, {"mu": Normal(1.0, 1.0), "sigma": 1.0})
     return likelihood, le.sample(
-        posterior, sampler=le.NUTS(warmup=150), key=KEY, draws=500, progress=False
+        posterior, sampler=le.NUTS(warmup=150), key=KEY, draws=2000, progress=False
     )
 
 

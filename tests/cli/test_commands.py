@@ -67,7 +67,7 @@ def test_run_killed_resumed_and_reported(config, tmp_path, capsys):
         draws = result["posterior"][name].values
         assert abs(np.median(draws) - true) < 3 * draws.std() < 8
     assert result.attrs["config"] == config.read_text()
-    assert result.attrs["format_version"] == 2
+    assert result.attrs["format_version"] == 3
     assert "jax" in json.loads(result.attrs["versions"])
     assert "R-hat       true" in capsys.readouterr().out
     assert main(["report", str(whole), "--config", str(config)]) == 0
@@ -91,7 +91,7 @@ def test_check_with_a_model_in_the_users_file(config, capsys):
     own = config.with_name("own.toml")
     own.write_text(config.read_text().replace('"masses"', '"own.py:model"'))
     assert main(["check", str(own)]) == 1
-    assert "the model is nan at sample" in " ".join(capsys.readouterr().out.split())
+    assert "): the model is nan, for mu =" in " ".join(capsys.readouterr().out.split())
     assert main(["check", str(config)]) == 0
 
 

@@ -127,12 +127,19 @@ def test_isotropic_effective_spins_are_the_same_as_no_model_of_spins(folder, spi
         found = gw.read_injections(
             folder / "injections.hdf5", ifar_threshold=1e4, snr_threshold=10, spins=spins
         )
-        d = le.Likelihood(model, events, 1.0, selection=found).diagnostics(1.0)
+
+        def with_masses(a, s):
+            return model(a, s) - s["mass_1_source"] / 30 + s["mass_ratio"]
+
+        d = le.Likelihood(with_masses, events, 1.0, selection=found).diagnostics(1.0)
         return d.event_log_likelihood, d.log_selection
 
-    assert_close(
-        terms(isotropic, spins), terms(lambda a, s: a * s["redshift"] + np.log(1 / 4), True)
-    )
+    def uniform(a, s):
+        sizes = sum(gw.power_law(s[f"a_{n}"], 0.0, 0.0, 1.0) for n in (1, 2))
+        tilts = sum(jax.scipy.stats.uniform.logpdf(s[f"cos_tilt_{n}"], -1, 2) for n in (1, 2))
+        return a * s["redshift"] + sizes + tilts
+
+    assert_close(terms(isotropic, spins), terms(uniform, True))
 
 
 def test_a_table_chooses_events_and_says_how_to_read_each(tmp_path):

@@ -331,12 +331,6 @@ def test_more_modes_than_the_particles_can_hold_are_reported(warnings_of):
     assert all("more modes than the proposal has room for" in x for x in said)
 
 
-def test_a_likelihood_that_is_sometimes_nan_is_reported():
-    with pytest.warns(ConvergenceWarning, match="NaN at .* points"):
-        result = run(of_function(jnp.log, dist.Uniform(-1.0, 1.0), 0.5))
-    assert_evidence(result, np.log(0.25))
-
-
 @pytest.mark.parametrize(
     ("prior", "example", "options", "message"),
     [

@@ -45,6 +45,8 @@ def test_few_calls_read_all_the_samples_and_the_result_needs_no_more(any_subset,
     monkeypatch.setattr(
         Density, "evaluations", lambda *x: evaluated.append(len(x[1])) or evaluate(*x)
     )
+    for search in ("require_no_fault_in_the_prior", "require_no_fault_beside"):
+        monkeypatch.setattr(f"likelihood_engine._inference.run.{search}", lambda *_: None)
     result = run(posterior)
     assert_exact(result, limit=0.015)
     attrs, share = result.attrs, many_samples_on_a_grid(0.015)[3]

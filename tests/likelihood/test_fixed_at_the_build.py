@@ -54,8 +54,8 @@ def test_priors_that_differ_only_in_their_draws():
             return self.place + 1e-3 * jax.random.normal(key, sample_shape)
 
     built = likelihood([[0.0]], squared, 1.0)
-    starts = [le.Posterior(built, Near(place)).initial(KEY, 1)[0, 0] for place in (-1.0, 2.0)]
-    assert_close(starts, [-1.0, 2.0], 1e-2)
+    draws = [le.Posterior(built, Near(place)).sample_prior(KEY, 1)[0] for place in (-1.0, 2.0)]
+    assert_close(draws, [-1.0, 2.0], 1e-2)
 
 
 def in_a_rule(w):
