@@ -13,7 +13,7 @@ from ._likelihood import Diagnostics, Likelihood
 
 if TYPE_CHECKING:
     from . import analysis, gw, io
-    from ._inference.convergence import ConvergenceWarning
+    from ._inference.diagnostics import ConvergenceWarning
     from ._inference.evidence import Evidence, evidence
     from ._inference.mcmc.flowmc import FlowMC
     from ._inference.mcmc.hmc import HMC
@@ -59,7 +59,7 @@ _LAZY_NAMES = {
     "HMC": "._inference.mcmc.hmc",
     "NUTS": "._inference.mcmc.nuts",
     "SMC": "._inference.smc.sampler",
-    "ConvergenceWarning": "._inference.convergence",
+    "ConvergenceWarning": "._inference.diagnostics",
     "Evidence": "._inference.evidence",
     "Maximum": "._posterior",
     "Posterior": "._posterior",

@@ -34,19 +34,22 @@ def pytest_xdist_setupnodes():
 @pytest.fixture(scope="session", autouse=True)
 def quick_particles():
     """The search for modes is short, and the flow's training is optimised."""
-    from likelihood_engine._inference.smc import flow, search
+    from likelihood_engine._inference.proposals import flow
+    from likelihood_engine._inference.smc.sampler import ParticleSampler
+    from likelihood_engine._inference.smc.tuning import SearchTuning, Tuning
     from likelihood_engine._posterior import density
 
     options = {"xla_backend_optimization_level": 1}
     flow._train = jax.jit(flow._train.__wrapped__, compiler_options=options)
     density._LARGEST_BATCH = 1024  # Unoptimised, the padding of a larger one would take long.
-    whole, search._MOST_STARTS = search._MOST_STARTS, 2**12
-    return whole
+    ParticleSampler.tuning = Tuning(SearchTuning(most_starts=32, most_halved=0))
 
 
 @pytest.fixture
-def whole_search(quick_particles, monkeypatch):
-    monkeypatch.setattr("likelihood_engine._inference.smc.search._MOST_STARTS", quick_particles)
+def whole_search(monkeypatch):
+    from likelihood_engine._inference.smc.tuning import Tuning
+
+    monkeypatch.setattr("likelihood_engine._inference.smc.sampler.ParticleSampler.tuning", Tuning())
 
 
 @pytest.fixture
@@ -63,7 +66,7 @@ def long_chains(monkeypatch):
 @pytest.fixture
 def any_subset(monkeypatch):
     """A subset is made however cheap the calls are."""
-    monkeypatch.setattr("likelihood_engine._posterior.approximation._WORTH_A_SUBSET", 0)
+    monkeypatch.setattr("likelihood_engine._posterior.surrogate._WORTH_A_SUBSET", 0)
 
 
 def pytest_runtest_setup(item):

@@ -9,7 +9,7 @@ import likelihood_engine as le
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 
 
-@pytest.mark.filterwarnings("error::likelihood_engine._inference.convergence.ConvergenceWarning")
+@pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
 @pytest.mark.parametrize(
     ("name", "size"), [("regression", 1000), ("random_effects", 100), ("contaminants", 60)]
 )

@@ -37,7 +37,7 @@ def run(tmp_path, monkeypatch):
     return page
 
 
-@pytest.mark.filterwarnings("error::likelihood_engine._inference.convergence.ConvergenceWarning")
+@pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
 @pytest.mark.slow
 def test_the_tutorial_finds_the_exact_posterior(run):
     names = run("tutorial.md")
@@ -71,7 +71,7 @@ def test_the_worked_analysis_finds_its_peak(run, capsys):
     assert pathlib.Path("popsummary.h5").exists() and pathlib.Path("report.html").exists()
 
 
-@pytest.mark.filterwarnings("error::likelihood_engine._inference.convergence.ConvergenceWarning")
+@pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
 @pytest.mark.slow
 def test_the_page_for_numpyro_users(run):
     names = run("numpyro.md")
@@ -87,7 +87,7 @@ def test_the_reference_lists_every_public_name():
     assert set(le.__all__) <= listed
 
 
-@pytest.mark.filterwarnings("error::likelihood_engine._inference.convergence.ConvergenceWarning")
+@pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
 def test_the_recipe_for_a_sampler_gives_one_that_resumes(tmp_path):
     recipe = (DOCS / "design.md").read_text().split("## Adding a sampler")[1].split("\n## ")[0]
     module, entry = re.findall(r"```python\n(.*?)```", recipe, re.DOTALL)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import xarray as xr
 
-from .._inference.convergence import ConvergenceWarning, has_noise
+from .._inference.diagnostics import ConvergenceWarning, has_noise
 from .._inference.evidence import evidence
 from .._inference.noise import stored_error, with_noise
 from .._posterior import Posterior, likelihoods_of

@@ -17,7 +17,7 @@ import xarray as xr
 from .. import _distributed, analysis, gw
 from .._arguments import whole_number
 from .._cluster import isolation_of_cards, launch_of
-from .._inference import convergence
+from .._inference import diagnostics, summary
 from .._inference.run import sample
 from .._inference.samplers import sampler_for
 from .._messages import listing
@@ -67,14 +67,12 @@ def run(arguments: argparse.Namespace) -> int:
     _print(posterior if isinstance(posterior.likelihood, dict) else posterior.likelihood)
     paths = {"config": str(arguments.config.resolve()), "data": str(data)}
     options["attrs"] = {"config": config.place.text, "paths": json.dumps(paths)}
-    with warnings.catch_warnings(action="ignore", category=convergence.ConvergenceWarning):
+    with warnings.catch_warnings(action="ignore", category=diagnostics.ConvergenceWarning):
         result = sample(posterior, output=folder, overwrite=arguments.overwrite, **options)
     if "log_evidence" not in result.attrs and posterior.dim <= _MOST_BRIDGED:
         result = _stored(folder, *additions.with_evidence(result, posterior))
     result = _stored(folder, *additions.with_monte_carlo_error(result, posterior))
-    _print(
-        *convergence.summary_lines(result, _truth(config)), f"The draws are in {folder / RESULT}"
-    )
+    _print(*summary.summary_lines(result, _truth(config)), f"The draws are in {folder / RESULT}")
     if not arguments.no_report:
         result = _stored(folder, *additions.with_curves_and_checks(result, posterior, config))
         _write_report(result, folder, config)

@@ -113,11 +113,10 @@ class Plan:
         self.mesh = self.layout.mesh
         self._loops = _loops(tasks, models, self.layout)
 
-    def cost(self, samples: Sequence[int]) -> float:
-        """A call on that many samples of each task, as the numbers that one core computes."""
+    def work_on(self, samples: Sequence[int]) -> float:
+        """The numbers that are computed in a call on that many samples of each task."""
         prepared = COST_OF_A_PREPARED_NUMBER * sum(x.prepared_elements for x in set(self._models))
-        work = prepared + sum(int(n) * x.sweep_cost for n, x in zip(samples, self._models))
-        return work / self.layout.cores
+        return prepared + sum(int(n) * x.sweep_cost for n, x in zip(samples, self._models))
 
     def beside_the_samples(self, numbers: Any) -> Any:
         """Some small arrays, on every device that has samples."""

@@ -20,11 +20,10 @@ from .._posterior import (
     require_proper,
 )
 from .._store.identity import foreign_part
-from .convergence import MOST_R_HAT, ConvergenceWarning, mixing, superchains_of
-from .fitting import fit
-from .protocol import Request
-from .smc.particles import Particles
-from .smc.sampler import SMC, ParticleSampler, ParticleState
+from .diagnostics import MOST_R_HAT, ConvergenceWarning, mixing, superchains_of
+from .particles import Particles
+from .proposals.fitting import fit
+from .smc.sampler import prior_share
 
 _LEAST_DRAWS, _MOST_ERROR = 100, 0.3
 
@@ -77,9 +76,9 @@ def evidence(
     values, variances = np.transpose(
         [_bridge(density, *x, count, random) for x in (halves, halves[::-1])]
     )
-    # Each half taught the other's mixture, so their errors are taken to be half correlated.
+    # Each half's mixture was fitted to the other, so their errors are taken to be half correlated.
     error = np.maximum(np.sqrt(0.75 * variances.mean()), abs(values[0] - values[1]) / 2.5)
-    share, calls = _prior_share(density, key)
+    share, calls = prior_share(density, key) if density.likelihood.has_a_limit else ((1.0, 0.0), 0)
     value, error = _distributed.gather([float(values.mean()), float(error)])[0]
     # NumPy's maximum keeps the NaN of a coordinate that never moved, where Python's may skip it.
     r_hat = np.max([mixing(x, superchains_of(result))[2] for x in np.moveaxis(drawn.x, -1, 0)])
@@ -90,7 +89,7 @@ def evidence(
             ConvergenceWarning,
             stacklevel=2,
         )
-    return Evidence(value, error, **share, likelihood_calls=drawn.distance.size + 2 * count + calls)
+    return Evidence(value, error, *share, likelihood_calls=drawn.distance.size + 2 * count + calls)
 
 
 def _evaluate(density: Density, x: np.ndarray) -> Particles:
@@ -99,12 +98,12 @@ def _evaluate(density: Density, x: np.ndarray) -> Particles:
 
 
 def _bridge(
-    density: Density, teaching: Particles, held: Particles, count: int, random: np.random.Generator
+    density: Density, training: Particles, held: Particles, count: int, random: np.random.Generator
 ) -> tuple[float, float]:
     """The log evidence and its variance, from a mixture fitted to one half and the other half."""
     size = density.prior.size
-    independent = np.median([_effective(x) for x in np.moveaxis(teaching.x, -1, 0)])
-    x = teaching.x.reshape(-1, size)
+    independent = np.median([_effective(x) for x in np.moveaxis(training.x, -1, 0)])
+    x = training.x.reshape(-1, size)
     mixture = fit(x, np.ones(len(x)), float(independent))
     fresh = _evaluate(density, mixture.draw(count, random))
     of_fresh = fresh.log_density - mixture.log_density(fresh.x)
@@ -134,14 +133,3 @@ def _bridge(
 
 def _effective(chains: np.ndarray) -> float:
     return float(np.clip(np.nan_to_num(mixing(chains)[0]), 1, chains.size))
-
-
-def _prior_share(density: Density, key: jax.Array) -> tuple[dict[str, float], int]:
-    """By the particle sampler's first stages, which find it however small it is."""
-    if not density.likelihood.has_a_limit:
-        return {"prior_share_kept": 1.0, "prior_share_error": 0.0}, 0
-    sampler, state = ParticleSampler(density, SMC()), ParticleState()
-    while not _distributed.ask(lambda: state.tempering is not None and state.tempering.level == 0):
-        sampler.step(state, Request(1, 1, None, key, key, key))
-    share = _distributed.ask(lambda: state.tempering and state.tempering.prior_share())
-    return share, state.account.exact

@@ -27,7 +27,7 @@ from .._posterior import (
 from .._store.run import StoredRun, stored_run
 from . import keys
 from .axes import axes_of
-from .convergence import ConvergenceWarning, concerns, summarise
+from .diagnostics import ConvergenceWarning, concerns, summarise
 from .interrupts import deferred_signals, stop_for
 from .protocol import Request, Sampler, State
 from .result import build_result, require_storable_names

@@ -26,6 +26,7 @@ from .._engine import (
 )
 from .._messages import is_unnamed, values_of
 from . import program as programs
+from .coreset import Coresets
 from .diagnostics import Diagnostics, Summary
 from .formulas import Formula
 from .host import Host, Label, host_of
@@ -33,7 +34,6 @@ from .labels import labelled_axes
 from .program import Inputs, Program
 from .screening import require_enough_digits
 from .subset import SubsetProgram
-from .thinning import Thinning
 
 Detail = Literal["few", "events", "all"]
 """Whose terms are wanted one by one: only of few events, of any events, or of rows too."""
@@ -138,11 +138,11 @@ class Core:
         with jax.set_mesh(None):
             return labelled_axes(self.catalogue, self.host.plan.tasks[0].model, self.structure)
 
-    def cost(self, sizes: Sequence[int] | None = None) -> float:
-        """A call's time, as the numbers that a core computes in it. See ``Thinning.subset``."""
+    def work(self, sizes: Sequence[int] | None = None) -> float:
+        """The numbers that a call computes. See ``Coresets.subset``."""
         counts = [groups.source.counts for groups in self.catalogue.groups]
         kept = [len(x) * size for x, size in zip(counts, sizes)] if sizes else map(np.sum, counts)
-        return self.host.plan.cost(list(kept))
+        return self.host.plan.work_on(list(kept))
 
     def subset_sizes(self) -> list[tuple[int, ...]]:
         """Those that would save enough, from the smallest that is likely to do."""
@@ -163,7 +163,7 @@ class Core:
             sizes
             for sizes in dict.fromkeys(options)
             if np.dot(sizes, list(map(len, counts))) <= _MOST_KEPT
-            and self.cost(sizes) <= _LARGEST_SHARE * self.cost()
+            and self.work(sizes) <= _LARGEST_SHARE * self.work()
         ]
 
     @property
@@ -171,8 +171,8 @@ class Core:
         with jax.set_mesh(None):
             return SubsetProgram.of(self._program, self.host.plan.tasks, self.host.example)
 
-    def thinning(self, params: Flat, exact: Diagnostics) -> Thinning:
-        return Thinning(self.subset_program, self.host, self._inputs, params, exact)
+    def coresets(self, params: Flat, exact: Diagnostics) -> Coresets:
+        return Coresets(self.subset_program, self.host, self._inputs, params, exact)
 
     def blank(self, program: SubsetProgram) -> list[jax.Array]:
         return program.blank(self._inputs.placed)

@@ -1,7 +1,6 @@
 """The posterior. The layers above use ``Posterior``, ``density_of`` one, and starting points."""
 
 from .._engine import compile_ahead, quick_jit
-from .approximation import HELD_OUT, ROUGH, TRAINING, Approximation
 from .blame import blame
 from .centring import Amplitudes, Centring, Modes, modes_of
 from .density import Density, Evaluation
@@ -14,6 +13,7 @@ from .initial import (
     given_starts,
     key_numbers,
     require_usable,
+    starts_in_boxes,
 )
 from .lockstep import in_lockstep
 from .maximum import Maximum, maximise
@@ -30,3 +30,4 @@ from .posterior import (
 from .prior import Prior
 from .product import ALONE, by_name
 from .sites import Sites
+from .surrogate import HELD_OUT, MOST_MISFIT, TRAINING, Surrogate

@@ -89,8 +89,15 @@ class Density(eqx.Module):
 
     @property
     def cost(self) -> float:
-        """Of a call, in the units of ``Core.cost``."""
-        likelihoods = sum(core.cost() for core in self.likelihood.cores)
+        """A call's time on these devices, as the numbers that one core computes in it."""
+        cores = self.likelihood.cores
+        likelihoods = sum(core.work() / core.host.plan.layout.cores for core in cores)
+        return likelihoods + _COST_OF_A_COORDINATE * self.prior.size
+
+    @property
+    def work(self) -> float:
+        """The numbers that a call computes. Unlike its cost, that is the same on any devices."""
+        likelihoods = sum(core.work() for core in self.likelihood.cores)
         return likelihoods + _COST_OF_A_COORDINATE * self.prior.size
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -167,10 +174,9 @@ class Density(eqx.Module):
         return compile_ahead(_prior_draws, self.prior, np.zeros((self.batch, 2), np.uint32))
 
     def prior_draws(self, count: int, random: np.random.Generator) -> np.ndarray:
-        words = random.integers(
-            2**32, size=(-(-count // self.batch), self.batch, 2), dtype=np.uint32
-        )
-        return np.concatenate([_prior_draws(self.prior, own) for own in words])[:count]
+        words = random.integers(2**32, size=(count, 2), dtype=np.uint32)
+        batches = np.resize(words, (-(-count // self.batch), self.batch, 2))
+        return np.concatenate([_prior_draws(self.prior, batch) for batch in batches])[:count]
 
 
 def _power_of_two_within(most: float) -> int:

@@ -82,15 +82,20 @@ def find_starts(
 
 
 def _candidates(density: Density, count: int, random: np.random.Generator) -> np.ndarray:
-    """That many each from the prior, from Stan's box of starts, and from smaller boxes.
+    """That many each from the prior, from Stan's box of starts, and from smaller boxes."""
+    draws = _plausible_draws(density, count, random)
+    boxes = starts_in_boxes(count, density.prior.size, random)
+    return np.concatenate([draws, boxes]).astype(draws.dtype)
+
+
+def starts_in_boxes(count: int, size: int, random: np.random.Generator) -> np.ndarray:
+    """That many from Stan's box, and as many from smaller ones.
 
     The draws of a vague prior are absurd. So is most of the box, where a model adds up many
     parameters or large covariates and takes the exponential of that.
     """
-    draws = _plausible_draws(density, count, random)
     radii = _BOX * np.append(np.ones(count), 10 ** random.uniform(-4, 0, count))
-    boxes = radii[:, None] * random.uniform(-1, 1, (2 * count, density.prior.size))
-    return np.concatenate([draws, boxes]).astype(draws.dtype)
+    return radii[:, None] * random.uniform(-1, 1, (2 * count, size))
 
 
 def _plausible_draws(density: Density, count: int, random: np.random.Generator) -> np.ndarray:

@@ -106,6 +106,9 @@ def checkpoint(
         # not may have begun in a release without a search, and goes on under either setting.
         if version == 4 and "edges" in stored.state:
             stored.facts["seeks_edges"] = True
+        if version == 4 and stored.facts["sampler"] == "SMC":
+            stored.state = _particles(stored.state)
+            return stored, _tunes_again(source)
         return stored, None
     facts, probes = _facts(header["facts"]), {}
     for phrase, values in below("probes", arrays, ".").items():
@@ -123,15 +126,16 @@ def checkpoint(
     if has_moved:
         _move(version, prior, stored)
     if has_particles:
-        was_learning = "importance/spent" in state
-        stored.state = _particles(state, facts["particles"], has_moved)
-        if not (has_moved or was_learning):
-            return stored, None
+        stored.state = _particles(_particles_of_format_4(state))
     elif has_moved or (version == 1 and "draws/position" not in state):
         _tune_again(state)  # A warm-up of format 1 has not kept the gradients that are needed.
     else:
         return stored, None
-    return stored, (
+    return stored, _tunes_again(source)
+
+
+def _tunes_again(source: object) -> str:
+    return (
         f"{source} is from an earlier release, whose tuning cannot be converted. The run keeps "
         "its draws, tunes again from the stored points, and then goes on."
     )
@@ -159,26 +163,41 @@ def _tune_again(state: Arrays) -> None:
     state["warmup_start"] = np.array(len(state.get("warmup/position", ())))
 
 
-def _particles(old: Arrays, particles: int, has_moved: bool) -> Arrays:
-    """The rounds and the walkers are kept. The calls that were seen teach a new proposal."""
+def _particles_of_format_4(old: Arrays) -> Arrays:
+    """As much of it as ``_particles`` reads."""
     state = {key: x for key, x in old.items() if key.startswith("tempering/")}
-    state["steps"], state["searched"] = old["calls"] // particles, np.array(4 * particles)
     state["account/exact"] = old["calls"] + old["calls_to_start"]
-    state["is_split"] = np.array(True)
-    if "seen/x" in old and "tempering/power" in old:
-        state["seen/x"], state["seen/weights"] = old["seen/x"], np.zeros(len(old["seen/x"]))
-        state["seen/log_density"] = old["seen/log_prior"] + old["seen/log_likelihood"]
     for name in ("latest", "earlier"):
-        if len((own := below(f"importance/{name}", old)).get("x", ())):
-            beyond = own["tempered_log_weights"] > own["log_weights"].max() + 1
-            own |= {"log_squares": logsumexp(2 * own["log_weights"]), "unreached": beyond.mean()}
-            state |= {f"{name}/{key}": np.asarray(x) for key, x in own.items()}
-    # In new coordinates each mixture becomes one component, which the next stage fits again.
-    for key, x in zip(["first", "second"], state.get("tempering/walk/x", ()) if has_moved else ()):
-        x = x.reshape(-1, x.shape[-1])
-        factor = np.linalg.cholesky(np.cov(x.T) + 1e-12 * np.eye(x.shape[1]))
-        mixture = {"weights": np.ones(1), "means": x.mean(axis=0)[None], "factors": factor[None]}
-        state |= {f"tempering/{key}/{name}": value for name, value in mixture.items()}
+        if len((draws := below(f"importance/{name}", old)).get("x", ())):
+            beyond = draws["tempered_log_weights"] > draws["log_weights"].max() + 1
+            draws["log_squares"] = np.asarray(logsumexp(2 * draws["log_weights"]))
+            draws["unreached"] = np.asarray(beyond.mean())
+            state |= {f"{name}/{key}": x for key, x in draws.items()}
+    return state
+
+
+def _particles(old: Arrays) -> Arrays:
+    """The latest round of draws is kept, and the tempering begins again from the particles."""
+    state = {f"ledger/{key}": x for key, x in below("account", old).items()}
+    tempering = below("tempering", old)
+    if not tempering or tempering["level"] > 0:  # The particles are still draws of the prior.
+        return state
+    kept = np.minimum(np.exp(tempering["log_usable"] - tempering["log_supported"]), 1)
+    share = {
+        "prior_share/kept": kept,
+        "prior_share/error": kept * tempering["share_variance"] ** 0.5,
+    }
+    stage = share | {
+        "earlier_points": tempering["walk/x"].reshape(-1, tempering["walk/x"].shape[-1])
+    }
+    state |= {f"stage/optimisation/{key}": np.asarray(x) for key, x in stage.items()}
+
+    rounds = [below(name, old) for name in ("latest", "earlier")]
+    if rounds := [x for x in rounds if np.isfinite(x.get("log_weights", np.nan)).any()]:
+        findings = share | {"searched": 0, "found_by_one_half": 0.0}
+        findings["has_modes_left"] = old.get("has_modes_left", False)
+        state |= {f"inherited/draws/{key}": x for key, x in rounds[0].items()}
+        state |= {f"inherited/findings/{key}": np.asarray(x) for key, x in findings.items()}
     return state
 
 

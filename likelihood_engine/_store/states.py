@@ -72,61 +72,87 @@ def _numbers(*names: str) -> Schema:
     return dict.fromkeys(names, _NUMBER)
 
 
+class OneOf(dict[str, Schema]):
+    """For a field of several types, each of which has a ``name`` and a schema under that."""
+
+
 _MIXTURE = {
-    "weights": "component",
+    **dict.fromkeys(["weights", "degrees"], "component"),
     "means": "component coordinate",
     "factors": "component coordinate coordinate",
 }
-_LESSONS = _along("lesson", "log_density", "weights")
+_TRAINING_SET = _along("point", "log_density", "weights")
 _ROUND = {
     **_along("draw", "log_density", "log_weights"),
     **_numbers("candidates", "log_squares", "unreached"),
 }
-SMC: Schema = {
-    **_numbers(
-        "steps",
-        "ratio",
-        "review_at",
-        "cheap_draws",
-        "strictness",
-        "searched",
-        "is_split",
-        "has_modes_left",
-    ),
-    "account": {
-        **_numbers("exact", "subset", "search", "seconds"),
-        "recipe": {"points": "point coordinate", **_numbers("power", "strictness")},
-    },
+_PRIOR_SHARE = _numbers("kept", "error")
+_FINDINGS = {
+    "prior_share": _PRIOR_SHARE,
+    **_numbers("searched", "found_by_one_half", "has_modes_left"),
+}
+_TEMPERING: Schema = {
     "tempering": {
-        "walk": _along("population walker step", "log_prior", "log_likelihood", "distance"),
+        "chains": _along("population chain step", "log_prior", "log_likelihood", "distance"),
         **dict.fromkeys(["first", "second"], _MIXTURE),
-        **_numbers("step", "level", "power", "stages", "stalls", "repeats"),
+        **_numbers("step", "threshold", "inverse_temperature", "stages", "stalls", "repeats"),
         **_numbers("log_usable", "log_supported", "share_variance"),
     },
-    "seen": _LESSONS,
-    "teaching": {
-        "proposal": {
-            "shares": "part",
-            "mixture": _MIXTURE,
-            "transport": {
-                **dict.fromkeys(["order", "centre", "spread"], "coordinate"),
-                "coefficients": "coordinate moment feature",
-                "bounds": "coordinate bound",
-            },
-            "flow": {
-                "centre": "coordinate",
-                "whitening": "coordinate coordinate",
-                "orders": "layer coordinate",
-                "inner": "layer unit input",
-                "outer": "layer output input",
-                **_numbers("breadth"),
-            },
+    "optimised": {
+        "maxima": {
+            **_along("maximum", "log_density", "has_converged"),
+            "roots": "maximum coordinate coordinate",
         },
-        "lessons": _LESSONS,
-        "anchor": _MIXTURE,
+        "searched": _NUMBER,
+        "widths": "coordinate",
+    },
+    "start": _MIXTURE,
+    "prior_share": _PRIOR_SHARE,
+    "training": _TRAINING_SET,
+}
+_PROPOSAL: Schema = {
+    "shares": "part",
+    "mixture": _MIXTURE,
+    "triangular": {
+        **dict.fromkeys(["order", "centre", "spread"], "coordinate"),
+        "coefficients": "coordinate moment feature",
+        "bounds": "coordinate bound",
+    },
+    "flow": {
+        "centre": "coordinate",
+        "whitening": "coordinate coordinate",
+        "orders": "layer coordinate",
+        "inner": "layer unit input",
+        "outer": "layer output input",
+        **_numbers("breadth"),
+    },
+}
+_ADAPTATION: Schema = {
+    "adaptation": {
+        "proposal": _PROPOSAL,
+        "training": _TRAINING_SET,
+        "defensive": _MIXTURE,
         **_numbers("rounds", "spent", "efficiency"),
     },
-    **dict.fromkeys(["latest", "earlier"], _ROUND),
+    "findings": _FINDINGS,
+    "best": _ROUND,
+}
+SMC: Schema = {
+    "stage": OneOf(
+        optimisation={"earlier_points": "point coordinate", "prior_share": _PRIOR_SHARE},
+        tempering=_TEMPERING,
+        adaptation=_ADAPTATION,
+        sampling={"before": _ADAPTATION, "draws": _ROUND, **_numbers("ratio", "review_at")},
+    ),
+    "ledger": {
+        **_numbers("exact", "subset", "search", "seconds"),
+        "subset_fit": {
+            "points": "point coordinate",
+            **_numbers("inverse_temperature", "strictness"),
+        },
+    },
+    "steps": _NUMBER,
+    "inherited": {"draws": _ROUND, "findings": _FINDINGS},
 }
 
 
@@ -134,9 +160,13 @@ def to_arrays(schema: Schema, state: Any) -> Arrays:
     arrays = {}
     for key, own in schema.items():
         value = state.get(key) if isinstance(state, Mapping) else getattr(state, key)
-        if value is not None and isinstance(own, str):
+        if value is None:
+            continue
+        if isinstance(own, OneOf):
+            key, own = f"{key}/{value.name}", own[value.name]
+        if isinstance(own, str):
             arrays[key] = np.asarray(value)
-        elif value is not None and not isinstance(own, str):
+        else:
             arrays |= {f"{key}/{name}": x for name, x in to_arrays(own, value).items()}
     return arrays
 
@@ -146,7 +176,11 @@ def from_arrays(schema: Schema, kind: type, arrays: Arrays) -> Any:
     hints, fields = typing.get_type_hints(kind), {}
     for key, own in schema.items():
         hint = (typing.get_args(hints.get(key)) or [hints.get(key)])[0]
-        if isinstance(own, str) and key in arrays:
+        if isinstance(own, OneOf):
+            for option in typing.get_args(hints[key]):
+                if inner := below(f"{key}/{option.name}", arrays):
+                    fields[key] = from_arrays(own[option.name], option, inner)
+        elif isinstance(own, str) and key in arrays:
             if own != "..." and arrays[key].ndim != len(own.split()):
                 raise ValueError(f"{key} has the shape {arrays[key].shape}")
             fields[key] = hint(arrays[key]) if hint in (bool, int, float) else arrays[key]

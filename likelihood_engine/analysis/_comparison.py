@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from .._inference import convergence, noise
+from .._inference import diagnostics, noise, summary
 from .._messages import fact_name, listing
 from .._store.result import DataSet, data_sets_of
 from ._loo import leave_one_out, terms_of
@@ -60,7 +60,7 @@ def comparison(results: Mapping[str, xr.DataTree]) -> str:
     for name in sorted(scores, key=lambda name: -(known or totals).get(name, -np.inf)):
         cells, result = [name, *["-"] * 5], results[name]
         if name in known:
-            error, parts = convergence.evidence_error(result)
+            error, parts = summary.evidence_error(result)
             cells[1] = f"{known[name]:.2f} +- {error:.2f}"
             remarks += [f"{name}: the log evidence's error is {parts}."]
             if len(forms) == 1 and name == favoured:
@@ -77,7 +77,7 @@ def comparison(results: Mapping[str, xr.DataTree]) -> str:
             elif score.shape == best.shape:
                 cells[5] = _total(score[0] - best[0])
         rows.append(cells)
-        remarks += [f"{name}: {line}" for line in convergence.noise_lines(result)]
+        remarks += [f"{name}: {line}" for line in summary.noise_lines(result)]
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = [
         "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
@@ -96,7 +96,7 @@ def _error_between(first: xr.DataTree, second: xr.DataTree) -> tuple[float, str]
     of_samplers = math.hypot(*(x.attrs["log_evidence_error"] for x in (first, second)))
     of_samples = noise.between(first, second)
     error, parts = noise.error_parts(of_samplers, () if of_samples is None else of_samples)
-    lacks_some = of_samples is None and any(map(convergence.has_noise, (first, second)))
+    lacks_some = of_samples is None and any(map(diagnostics.has_noise, (first, second)))
     return error, parts + " alone, without the noise of the samples" * lacks_some
 
 
@@ -128,21 +128,21 @@ def _run_notes(name: str, result: xr.DataTree, score: np.ndarray | None) -> list
     if "log_evidence" not in result.attrs:
         remedy = adding or 'Use le.evidence, or sampler="smc".'
         notes.append(f"{name} holds no evidence. {remedy}")
-    elif convergence.has_noise(result) and not noise.stored_error(result.attrs):
+    elif diagnostics.has_noise(result) and not noise.stored_error(result.attrs):
         remedy = adding or "Use analysis.monte_carlo_error."
         notes.append(
             f"{name} lacks its samples' noise, which as a rule is the larger error. {remedy}"
         )
     notes += [
-        f"{name}: {x}" for x in convergence.concerns(result, convergence.summarise(result, True))
+        f"{name}: {x}" for x in diagnostics.concerns(result, diagnostics.summarise(result, True))
     ]
     if score is None:
         notes += [f"{name} has too few draws in its log_likelihood for leave-one-out scores."]
-    elif (heavy := score[1] > convergence.MOST_PARETO_K).any():
+    elif (heavy := score[1] > diagnostics.MOST_PARETO_K).any():
         names = [found[0] for x in _with_terms(result) if (found := terms_of(result, x))]
         events = listing(np.concatenate(names)[heavy].tolist())
         notes += [
             f"{name}: the leave-one-out scores of {events} are unreliable (Pareto k above "
-            f"{convergence.MOST_PARETO_K}). Refit without them."
+            f"{diagnostics.MOST_PARETO_K}). Refit without them."
         ]
     return notes

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from .._inference.convergence import scalar_draws
+from .._inference.diagnostics import scalar_draws
 from .._messages import choices
 from ._curves import Curve, Surface
 from ._predictive import Prediction

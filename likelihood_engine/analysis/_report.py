@@ -14,7 +14,7 @@ import xarray as xr
 
 from .. import _distributed
 from .._files import replacing
-from .._inference import convergence
+from .._inference import diagnostics, summary
 from .._inference.noise import stored_error, with_noise
 from .._likelihood import Likelihood
 from .._store.result import DataSet, data_sets_of
@@ -44,7 +44,7 @@ def write_report(
     holds known values to mark.
     """
     named = by_data_set(likelihood, result)
-    if likelihood is not None and convergence.has_noise(result) and not stored_error(result.attrs):
+    if likelihood is not None and diagnostics.has_noise(result) and not stored_error(result.attrs):
         with contextlib.suppress(ValueError):  # The page then says that the figure is missing.
             result = with_noise(result, noises_of(likelihood, result))
     sections = [
@@ -87,7 +87,7 @@ def _section(
 def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[str, float]) -> str:
     import jinja2
 
-    rows = convergence.summarise(result)
+    rows = diagnostics.summarise(result)
     by_r_hat = sorted(rows, key=lambda row: -np.nan_to_num(row.r_hat, nan=np.inf))
     traced = {row.name for row in by_r_hat[:_MOST_TRACES]}
     joint = [row.name for row in rows if row.sd > 0][:_MOST_IN_CORNER]
@@ -97,11 +97,11 @@ def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")
     return template.render(
         sections=sections,
-        concerns=convergence.concerns(result, rows),
+        concerns=diagnostics.concerns(result, rows),
         rows=rows,
-        units=convergence.unit_lines(result)
-        + convergence.chain_lines(result)
-        + convergence.thinning_lines(result),
+        units=summary.unit_lines(result)
+        + summary.chain_lines(result)
+        + summary.thinning_lines(result),
         truth=truth,
         corner=_image(_figures.plot_corner(result, joint, truth=truth)) if has_corner else None,
         in_corner=len(joint),
@@ -111,7 +111,7 @@ def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[
         sizes=result["posterior"].sizes,
         stats={name: float(x.mean()) for name, x in result["sample_stats"].data_vars.items()},
         attrs=result.attrs,
-        remarks=convergence.noise_lines(result) + convergence.evidence_lines(result),
+        remarks=summary.noise_lines(result) + summary.evidence_lines(result),
         settings=json.loads(result.attrs["settings"]),
         format_version=FORMAT_VERSION,
     )
@@ -143,5 +143,5 @@ def _events(result: xr.DataTree, data_set: DataSet, advice: xr.Dataset | None) -
     return {
         "events": [row | {"score": scores.get(row["name"])} for row in rows],
         "event_count": len(columns["name"]),
-        "surprising": [name for name, (_, k) in scores.items() if k > convergence.MOST_PARETO_K],
+        "surprising": [name for name, (_, k) in scores.items() if k > diagnostics.MOST_PARETO_K],
     }

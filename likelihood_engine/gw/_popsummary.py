@@ -87,7 +87,7 @@ def _rows_and_catalogues(
 
 
 def _hyperparameters(result: Any) -> dict[str, np.ndarray]:
-    from .._inference.convergence import scalar_draws
+    from .._inference.diagnostics import scalar_draws
 
     columns, stats = {n: x.ravel() for n, x in scalar_draws(result).items()}, result["sample_stats"]
     for name, fixed in (

@@ -16,7 +16,7 @@ from scipy.special import expit, logsumexp, softmax
 import likelihood_engine as le
 from likelihood_engine import analysis
 from likelihood_engine._inference import noise
-from likelihood_engine._inference.convergence import ConvergenceWarning
+from likelihood_engine._inference.diagnostics import ConvergenceWarning
 from likelihood_engine.analysis._noise import noises_of
 
 BITS = 2 * np.log(2)

@@ -11,7 +11,7 @@ from problems import result_at
 
 import likelihood_engine as le
 from likelihood_engine import analysis
-from likelihood_engine._inference.convergence import concerns
+from likelihood_engine._inference.diagnostics import concerns
 
 RANDOM = np.random.default_rng(0)
 SCALES = {"a": np.linspace(0.8, 1.2, 40)}

@@ -8,7 +8,7 @@ from numpyro.distributions import Normal
 from oracle import assert_close
 
 import likelihood_engine as le
-from likelihood_engine._inference.convergence import summarise
+from likelihood_engine._inference.diagnostics import summarise
 
 FRAME = pd.DataFrame(
     {

@@ -17,7 +17,7 @@ from problems import SOURCES, many_samples
 
 import likelihood_engine as le
 from likelihood_engine._distributed import replicate
-from likelihood_engine._posterior import approximation
+from likelihood_engine._posterior import surrogate
 from likelihood_engine._posterior.lockstep import in_lockstep, leaders
 
 COUNTS = [4000, *range(1, 90)]
@@ -111,7 +111,7 @@ def from_numpyro(index, folder):
 
 def subsets(index, folder):
     """Lazy samples, with a run that is extended from its checkpoint."""
-    approximation._WORTH_A_SUBSET, reads = 0, []
+    surrogate._WORTH_A_SUBSET, reads = 0, []
 
     def read(event, start, stop):
         reads.append(stop - start)

@@ -11,10 +11,10 @@ import sys
 import tempfile
 
 ROOT = pathlib.Path(__file__).parents[2]
-MCMC, SMC = "_inference/mcmc/", "_inference/smc/"
+MCMC, SMC, PROPOSALS = "_inference/mcmc/", "_inference/smc/", "_inference/proposals/"
 KNOWN = "test_sample.py::test_known_posterior_with_a_hard_edge"
 HONEST = "test_smc.py::test_the_effective_size_and_the_evidences_error_are_honest"
-SIFTING = "test_proposal.py::test_sifting_leaves_the_evidence_unbiased_and_its_error_honest"
+TWO_STAGES = "test_proposal.py::test_two_stages_leave_the_evidence_unbiased_and_its_error_honest"
 DENSITY = "test_proposal.py"
 # A name, the file, what stands there, what takes its place, and the test that must fail.
 FAULTS = [
@@ -25,7 +25,13 @@ FAULTS = [
         "log_density",
         f"{KNOWN}[nuts]",
     ),
-    ("prior's Jacobian", "_posterior/prior.py", " + jnp.sum(jacobian))", ")", f"{KNOWN}[nuts]"),
+    (
+        "prior's Jacobian",
+        "_posterior/bounds.py",
+        " + summed(transform.log_abs_det_jacobian(free, value))",
+        "",
+        f"{KNOWN}[nuts]",
+    ),
     (
         "NUTS momentum",
         MCMC + "nuts.py",
@@ -108,32 +114,32 @@ FAULTS = [
         SMC + "importance.py",
         "- np.log(chances)",
         "- 0.95 * np.log(chances)",
-        SIFTING,
+        TWO_STAGES,
     ),
     (
         "SMC count of candidates",
         SMC + "importance.py",
-        "chances[kept], len(x))",
-        "chances[kept], count)",
+        "inclusion[kept], len(candidates))",
+        "inclusion[kept], count)",
         "test_smc_subsets.py::test_a_subset_that_is_wrong_only_costs_time",
     ),
     (
-        "SMC transport's Jacobian",
-        SMC + "transport.py",
+        "SMC triangular map's Jacobian",
+        PROPOSALS + "triangular.py",
         "= -log_widths.sum",
         "= -0.98 * log_widths.sum",
         DENSITY,
     ),
     (
         "SMC flow's Jacobian",
-        SMC + "flow.py",
+        PROPOSALS + "flow.py",
         "log_jacobian -= log_widths",
         "log_jacobian -= 0.98 * log_widths",
         DENSITY,
     ),
     (
         "SMC mixture's volume",
-        "_inference/mixture.py",
+        PROPOSALS + "mixture.py",
         "- volumes",
         "- 0.98 * volumes",
         "test_smc.py::test_the_evidences_error_is_its_spread_over_many_seeds",
@@ -142,8 +148,8 @@ FAULTS = [
     (
         "SMC resampling",
         SMC + "sampler.py",
-        "resample(best.weights,",
-        "resample(best.weights**0.5,",
+        "resample(draws.weights,",
+        "resample(draws.weights**0.5,",
         HONEST,
     ),
     (
@@ -151,13 +157,13 @@ FAULTS = [
         SMC + "tempering.py",
         "self._target(particles) - proposal",
         "self._target(particles) - 0 * np.array(proposal)",
-        "test_smc.py::test_the_walkers_keep_to_their_target_under_a_mixture_that_fits_it_badly",
+        "test_smc.py::test_the_particles_keep_to_their_target_under_a_mixture_that_fits_it_badly",
     ),
     (
         "SMC prior share",
         SMC + "tempering.py",
-        "self.log_usable + np.log(share)",
-        "self.log_usable + 1.04 * np.log(share)",
+        "+= np.log(share)",
+        "+= 1.04 * np.log(share)",
         "test_smc.py::test_the_share_that_a_limit_keeps_is_unbiased",
     ),
     (
@@ -172,7 +178,7 @@ FAULTS = [
 
 def is_noticed(file, right, wrong, test):
     with tempfile.TemporaryDirectory() as folder:
-        for part in ("likelihood_engine", "tests"):
+        for part in ("likelihood_engine", "tests", "benchmarks"):
             shutil.copytree(ROOT / part, pathlib.Path(folder, part))
         shutil.copy(ROOT / "pyproject.toml", folder)
         source = pathlib.Path(folder, "likelihood_engine", file)

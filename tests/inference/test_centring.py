@@ -12,15 +12,13 @@ from scipy import stats
 
 import likelihood_engine as le
 from likelihood_engine import gw
-from likelihood_engine._inference.convergence import summarise
+from likelihood_engine._inference.diagnostics import summarise
 from likelihood_engine._inference.mcmc import ensemble
 from likelihood_engine._inference.mcmc.geometry import Geometry
 from likelihood_engine._inference.mcmc.metric import Metric
 from likelihood_engine._posterior import Centring, density_of
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::likelihood_engine._inference.convergence.ConvergenceWarning"
-)
+pytestmark = pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
 OPTIONS = {"key": jax.random.key(0), "progress": False}
 SCALES = {"mu": dist.Normal(0.0, 5.0), "tau": dist.HalfCauchy(5.0)}
 

@@ -19,7 +19,7 @@ def edges_of(result):
     return json.loads(result.attrs["hard_edges"])
 
 
-@pytest.mark.filterwarnings("error::likelihood_engine._inference.convergence.ConvergenceWarning")
+@pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
 @pytest.mark.parametrize("sampler", ["nuts", pytest.param("hmc", marks=pytest.mark.slow)])
 def test_a_wall_beside_the_posterior_is_found_and_the_run_goes_on_with_it(sampler, tmp_path):
     options = {"sampler": sampler, "output": tmp_path, **OPTIONS}
@@ -33,7 +33,7 @@ def test_a_wall_beside_the_posterior_is_found_and_the_run_goes_on_with_it(sample
     assert_follows(result["posterior"]["top"], stats.pareto(14, scale=0.9))
 
 
-@pytest.mark.filterwarnings("ignore::likelihood_engine._inference.convergence.ConvergenceWarning")
+@pytest.mark.filterwarnings("ignore::likelihood_engine.ConvergenceWarning")
 def test_a_list_that_is_given_is_kept_even_if_it_is_empty():
     assert edges_of(le.sample(with_hard_edge(), hard_edges=[], draws=10, **OPTIONS)) == []
 

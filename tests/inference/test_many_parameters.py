@@ -16,14 +16,13 @@ from scipy import stats
 from test_verdicts import result_of
 
 import likelihood_engine as le
-from likelihood_engine._inference.convergence import concerns, summarise, summary_lines
+from likelihood_engine._inference.diagnostics import concerns, summarise
 from likelihood_engine._inference.mcmc import chains, curvature, schedule
 from likelihood_engine._inference.mcmc.nuts import NutsSampler
+from likelihood_engine._inference.summary import summary_lines
 from likelihood_engine._posterior import density_of
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::likelihood_engine._inference.convergence.ConvergenceWarning"
-)
+pytestmark = pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
 OPTIONS = {"key": jax.random.key(0), "progress": False}
 
 

@@ -5,7 +5,7 @@ from numpyro.distributions import Normal
 from problems import of_function
 
 import likelihood_engine as le
-from likelihood_engine._inference.convergence import summarise
+from likelihood_engine._inference.diagnostics import summarise
 from likelihood_engine._inference.mcmc import metric
 
 

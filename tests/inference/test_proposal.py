@@ -6,14 +6,14 @@ from oracle import assert_close
 from scipy import stats
 from scipy.special import softmax
 
-from likelihood_engine._inference.fitting import fit
-from likelihood_engine._inference.mixture import resample
-from likelihood_engine._inference.smc import maps
-from likelihood_engine._inference.smc.flow import Flow
-from likelihood_engine._inference.smc.importance import Round, _chances
-from likelihood_engine._inference.smc.polish import polished
-from likelihood_engine._inference.smc.proposal import Proposal
-from likelihood_engine._inference.smc.transport import Transport
+from likelihood_engine._inference.proposals import maps
+from likelihood_engine._inference.proposals.fitting import fit
+from likelihood_engine._inference.proposals.flow import Flow
+from likelihood_engine._inference.proposals.proposal import Proposal
+from likelihood_engine._inference.proposals.refinement import refined
+from likelihood_engine._inference.proposals.triangular import TriangularMap
+from likelihood_engine._inference.smc.importance import Round, _inclusion_probabilities
+from likelihood_engine._inference.weights import resample
 
 
 def funnel(x):
@@ -35,14 +35,14 @@ def proposal():
     flow = Flow.untrained(fit(x, weights, 3000, 1), random).trained(values, weights, x, 500, random)
     flow = flow._replace(breadth=0.3)
     return Proposal(
-        np.array([0.2, 0.3, 0.5]), fit(x, weights, 3000, 4), Transport.fitted(x, weights), flow
+        np.array([0.2, 0.3, 0.5]), fit(x, weights, 3000, 4), TriangularMap.fitted(x, weights), flow
     )
 
 
-@pytest.mark.parametrize("part", ["transport", "flow"])
+@pytest.mark.parametrize("part", ["triangular", "flow"])
 def test_a_map_is_undone_by_its_inverse_and_knows_its_jacobian(proposal, part):
     own, x = getattr(proposal, part), draws(np.random.default_rng(1), 20)
-    if part == "transport":
+    if part == "triangular":
         own = own._replace(coefficients=own.coefficients + 0.2 * own.coefficients[:, [1, 1, 1]])
     z, log_jacobian = own.forward(x)
     assert_close(own.inverse(z), (x, log_jacobian))
@@ -61,25 +61,25 @@ def test_the_flow_learns_from_values(proposal):
     assert np.mean(funnel(x) - maps.log_density(proposal.flow, x)) < 0.4
 
 
-def test_a_funnels_mouth_shows_the_transport_its_neck():
+def test_a_funnels_mouth_shows_the_triangular_map_its_neck():
     random = np.random.default_rng(2)
     x, neck = (
         draws(random, 2000, least=1.0),
         np.hstack([random.normal(1, np.exp(-4), (500, 3)), np.full((500, 1), -8)]),
     )
-    transport = polished(Transport.fitted(x, np.ones(len(x))), x, funnel(x))
-    assert transport.order[0] == 3
-    np.testing.assert_allclose(np.sqrt(np.mean(transport.forward(neck)[0][1:] ** 2)), 1, atol=0.15)
+    triangular = refined(TriangularMap.fitted(x, np.ones(len(x))), x, funnel(x))
+    assert triangular.order[0] == 3
+    np.testing.assert_allclose(np.sqrt(np.mean(triangular.forward(neck)[0][1:] ** 2)), 1, atol=0.15)
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.7])
-def test_sifting_leaves_the_evidence_unbiased_and_its_error_honest(noise):
+def test_two_stages_leave_the_evidence_unbiased_and_its_error_honest(noise):
     """The weights are log-normal with a mean of 1, and the guesses are off by ``noise``."""
     random, pulls = np.random.default_rng(3), []
     for _ in range(400):
         found = Round.empty(0, unreached=0.0)
         for log_weights in random.normal(-0.32, 0.8, (3, 1200)):
-            chances = _chances(log_weights + random.normal(0, noise, 1200), 300)
+            chances = _inclusion_probabilities(log_weights + random.normal(0, noise, 1200), 300)
             assert_close(chances.sum(), 300)
             kept = resample(chances, 300, random)
             own = log_weights[kept]
@@ -90,13 +90,15 @@ def test_sifting_leaves_the_evidence_unbiased_and_its_error_honest(noise):
 
 def test_no_candidate_is_ruled_out_or_more_than_certain():
     log_weights = np.append([9.0, 8.0, -np.inf, 4.0], np.zeros(96))
-    chances = _chances(log_weights, 10)
+    chances = _inclusion_probabilities(log_weights, 10)
     assert list(chances[:2]) == [1, 1] and 0 < chances[2] < chances[3] < 1
-    assert_close(softmax(np.log(_chances(np.full(4, -np.inf), 2))), np.full(4, 0.25))
+    assert_close(
+        softmax(np.log(_inclusion_probabilities(np.full(4, -np.inf), 2))), np.full(4, 0.25)
+    )
 
 
 def test_where_few_candidates_seem_worthless_each_keeps_a_fair_chance():
-    chances = _chances(np.append(np.full(250, -np.inf), np.zeros(750)), 300)
+    chances = _inclusion_probabilities(np.append(np.full(250, -np.inf), np.zeros(750)), 300)
     assert_close(chances[:250].sum(), 300 * 0.06 / 1.06)
     assert chances[0] > chances[-1] / 6
 

@@ -15,14 +15,12 @@ from problems import X, location, normal_mean
 
 import likelihood_engine as le
 from likelihood_engine._cli.main import main
-from likelihood_engine._inference import convergence
 from likelihood_engine._inference import result as results
+from likelihood_engine._inference import summary
 from likelihood_engine._inference.mcmc import chains
 from likelihood_engine._store import identity
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::likelihood_engine._inference.convergence.ConvergenceWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::likelihood_engine.ConvergenceWarning")
 NUTS, FLOW = le.NUTS(warmup=40), le.FlowMC(warmup=40, training_steps=5, flow_layers=1)
 
 
@@ -224,5 +222,5 @@ def test_terms_too_many_to_store_are_kept_for_some_draws(finished, monkeypatch):
     thinned = run(finished)
     assert thinned["log_likelihood"]["events"].equals(whole.isel(draw=slice(None, None, 3)))
     assert thinned["posterior"].sizes["draw"] == 30
-    assert "one draw in 3" in convergence.thinning_lines(thinned)[0]
+    assert "one draw in 3" in summary.thinning_lines(thinned)[0]
     assert thinned.attrs["precision"] == "float64"

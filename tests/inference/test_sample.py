@@ -63,7 +63,7 @@ def test_bad_settings(options, message):
         le.sample(normal_mean(), **{"key": KEY} | options)
 
 
-@pytest.mark.filterwarnings("ignore::likelihood_engine._inference.convergence.ConvergenceWarning")
+@pytest.mark.filterwarnings("ignore::likelihood_engine.ConvergenceWarning")
 def test_chains_start_from_a_point_a_batch_or_a_result(tmp_path):
     posterior, options = with_hard_edge(), {"key": KEY, "chains": 2, "draws": 4, "progress": False}
     options["hard_edges"] = []

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import re
 import signal
@@ -15,19 +16,25 @@ from scipy import integrate, stats
 from scipy.special import gammaln
 
 import likelihood_engine as le
-from likelihood_engine._inference.convergence import ConvergenceWarning, search_lines
-from likelihood_engine._inference.evidence import _prior_share
-from likelihood_engine._inference.mixture import Mixture
+from benchmarks.suite import catalogue, judging, runs
+from likelihood_engine._inference.diagnostics import ConvergenceWarning
+from likelihood_engine._inference.particles import Particles
+from likelihood_engine._inference.proposals.mixture import Mixture
+from likelihood_engine._inference.proposals.proposal import Proposal
 from likelihood_engine._inference.protocol import Request
+from likelihood_engine._inference.smc import newton
 from likelihood_engine._inference.smc.importance import Round
-from likelihood_engine._inference.smc.particles import Particles
-from likelihood_engine._inference.smc.proposal import Proposal
-from likelihood_engine._inference.smc.sampler import ParticleSampler, ParticleState
+from likelihood_engine._inference.smc.sampler import ParticleSampler, ParticleState, prior_share
 from likelihood_engine._inference.smc.tempering import Tempering
+from likelihood_engine._inference.smc.tuning import (
+    AdaptationTuning,
+    TemperingTuning,
+)
+from likelihood_engine._inference.summary import search_lines
 from likelihood_engine._posterior import density_of
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::likelihood_engine._inference.convergence.ConvergenceWarning", "error::RuntimeWarning"
+    "error::likelihood_engine.ConvergenceWarning", "error::RuntimeWarning"
 )
 
 
@@ -148,7 +155,70 @@ def test_a_narrow_mode_whose_slopes_are_a_twenty_thousandth_of_the_prior(whole_s
         np.bincount((offsets**2).sum(axis=2).argmin(axis=1)) / 2000, [1 / 3] * 3, atol=0.04
     )
     assert_evidence(result, np.log(3 / 20**4))
-    assert "264,192 draws of the prior" in search_lines(result)[0]
+    assert "followed 512 draws of the prior" in search_lines(result)[0]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "hard/core_in_a_halo",
+        "hard/narrow_half",
+        *(
+            pytest.param(f"generated/{name}", marks=pytest.mark.slow)
+            for name in ("linear-0.3", "heavy_tails-0.0", "bounds-0.3", "linear-0.0")
+        ),
+    ],
+)
+def test_a_part_of_the_suite(name):
+    problem = catalogue.problems(None, seed=0)[name]()
+    outcome = judging.judged(problem, problem.answer(), runs.run(problem, problem.sampler, seed=0))
+    assert not outcome["misses"] and not outcome["warnings"]
+
+
+def test_the_judge_of_the_suite_sees_a_missing_mode_a_width_and_an_evidence():
+    problem, random = (
+        catalogue.problems(None, seed=0)["hard/narrow_half"](),
+        np.random.default_rng(0),
+    )
+    signs = np.where(random.random((4, 1000)) < 0.544, 1, -1)
+    facts = {"log_evidence": problem.answer().log_evidence, "log_evidence_error": 0.01}
+
+    def misses(s, **changed):
+        run = runs.Run({"s": s}, 1.0, [], facts | changed)
+        return " ".join(judging.judged(problem, problem.answer(), run)["misses"])
+
+    assert not misses(signs)
+    assert "share of narrow" in misses(-np.abs(signs))
+    assert misses(1.3 * signs).startswith("width of s")
+    assert misses(signs, log_evidence=facts["log_evidence"] - 0.06).startswith("log evidence")
+
+
+def test_newtons_method_finds_a_narrow_ridge_from_afar_and_weighs_it():
+    random = np.random.default_rng(0)
+    root = np.linalg.qr(random.normal(size=(6, 6)))[0] * np.geomspace(1e-4, 1e2, 6)
+
+    def log_density(x):
+        return -0.5 * np.sum(np.linalg.solve(root, (x - 3).T) ** 2, axis=0)
+
+    maxima = newton.maximise(log_density, random.normal(0, 1000, (5, 6)), np.eye(6), 1e-16)
+    assert maxima.has_converged.all() and (maxima.log_density > -0.05).all()
+    exact = np.linalg.slogdet(root)[1] + 3 * np.log(2 * np.pi)
+    np.testing.assert_allclose(maxima.log_masses, exact, atol=0.1)
+
+
+def test_a_large_weight_in_the_last_round_stays_in_it():
+    """To begin again without it would leave the evidence too low."""
+    sampler, key = ParticleSampler(density_of(twisted()[0]), le.SMC()), jax.random.key(0)
+    state, request = ParticleState(), Request(4, 1000, None, key, key, key)
+    while state.stage.name != "sampling" or len(state.stage.draws.x) < state.stage.review_at:
+        sampler.step(state, request)
+    before, proposal = state.stage.draws, state.stage.before.adaptation.proposal
+    before.log_weights[0] = before.log_weights.max() + 6
+    for _ in range(2):
+        sampler.step(state, request)
+    assert state.stage.before.adaptation.proposal is not proposal
+    assert state.stage.draws.log_weights[0] == before.log_weights[0]
+    assert "one large weight" in sampler.progress(state, request).label
 
 
 def test_a_population_that_lags_in_the_one_mode_is_no_cause_for_a_warning():
@@ -173,10 +243,10 @@ def test_a_population_that_lags_in_the_one_mode_is_no_cause_for_a_warning():
 
 
 @pytest.mark.parametrize("power", [0.3, 1.0])
-def test_the_walkers_keep_to_their_target_under_a_mixture_that_fits_it_badly(power):
+def test_the_particles_keep_to_their_target_under_a_mixture_that_fits_it_badly(power):
     random, mixture = (
         np.random.default_rng(0),
-        Mixture(np.ones(1), np.ones((1, 1)), 2 * np.ones((1, 1, 1))),
+        Mixture.of(np.ones(1), np.ones((1, 1)), 2 * np.ones((1, 1, 1))),
     )
 
     def at(x):
@@ -184,11 +254,11 @@ def test_the_walkers_keep_to_their_target_under_a_mixture_that_fits_it_badly(pow
 
     target = stats.norm(0, (1 + 4 * power) ** -0.5)
     walk = at(target.rvs((8000, 1), random)).shaped(2, -1, 1)
-    tempering = Tempering(walk, mixture, mixture, level=0.0, power=power)
+    tempering = Tempering(walk, mixture, mixture, threshold=0.0, inverse_temperature=power)
     for _ in range(12):
-        tempering.accept(at(tempering.propose(random)), random)
-    assert np.mean(tempering.walk.x[:, :, -1] != walk.x[:, :, 0]) > 0.9
-    assert stats.kstest(tempering.walk.x[:, :, -1].ravel(), target.cdf).pvalue > 1e-3
+        tempering.accept(at(tempering.propose(random)), TemperingTuning(), random)
+    assert np.mean(tempering.chains.x[:, :, -1] != walk.x[:, :, 0]) > 0.9
+    assert stats.kstest(tempering.chains.x[:, :, -1].ravel(), target.cdf).pvalue > 1e-3
 
 
 def limited(of_radius, reach):
@@ -202,8 +272,8 @@ def limited(of_radius, reach):
 def test_the_share_that_a_limit_keeps_is_unbiased(reach, most_error):
     """It keeps a fiftieth of the prior, or two millionths."""
     density = density_of(limited(jnp.log1p, reach)).in_large_batches()
-    found = [_prior_share(density, jax.random.key(seed))[0] for seed in range(8)]
-    kept, errors = (np.array([x[f"prior_share_{n}"] for x in found]) for n in ("kept", "error"))
+    found = [prior_share(density, jax.random.key(seed))[0] for seed in range(8)]
+    kept, errors = np.transpose(found)
     exact = np.pi * (np.expm1(np.arctanh(0.5)) / 2 / reach) ** 2
     error = np.sqrt(np.sum(errors**2)) / len(found)
     assert abs(kept.mean() - exact) < 3.3 * error and error < most_error * exact
@@ -223,11 +293,11 @@ def test_the_effective_size_and_the_evidences_error_are_honest():
     posterior, expected = twisted()
     sampler, key = ParticleSampler(density_of(posterior), le.SMC()), jax.random.key(0)
     state, request = ParticleState(), Request(4, 100, None, key, key, key)
-    while not state.ratio:
+    while state.stage.name != "sampling":
         sampler.step(state, request)
-    scores, pulls, misses, state.review_at = [], [], [], 10**6
+    scores, pulls, misses, state.stage.review_at = [], [], [], 10**6
     for seed in range(1, 61):
-        state.latest = Round.empty(4, unreached=0.0)
+        state.stage.draws = Round.empty(4, unreached=0.0)
         request = request._replace(key=jax.random.key(seed))
         while not sampler.progress(state, request).is_finished:
             sampler.step(state, request)
@@ -262,13 +332,13 @@ def test_a_broken_capped_and_extended_run_ends_as_an_unbroken_one(tmp_path):
     whole, made = run(posterior, draws=2000), []
     for is_due in (
         lambda state: state.steps == 4,
-        lambda state: state.teaching,
-        lambda state: state.ratio,
+        lambda state: state.stage.name == "adaptation",
+        lambda state: state.stage.name == "sampling",
     ):
 
         def watched(self, *arguments, is_due=is_due):
             if is_due(state := step(self, *arguments)):
-                made.append(state.account.exact)
+                made.append(state.ledger.exact)
                 os.kill(os.getpid(), signal.SIGTERM)
             return state
 
@@ -288,7 +358,9 @@ def test_a_broken_capped_and_extended_run_ends_as_an_unbroken_one(tmp_path):
 @pytest.fixture
 def warnings_of(monkeypatch):
     """What a run says if it stops after its first round, as when its calls run out."""
-    monkeypatch.setattr("likelihood_engine._inference.smc.teaching._MOST_SPENT", 0)
+    hasty = dataclasses.replace(ParticleSampler.tuning, adaptation=AdaptationTuning(most_rounds=0))
+    monkeypatch.setattr(ParticleSampler, "tuning", hasty)
+    monkeypatch.setattr("likelihood_engine._inference.smc.stages._MOST_FOR_A_TAIL", 0)
     monkeypatch.setattr(Round, "is_enough", lambda self, _: len(self.x) >= 1024)
 
     def said(posterior, seed):
@@ -304,7 +376,7 @@ def test_tails_that_no_mixture_has_are_reported(warnings_of):
     assert re.search("heavy-tailed.*NUTS", warnings_of(cauchy, 0))
 
 
-def test_a_part_that_only_the_walkers_reach_is_reported(warnings_of, monkeypatch):
+def test_a_part_that_only_the_probe_chains_reach_is_reported(warnings_of, monkeypatch):
     """The proposal is made to lack all that lies above 1, which is 16% of the posterior."""
     draw, log_density = Proposal.draw, Proposal.log_density
 
@@ -319,7 +391,7 @@ def test_a_part_that_only_the_walkers_reach_is_reported(warnings_of, monkeypatch
 
 
 @pytest.mark.slow
-def test_more_modes_than_the_particles_can_hold_are_reported(warnings_of):
+def test_more_modes_than_the_particles_can_hold_are_reported(whole_search, warnings_of):
     centres = np.random.default_rng(0).uniform(-9, 9, (60, 3))
 
     def log_likelihood(x):

@@ -1,5 +1,6 @@
 """The particle sampler gives the posterior of all the samples, whatever its subset does."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -11,8 +12,9 @@ from oracle import PARAMS, assert_close, gaussian, mesh
 from problems import PRIOR, SOURCES, many_samples, many_samples_on_a_grid
 
 import likelihood_engine as le
+from benchmarks.suite import populations
 from likelihood_engine._inference.smc.sampler import ParticleSampler
-from likelihood_engine._posterior import Approximation, Density, approximation, density_of
+from likelihood_engine._posterior import Density, Surrogate, density_of, surrogate
 
 pytestmark = pytest.mark.filterwarnings(
     "error::RuntimeWarning", "ignore:.*press on the variance limit"
@@ -67,38 +69,56 @@ def test_few_calls_read_all_the_samples_and_the_result_needs_no_more(any_subset,
 
 def test_a_subset_that_is_wrong_only_costs_time(any_subset, monkeypatch):
     """Unseen by its own checks, it has a tilt and rules out a tenth of the posterior."""
-    evaluate, posterior = Approximation.evaluate, many_samples()
+    evaluate, posterior = Surrogate.evaluate, many_samples()
 
     def misleading(self, x):
         found = evaluate(self, x)
         error = np.where(x[:, 1] > 1.0, -np.inf, 0.7 * x[:, 0])
         return found._replace(log_likelihood=found.log_likelihood + error)
 
-    monkeypatch.setattr(Approximation, "evaluate", misleading)
+    monkeypatch.setattr(Surrogate, "evaluate", misleading)
     assert_exact(run(posterior))
 
 
 def test_a_poor_subset_is_made_larger_or_given_up(any_subset, monkeypatch):
-    subsets = Approximation(density_of(many_samples()))
+    subsets = Surrogate(density_of(many_samples()))
     points, sizes = np.random.default_rng(0).normal(0, 0.5, (96, 2)), []
     for strictness in (1, 7):
-        subsets.renew(points, 1.0, strictness)
+        subsets.fit(points, 1.0, strictness)
         sizes.append(subsets.sizes[0])
     assert sizes[1][0] > sizes[0][0] and sizes[1][1] > sizes[0][1]
-    monkeypatch.setattr(approximation, "ROUGH", 1e-9)
-    subsets.renew(points, 1.0, 0)
+    monkeypatch.setattr(surrogate, "MOST_MISFIT", 1e-9)
+    subsets.fit(points, 1.0, 0)
     assert not subsets.is_in_use
 
 
+def test_a_second_mode_that_rests_on_a_few_of_the_samples(any_subset):
+    survey = dataclasses.replace(populations.SURVEYS["small_second_mode"], samples=2000)
+    result = run(survey.posterior(), draws=1000)
+    share, exact = np.mean(result["posterior"]["a"].values > 60), survey.answer().shares
+    assert abs(share - exact["second mode"]) < 4 * np.sqrt(share / 3000) < 0.03
+    assert result.attrs["subset_calls"] > result.attrs["likelihood_calls"]
+
+
+def test_the_same_calls_and_draws_however_fast_the_devices(monkeypatch):
+    monkeypatch.setattr(surrogate, "_WORTH_A_SUBSET", density_of(many_samples()).work / 4)
+    on_a_core = run(many_samples(mesh=mesh(1)))
+    monkeypatch.setattr("likelihood_engine._engine.layout.mesh.Layout.cores", 1024)
+    on_cards = run(many_samples(mesh=mesh(1)))
+    for name in ("likelihood_calls", "subset_calls"):
+        assert on_cards.attrs[name] == on_a_core.attrs[name] > 0
+    assert_close(on_cards["posterior"]["mu"].values, on_a_core["posterior"]["mu"].values)
+
+
 def test_cheap_calls_need_no_subset():
-    assert not Approximation(density_of(many_samples())).is_possible
+    assert not Surrogate(density_of(many_samples())).is_possible
 
 
 def test_rows_and_small_events_have_nothing_to_drop(any_subset):
     small = le.Events(np.concatenate(SOURCES).reshape(-1, 30), log_ref_prior=0.0)
     for samples in (small, le.Rows(np.concatenate(SOURCES))):
         posterior = le.Posterior(le.Likelihood(gaussian, samples, PARAMS), PRIOR)
-        assert not Approximation(density_of(posterior)).is_possible
+        assert not Surrogate(density_of(posterior)).is_possible
 
 
 @pytest.mark.slow

@@ -10,12 +10,11 @@ from problems import normal_mean, of_function, result_at
 from scipy import stats
 
 import likelihood_engine as le
-from likelihood_engine._inference.convergence import concerns, summarise, summary_lines
+from likelihood_engine._inference.diagnostics import concerns, summarise
+from likelihood_engine._inference.summary import summary_lines
 from likelihood_engine.analysis._loo import leave_one_out
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::likelihood_engine._inference.convergence.ConvergenceWarning"
-)
+pytestmark = pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
 OPTIONS = {"key": jax.random.key(0), "sampler": le.NUTS(warmup=150), "progress": False}
 
 

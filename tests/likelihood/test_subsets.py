@@ -17,7 +17,7 @@ def on_a_subset(built, points, sizes, trained):
     core, batch = core_of(built), le.stack(points)
     flat, program = jax.vmap(core.structure.flatten)(batch), core.subset_program
     exact = jax.tree.map(lambda x: np.asarray(x)[:trained], jax.vmap(built.diagnostics)(batch))
-    subset = core.thinning(flat, exact).subset(sizes)
+    subset = core.coresets(flat, exact).subset(sizes)
     return Summary(*np.asarray(program.summaries(flat, program.prepare(flat), subset)).T)
 
 

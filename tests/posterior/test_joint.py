@@ -17,9 +17,7 @@ import likelihood_engine as le
 A, B = np.random.default_rng(0).normal([[0.5], [1.5]], 1, (2, 12))
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(24)
 KEY = jax.random.key(0)
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::likelihood_engine._inference.convergence.ConvergenceWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::likelihood_engine.ConvergenceWarning")
 
 
 def joint(centre=1.0):

@@ -30,9 +30,7 @@ from scipy import integrate, stats
 import likelihood_engine as le
 from likelihood_engine._cli.main import main
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::likelihood_engine._inference.convergence.ConvergenceWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::likelihood_engine.ConvergenceWarning")
 HERE = pathlib.Path(__file__).parent
 OPTIONS = {"key": jax.random.key(0), "chains": 2, "progress": False}
 NUTS, SMC = le.NUTS(warmup=40), le.SMC(particles=256)

@@ -1,8 +1,9 @@
 """The draws and the evidence, by importance sampling with exact calls.
 
-Only one round's draws are used. Its proposal was fixed before they were made, so their weights
-are exact and the evidence is unbiased. A subset only sets the chance that a candidate gets a call,
-and the weight is divided by that chance. So a poor subset costs time, and never changes the answer.
+Only the last round's draws are used. Each has a proposal that was fixed before it was made, so its
+weight is exact. With subsets the sampling has two stages: the surrogate sets each candidate's
+probability of getting an exact call, and its weight is divided by that (Horvitz and
+Thompson, 1952).
 """
 
 from typing import NamedTuple
@@ -12,10 +13,11 @@ from arviz_stats.base import array_stats
 from scipy.optimize import brentq
 from scipy.special import logsumexp, softmax
 
-from ..convergence import MOST_PARETO_K, NEARLY_ALL
-from ..mixture import effective_size, resample
-from .calls import Calls
-from .proposal import Proposal
+from ..diagnostics import MOST_PARETO_K, NEARLY_ALL
+from ..proposals.proposal import Proposal
+from ..proposals.training import TrainingSet
+from ..weights import effective_size, resample
+from .tuning import Context
 
 LEAST_DRAWS = 1024
 _NEGLIGIBLE = 0.05
@@ -24,7 +26,7 @@ _LEAST_FOR_A_TAIL, _OUTSTANDING = 32, 5
 """A tail is fitted to no fewer draws, and only if a weight is so many times their mean."""
 _HEAVIEST_TAIL = 0.85
 """An estimate of Pareto's k that is nearer to 1 is too rough to say how much the tail holds."""
-_BLIND = 0.06
+_DEFENSIVE_SHARE = 0.06
 """This share of the calls goes to the candidates that the subset thinks least of. It is sometimes
 wrong, as where a few samples carry an event, and such a point's weight is then one over its chance.
 """
@@ -35,7 +37,7 @@ _COST_OF_A_DRAW = 0.002
 
 
 class Round(NamedTuple):
-    """The draws from one proposal."""
+    """Draws with exact weights."""
 
     x: np.ndarray
     log_density: np.ndarray
@@ -55,10 +57,11 @@ class Round(NamedTuple):
         x: np.ndarray,
         log_density: np.ndarray,
         log_weights: np.ndarray,
-        chances: np.ndarray,
-        candidates: int,
+        inclusion: np.ndarray | None = None,
+        candidates: int | None = None,
     ) -> "Round":
-        """With points that had those chances of being among a fixed number of the candidates."""
+        """With those points. If they were chosen from candidates, ``inclusion`` is their chance."""
+        chances = np.ones(len(x)) if inclusion is None else inclusion
         log_weights = log_weights - np.log(chances)
         top = np.nan_to_num(log_weights.max(), neginf=0)
         weights, doubts = np.exp(log_weights - top), 1 - chances
@@ -69,7 +72,7 @@ class Round(NamedTuple):
             np.concatenate([self.x, x]),
             np.append(self.log_density, log_density),
             np.append(self.log_weights, log_weights),
-            self.candidates + candidates,
+            self.candidates + (candidates or len(x)),
             np.logaddexp(self.log_squares, 2 * top + np.log(squares) if squares else -np.inf),
             self.unreached,
         )
@@ -87,6 +90,15 @@ class Round(NamedTuple):
         return self.effective / max(len(self.x), 1)
 
     @property
+    def training_set(self) -> TrainingSet:
+        return TrainingSet.of_draws(self.x, self.log_density, self.log_weights)
+
+    @property
+    def is_led_by_one_weight(self) -> bool:
+        """Whether the largest halves the effective size."""
+        return bool(self.effective * self.weights.max() ** 2 > 1 / 2)
+
+    @property
     def log_evidence(self) -> float:
         return float(logsumexp(self.log_weights) - np.log(self.candidates))
 
@@ -94,8 +106,8 @@ class Round(NamedTuple):
     def log_evidence_error(self) -> float:
         """The weights' noise, and the parts of the posterior that they lack.
 
-        One is what the walkers found. Another lies beyond the largest weight, if the tail is too
-        heavy to have a variance. Under a Pareto tail it is about ``1 / (1 - k)`` of that weight.
+        One is what the probe chains found. Another lies beyond the largest weight, if the tail is
+        too heavy to have a variance. A Pareto tail holds about ``1 / (1 - k)`` of that weight.
         """
         squares = np.exp(self.log_squares - 2 * logsumexp(self.log_weights))
         k = min(self._tail_shape, _HEAVIEST_TAIL)
@@ -114,7 +126,7 @@ class Round(NamedTuple):
         weights = self.weights
         if len(weights) < _LEAST_FOR_A_TAIL or weights.max() < _OUTSTANDING * weights.mean():
             return 0.0
-        with np.errstate(all="ignore"):  # Sifting can make many of the largest weights equal.
+        with np.errstate(all="ignore"):  # Two stages can make many of the largest weights equal.
             k = array_stats.pareto_khat(weights[None], r_eff=1.0, tail="right")
         return float(np.nan_to_num(k))
 
@@ -142,48 +154,43 @@ def _mean_squares(expected: np.ndarray) -> np.ndarray:
 
 
 def weigh(
-    draws: Round,
-    proposal: Proposal,
-    sizes: list[int],
-    ratio: float,
-    calls: Calls,
-    random: np.random.Generator,
+    draws: Round, proposal: Proposal, sizes: list[int], ratio: float, context: Context
 ) -> Round:
     """The round with batches of those sizes more, each chosen from ``ratio`` times as many."""
-    batches = proposal.batches([round(ratio * size) for size in sizes], random)
-    for size, (x, log_proposal) in zip(sizes, batches):
-        if len(x) > size:
-            guess = calls.rough(x).log_density
-            draws = sifted(draws, x, log_proposal, guess, size, calls, random)
+    batches = proposal.batches([round(ratio * size) for size in sizes], context.random)
+    for size, (points, log_proposal) in zip(sizes, batches):
+        if len(points) > size:
+            guess = context.evaluator.surrogate(points).log_density
+            draws = in_two_stages(draws, points, log_proposal, guess, size, context)
         else:
-            log_density = calls.exact(x, True).log_density
-            draws = draws.extended(x, log_density, log_density - log_proposal, np.ones(size), size)
+            log_density = context.evaluator.exact(points, True).log_density
+            draws = draws.extended(points, log_density, log_density - log_proposal)
     return draws
 
 
-def sifted(
+def in_two_stages(
     draws: Round,
-    x: np.ndarray,
+    candidates: np.ndarray,
     log_proposal: np.ndarray,
     guess: np.ndarray,
     count: int,
-    calls: Calls,
-    random: np.random.Generator,
+    context: Context,
 ) -> Round:
-    """The round with that many of the candidates more. ``guess`` is a subset's log density."""
-    chances = _chances(guess - log_proposal, count)
-    kept = resample(chances, count, random)  # No chance is above 1, so none comes up twice.
-    log_density = calls.exact(x[kept], True).log_density
+    """The round with that many of the candidates more. ``guess`` is the surrogate's log density."""
+    inclusion = _inclusion_probabilities(guess - log_proposal, count)
+    kept = resample(inclusion, count, context.random)  # None is above 1, so none comes up twice.
+    points = candidates[kept]
+    log_density = context.evaluator.exact(points, True).log_density
     log_weights = log_density - log_proposal[kept]
-    return draws.extended(x[kept], log_density, log_weights, chances[kept], len(x))
+    return draws.extended(points, log_density, log_weights, inclusion[kept], len(candidates))
 
 
-def _chances(log_weights: np.ndarray, count: int) -> np.ndarray:
+def _inclusion_probabilities(log_weights: np.ndarray, count: int) -> np.ndarray:
     """They add up to ``count``, and follow the weights as far as a chance can."""
     scores = softmax(log_weights) if log_weights.max() > -np.inf else np.zeros(len(log_weights))
     # The lowest are all raised to one floor, by that share in all.
     lowest = np.cumsum(np.sort(scores))
-    scores = np.maximum(scores, np.min((lowest + _BLIND) / np.arange(1, len(scores) + 1)))
+    scores = np.maximum(scores, np.min((lowest + _DEFENSIVE_SHARE) / np.arange(1, len(scores) + 1)))
     # If the largest so many are certain, the others share what is left at this rate.
     rests = np.cumsum(np.sort(scores))[::-1][:count]
     return np.minimum(scores * np.max((count - np.arange(count)) / rests), 1)
@@ -197,7 +204,7 @@ def best_ratio(log_weights: np.ndarray, cost: float) -> float:
     weights = softmax(log_weights)
 
     def price(ratio: float) -> float:
-        chances = _chances(log_weights, int(len(weights) / ratio))
+        chances = _inclusion_probabilities(log_weights, int(len(weights) / ratio))
 
         def repeats(count: float) -> float:
             return float(chances @ _mean_squares(count * weights / chances)) / count - 1 / _AIM

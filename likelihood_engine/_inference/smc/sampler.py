@@ -1,33 +1,34 @@
 """Sequential Monte Carlo (Del Moral, Doucet and Jasra, 2006), finished by importance sampling.
 
-``Tempering`` leads walkers from the prior to the posterior, and ``search`` looks for modes that
-they have missed. ``Teaching`` makes a proposal of all that, and ``weigh`` draws from it. Only that
-last phase needs all the samples. Where calls are costly, the others use a weighted subset.
+``stages.py`` has the method. Only its last stage needs all the samples. Where calls are costly, the
+others use a surrogate likelihood, which reads a weighted subset of them.
 """
 
 import dataclasses
 import json
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
-from ... import _distributed
 from ..._arguments import whole_number
-from ..._posterior import blame, key_numbers, require_proper
+from ..._posterior import Density, blame, key_numbers, require_proper
 from ..._store import states
-from ..mixture import resample
+from ..evaluator import Evaluator, Ledger
 from ..protocol import Draws, Progress, Request, Sampler
-from .calls import Calls
-from .phases import Step, most_calls
-from .state import ParticleState, better
+from ..weights import resample
+from .stages import NothingUsable, Outcome, SamplingStage, TemperingStage, first_subsets
+from .state import ParticleState
+from .tempering import FIRST_BATCHES, PriorShare, Tempering
+from .tuning import Context, Tuning
 
 MOST_COORDINATES = 100
-_PROBES = 16
+_IDENTIFYING_POINTS = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SMC:
-    """Tempered particles (Dau and Chopin, 2022), which teach a proposal for importance sampling.
+    """Tempered particles (Dau and Chopin, 2022), finished by adaptive importance sampling.
 
     It goes on until the ``chains * draws`` draws of the result are nearly independent.
 
@@ -35,7 +36,7 @@ class SMC:
         particles: How many move at once in the tempering, a multiple of 256. More find smaller
             modes.
         max_calls: The most calls to make on all the samples. A larger number extends a stored run.
-            Where calls are so cheap that modes are searched for, the search's come on top.
+            Those of the search for modes come on top.
     """
 
     particles: int = 512
@@ -50,6 +51,7 @@ class SMC:
 class ParticleSampler(Sampler[ParticleState]):
     settings_type, state_type, schema = SMC, ParticleState, states.SMC
     unit, limits = " calls", ("max_calls",)
+    tuning: ClassVar[Tuning] = Tuning()
 
     def __post_init__(self) -> None:
         self.density = self.density.in_large_batches()
@@ -68,95 +70,118 @@ class ParticleSampler(Sampler[ParticleState]):
             self.density.prior, 'The particle sampler starts from it. Use sampler="nuts".'
         )
         compiling = self.density.compile_prior_draws()  # The likelihood is traced meanwhile.
-        step = self._step(state := ParticleState(), request.start_key)
+        state = ParticleState()
+        context = self._context(state, request.start_key)
         compiling.result()
         # Most draws of a prior can have no likelihood, and would show no change of model.
-        return state, self._shared(step.calls.lead(lambda: step.begin()[:_PROBES]), _PROBES)
+        points = context.evaluator.lead(lambda: first_subsets(context)[:_IDENTIFYING_POINTS])
+        return state, context.evaluator.shared(points, _IDENTIFYING_POINTS, self.density.prior.size)
 
-    def _step(self, state: ParticleState, key: jax.Array) -> Step:
-        state.calls = state.calls or Calls(self.density, state.account)
+    def _context(self, state: ParticleState, key: jax.Array) -> Context:
+        state.evaluator = state.evaluator or Evaluator(self.density, state.ledger)
+        # The random numbers depend only on the key and the step, so a restart is exact.
         random = np.random.default_rng([*key_numbers(key), state.steps])
-        return Step(state, state.calls, self.settings.particles, random)
-
-    def _shared(self, points: np.ndarray | None, *shape: int) -> np.ndarray:
-        """The leading process's. The others have none."""
-        blank = np.zeros((*shape, self.density.prior.size))
-        return _distributed.from_leader(blank if points is None else points)
+        return Context(state.evaluator, self.tuning, self.settings.particles, random)
 
     def step(self, state: ParticleState, request: Request) -> ParticleState:
         state.steps += 1
-        step = self._step(state, request.key)
-        nearest = step.calls.lead(step.take)
-        if _distributed.gather(nearest is not None)[0]:
-            reason = blame(self.density, self._shared(nearest))
+        context = self._context(state, request.key)
+        evaluator = context.evaluator
+        following = evaluator.lead(lambda: state.stage.step(context))
+        nearest = following.nearest if isinstance(following, NothingUsable) else None
+        if evaluator.ask(lambda: nearest is not None):
+            reason = blame(self.density, evaluator.shared(nearest, self.density.prior.size))
             raise ValueError(f"No part of the prior is usable. At the best point tried, {reason}")
+        if following and not isinstance(following, NothingUsable):
+            state.stage = following
         return state
 
     def progress(self, state: ParticleState, request: Request) -> Progress:
-        def judged() -> tuple[bool, str]:
-            calls = state.account.exact + most_calls(state, self.density, self.settings.particles)
-            is_finished = calls > self.settings.max_calls or state.is_enough(wanted)
-            if state.latest and state.ratio:
-                effective = state.latest.effective_among(wanted)
-                return is_finished, f"{effective:.0f} of {wanted} effective draws"
-            if state.teaching:
-                return is_finished, "refining the proposal"
-            if state.tempering and state.tempering.power:
-                return is_finished, f"tempering, at the power {state.tempering.power:.2g}"
-            return is_finished, "exploring the prior"
-
+        context, stage = self._context(state, request.key), state.stage
         wanted = request.chains * request.draws
-        is_finished, label = _distributed.ask(judged)
-        return Progress(is_finished, state.account.exact + state.account.subset, None, label)
+
+        def is_finished() -> bool:
+            if state.ledger.exact + stage.most_calls(context) > self.settings.max_calls:
+                return True
+            if state.inherited and state.inherited.draws.is_enough(wanted):
+                return True
+            return isinstance(stage, SamplingStage) and stage.is_enough(wanted, context)
+
+        finished, label = context.evaluator.ask(lambda: (is_finished(), stage.label(wanted)))
+        return Progress(finished, state.ledger.exact + state.ledger.subset, None, label)
 
     def visited(self, state: ParticleState) -> tuple[np.ndarray, np.ndarray]:
         """What a subset gave is not the density, and does no more than guide."""
-        if draws := better(state.earlier, state.latest):
-            return draws.x, draws.log_density
-        if state.tempering and not state.account.subset:
-            walk = state.tempering.walk.shaped(-1)
-            return walk.x, walk.log_density
+        if outcome := state.outcome(wanted=1):
+            return outcome.draws.x, outcome.draws.log_density
+        if isinstance(state.stage, TemperingStage) and not state.ledger.subset:
+            particles = state.stage.tempering.chains.shaped(-1)
+            return particles.x, particles.log_density
         return np.zeros((0, self.density.prior.size)), np.zeros(0)
 
     def finish(self, state: ParticleState, request: Request) -> Draws:
-        wanted, dtype = request.chains * request.draws, self.density.likelihood.dtype
-        best, account = state.latest, state.account
-        if not (best and best.is_enough(wanted)):
-            best = better(state.earlier, best)
-        if _distributed.ask(lambda: best is None):
+        evaluator, wanted = (
+            self._context(state, request.key).evaluator,
+            request.chains * request.draws,
+        )
+        outcome = evaluator.lead(lambda: state.outcome(wanted))
+        attrs = evaluator.ask(lambda: outcome and _attributes(outcome, state.ledger, wanted))
+        if not attrs:
             raise RuntimeError(
                 f"The {self.settings.max_calls:,} calls of max_calls ran out before the particles "
                 "reached the posterior. Raise it, and a stored run goes on. With many dimensions, "
                 "use NUTS."
             )
-        drawn, attrs = (np.zeros((wanted, self.density.prior.size)), np.zeros(wanted)), {}
-        if _distributed.is_leader() and best and state.tempering:
-            chosen = resample(best.weights, wanted, np.random.default_rng(key_numbers(request.key)))
-            drawn, by_one = (best.x[chosen], best.log_density[chosen]), state.tempering.found_by_one
-            signs = {
-                "effective_draws": best.effective_among(wanted),
-                "efficiency": best.efficiency,
-                "pareto_k": best.pareto_k,
-                "unreached": best.unreached,
-                "found_by_one_half": state.is_split * float(best.weights @ by_one(best.x)),
-                "searched": state.searched,
-                "search_calls": account.search,
-                "modes_left": state.has_modes_left,
-            }
-            attrs = {
-                "log_evidence": best.log_evidence,
-                "log_evidence_error": best.log_evidence_error,
-                **state.tempering.prior_share(),
-                "smc": json.dumps(signs),
-                "likelihood_calls": account.exact,
-                "subset_calls": account.subset,
-                "device_seconds": account.seconds,
-            }
+        table = None
+        if outcome:
+            draws, random = outcome.draws, np.random.default_rng(key_numbers(request.key))
+            chosen = resample(draws.weights, wanted, random)
+            table = np.column_stack([draws.x[chosen], draws.log_density[chosen]])
+        table = evaluator.shared(table, wanted, self.density.prior.size + 1)
         # The points are in the order of their independent draws, so each chain takes a stretch.
         # Repeats stay adjacent, where ArviZ sees them and lowers the effective size.
-        position, lp = (
-            x.reshape(request.chains, request.draws, *x.shape[1:]).swapaxes(0, 1).astype(dtype)
-            for x in _distributed.from_leader(drawn)
-        )
-        evaluate = state.calls.recall if state.calls else None
-        return Draws(position, {"lp": lp}, _distributed.gather(attrs)[0], evaluate)
+        table = table.reshape(request.chains, request.draws, -1).swapaxes(0, 1)
+        table = table.astype(self.density.likelihood.dtype)
+        return Draws(table[..., :-1], {"lp": table[..., -1]}, attrs, evaluator.recall)
+
+
+def _attributes(outcome: Outcome, ledger: Ledger, wanted: int) -> dict[str, Any]:
+    draws, findings = outcome
+    signs = {
+        "effective_draws": draws.effective_among(wanted),
+        "efficiency": draws.efficiency,
+        "pareto_k": draws.pareto_k,
+        "unreached": draws.unreached,
+        "found_by_one_half": findings.found_by_one_half,
+        "searched": findings.searched,
+        "search_calls": ledger.search,
+        "modes_left": findings.has_modes_left,
+    }
+    return {
+        "log_evidence": draws.log_evidence,
+        "log_evidence_error": draws.log_evidence_error,
+        "prior_share_kept": findings.prior_share.kept,
+        "prior_share_error": findings.prior_share.error,
+        "smc": json.dumps(signs),
+        "likelihood_calls": ledger.exact,
+        "subset_calls": ledger.subset,
+        "device_seconds": ledger.seconds,
+    }
+
+
+def prior_share(density: Density, key: jax.Array) -> tuple[PriorShare, int]:
+    """What the variance limit keeps, by the tempering's first stages, and the calls of those."""
+    evaluator, tuning = Evaluator(density, Ledger()), Tuning().tempering
+    random = np.random.default_rng(key_numbers(key))
+
+    def lower_the_threshold() -> PriorShare:
+        drawn = evaluator.exact(evaluator.prior_draws(FIRST_BATCHES * SMC().particles, random))
+        tempering = Tempering.start(drawn, tuning, random)
+        while tempering.threshold and not tempering.has_stalled:
+            tempering.accept(evaluator.exact(tempering.propose(random)), tuning, random)
+            if tempering.has_mixed(tuning):
+                tempering.next_stage(tuning, random)
+        return tempering.prior_share() if not tempering.threshold else PriorShare(np.nan, np.nan)
+
+    share = evaluator.lead(lower_the_threshold)
+    return PriorShare(*evaluator.ask(lambda: share)), evaluator.ledger.exact

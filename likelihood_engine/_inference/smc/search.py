@@ -1,8 +1,10 @@
-"""A search for modes that the tempering has missed, as far as cheap calls allow.
+"""The search for modes that tempering would miss.
 
-A narrow mode holds almost none of a tempered target until the very end, so no walker finds it. But
-a point anywhere on its slopes can climb to it. Many draws of the prior climb by an evolution
-strategy (Rechenberg, 1973), and after every few steps the less promising half is dropped.
+A narrow mode holds almost none of a tempered target until the very end, so no particle finds it.
+But a point anywhere in its basin can climb to it. Some draws of the prior are followed all the way
+to their maxima. Where calls are cheap, very many more climb a little, and the lower half is dropped
+again and again. Those are the two extremes of Hyperband (Li et al., 2018). Each maximum is then
+weighed by importance sampling.
 """
 
 from typing import NamedTuple
@@ -10,124 +12,242 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from ..fitting import fit
-from ..mixture import Mixture, clipped, log_mean_exp
-from .calls import Calls
-from .lessons import Lessons
-from .particles import Particles, are_parted
+from ..._posterior import HELD_OUT, TRAINING, starts_in_boxes
+from ..particles import Particles, Valued, are_parted
+from ..proposals.fitting import fit, refine
+from ..proposals.mixture import Mixture
+from ..proposals.training import TrainingSet
+from ..weights import clipped, effective_size, log_mean_exp
+from . import newton
+from .newton import Maxima
+from .tuning import Context
 
-_MOST_STARTS, _FINALISTS = 2**18, 2**10
-_BUDGET = 2**35
-"""In the units of ``Density.cost``, where it is about a second."""
-_CALLS_FOR_A_START = 7
+_FINALISTS, _FOLLOWED_TO_THE_TOP, _CALLS_FOR_A_START = 1024, 16, 7
 _STEPS, _LAST_STEPS, _FIRST_STEP = 3, 40, 0.1
-_MOST_RACES, _MOST_MODES, _MOST_DUDS = 3, 16, 2
+_MOST_PASSES, _MOST_DISAPPOINTMENTS = 3, 3
 _STANDS_OUT = 3.0
-_NEGLIGIBLE = 1e-3
-"""A share of the known mass."""
-_SETTLING_ROUNDS, _SETTLING_DRAWS = 12, 512
+"""In the log, above the density that the known modes' mixture gives a point."""
+_LAPLACES_ERROR = 15.0
+"""The most by which that method is trusted not to underrate the log of a mass."""
+_FITTING_ROUNDS, _FITTING_DRAWS, _WELL_FITTED, _FAIRLY_FITTED = 12, 512, 0.5, 0.1
 
 
-class Climbers(NamedTuple):
-    x: np.ndarray
-    log_density: np.ndarray
-    step: np.ndarray
-    """In widths of the prior."""
+class Optimised(NamedTuple):
+    maxima: Maxima
+    searched: int
+    """How many draws of the prior have been followed to a maximum."""
+    widths: np.ndarray
+    """Of the prior."""
 
 
-class Found(NamedTuple):
-    anchor: Mixture
-    lessons: list[Lessons]
-    """Of each new mode. The weights add up to its mass, over that of those known before."""
-    is_complete: bool
+class Modes(NamedTuple):
+    """All that are known."""
+
+    mixture: Mixture
+    log_mass: float
+    draws: list[TrainingSet]
+    """Of each. The weights of them all add up to 1."""
+    tops: Valued
+    added: int = 0
+    """Those that the search has added, and that a valley parts from the rest."""
 
 
-def affordable_starts(cost: float) -> int:
-    """For calls of that cost. It is zero if they would be too few to be worth following."""
-    starts = _BUDGET / _CALLS_FOR_A_START / cost
-    return min(_MOST_STARTS, 2 ** int(np.log2(starts))) if starts >= 4 * _FINALISTS else 0
+class Weighed(NamedTuple):
+    """The part of the posterior that a component has more of than the known modes."""
+
+    component: Mixture
+    log_mass: float
+    draws: TrainingSet
+    efficiency: float
 
 
-def search(
-    starts: np.ndarray, known: Particles, anchor: Mixture, calls: Calls, random: np.random.Generator
-) -> Found:
-    """``known`` are draws of the known modes, and ``anchor`` is a mixture that covers them."""
-    # If it fits them badly their mass comes out low, and no new mode is passed over for that.
-    x = anchor.draw(4 * _FINALISTS, random)
-    log_mass = max(log_mean_exp(calls.searching(x) - anchor.log_density(x)), -1e300)
-    widths = np.subtract(*np.quantile(starts[:_FINALISTS], [0.84, 0.16], axis=0)) / 2
-    first = Climbers(starts, calls.searching(starts), np.full(len(starts), _FIRST_STEP))
-    met, lessons, modes = (known.x, known.log_density), list[Lessons](), 0
-    # A high mode takes all the finalists, so once it is known the race is run again.
-    for _ in range(_MOST_RACES):
-        (x, log_density, step), before, duds = _race(first, widths, anchor, calls, random), modes, 0
-        while duds < _MOST_DUDS:
-            best = np.argmax(excess := log_density - anchor.log_density(x))
-            if not excess[best] > log_mass + _STANDS_OUT:
-                break
-            top = x[[best]], log_density[[best]]
-            mode = Mixture(np.ones(1), top[0], np.diag(3 * step[best] * widths)[None])
-            mode, own = _settle(mode, anchor, log_mass, calls, random)
-            # Those that have climbed the same mode have nothing more to show.
-            log_density[mode.log_density(x) > anchor.log_density(x)] = log_density[best] = -np.inf
-            has_mass = own.weights.sum() > _NEGLIGIBLE
-            # A part of a known mode, such as a funnel's neck, is kept but calls for no more search.
-            is_new = bool(has_mass and are_parted(top, met, widths, calls.searching)[0])
-            if is_new and modes == _MOST_MODES:
-                return Found(anchor, lessons, False)
-            if has_mass:
-                anchor, lessons = (
-                    anchor.blended(mode, 1 / (1 + len(anchor.weights))),
-                    [*lessons, own],
-                )
-                log_mass += np.log1p(own.weights.sum())
-                met = np.concatenate([met[0], top[0]]), np.append(met[1], top[1])
-            modes, duds = modes + is_new, duds + (not is_new)
-        if modes == before:
+def optimise(drawn: Particles, context: Context) -> Optimised:
+    """From the first of those draws of the prior that have any likelihood."""
+    tuning, size = context.tuning.search, drawn.x.shape[1]
+    affordable = tuning.budget / context.work_of_a_search_call / newton.usual_calls(size)
+    count = min(max(int(affordable), tuning.fewest_starts), tuning.most_starts)
+    of_the_prior = drawn.x[drawn.log_density > -np.inf][:count]
+    widths = np.subtract(*np.quantile(drawn.x, [0.84, 0.16], axis=0)) / 2 + 1e-100
+    maxima = _maximise(of_the_prior, np.diag(_FIRST_STEP * widths), context)
+    searched = int(maxima.has_converged.sum())
+    if 2 * searched < count:
+        # The draws of a vague prior can be too absurd to climb from.
+        boxes = starts_in_boxes(tuning.fewest_starts, size, context.random)
+        more = _maximise(boxes, _FIRST_STEP * np.eye(size), context)
+        maxima = Maxima(*map(np.concatenate, zip(maxima, more)))
+    return Optimised(maxima, searched, widths)
+
+
+def _maximise(starts: np.ndarray, roots: np.ndarray, context: Context) -> Maxima:
+    eps = float(np.finfo(context.evaluator.density.likelihood.dtype).eps)
+    return newton.maximise(context.evaluator.searching, starts, roots, eps)
+
+
+def distant_posterior(maxima: Maxima, context: Context) -> Mixture | None:
+    """A fit to the heaviest mode, if tempering from the prior would take very many stages."""
+    maxima = maxima.at(maxima.has_converged)
+    if not len(maxima.x):
+        return None
+    best = int(np.argmax(maxima.log_masses))
+    log_likelihood = context.evaluator.surrogate(maxima.x[[best]]).log_likelihood[0]
+    information = log_likelihood - maxima.x.shape[1] / 2 - maxima.log_masses[best]
+    if information < context.tuning.search.most_information:
+        return None
+    weighed = _weighed(maxima.laplace(best), None, context)
+    return weighed.component if weighed.efficiency > _FAIRLY_FITTED else None
+
+
+def all_modes(
+    tempered: Particles, mixture: Mixture, optimised: Optimised, context: Context
+) -> Modes:
+    """Those of the tempered particles, which the ``mixture`` covers, and any others."""
+    maxima = optimised.maxima
+    if context.evaluator.uses_subsets and len(maxima.x):
+        maxima = _under_subsets_that_suit(maxima, tempered, mixture, context)
+    # If the mixture fits badly this mass comes out low, and no new mode is passed over for that.
+    points = mixture.draw(_FITTING_DRAWS * 2, context.random)
+    log_mass = log_mean_exp(context.evaluator.searching(points) - mixture.log_density(points))
+    draws = TrainingSet(
+        tempered.x, tempered.log_density, np.full(len(tempered.x), 1 / len(tempered.x))
+    )
+    modes = Modes(mixture, max(log_mass, -1e300), [draws], (tempered.x, tempered.log_density))
+    modes = _with_maxima(modes, maxima, optimised.widths, context)
+
+    tuning = context.tuning.search
+    affordable = tuning.budget / _CALLS_FOR_A_START / context.work_of_a_search_call
+    count = min(tuning.most_halved, 2 ** int(np.log2(max(affordable, 1))))
+    if count < 4 * _FINALISTS or context.evaluator.uses_subsets:
+        return modes
+    starts = context.prior_draws(count)
+    values = context.evaluator.searching(starts)
+    # A high mode takes all the finalists, so once it is known the halving is done again.
+    for _ in range(_MOST_PASSES):
+        before = modes.added
+        if before > tuning.most_modes:
             break
-    return Found(anchor, lessons, True)
+        maxima = _successive_halving((starts, values), modes, optimised.widths, context)
+        modes = _with_maxima(modes, maxima, optimised.widths, context)
+        if modes.added == before:
+            break
+    return modes
 
 
-def _race(
-    climbers: Climbers,
-    widths: np.ndarray,
-    anchor: Mixture,
-    calls: Calls,
-    random: np.random.Generator,
-) -> Climbers:
-    """The finalists, which stand highest above the known modes' mixture."""
-    while len(climbers.x) > _FINALISTS:
-        x, log_density, _ = climbers = _climb(climbers, widths, _STEPS, calls, random)
-        better = np.argpartition(anchor.log_density(x) - log_density, len(x) // 2)[: len(x) // 2]
-        climbers = Climbers(*(array[better] for array in climbers))
-    return _climb(climbers, widths, _LAST_STEPS, calls, random)
+def _under_subsets_that_suit(
+    maxima: Maxima, tempered: Particles, mixture: Mixture, context: Context
+) -> Maxima:
+    """The subsets suit the particles, and may lack the very samples that make another mode."""
+    is_heavy = maxima.log_masses > maxima.log_masses.max() - _LAPLACES_ERROR
+    is_outside = mixture.log_density(maxima.x) < mixture.log_density(tempered.x).min()
+    if len(outside := np.flatnonzero(is_heavy & is_outside)):
+        half, random = (TRAINING + HELD_OUT) // 2, context.random
+        near = [maxima.laplace(int(index)).draw(1, random) for index in np.resize(outside, half)]
+        points = np.concatenate([*near, random.choice(tempered.x, half)])
+        context.evaluator.fit_subsets(random.permutation(points), 1.0, 0)
+        again = _maximise(maxima.x[outside], maxima.roots[outside], context)
+        maxima = Maxima(*map(np.concatenate, zip(maxima.at(~is_outside), again)))
+    if not len(maxima.x):
+        return maxima
+    return maxima._replace(log_density=context.evaluator.searching(maxima.x))
 
 
-def _climb(
-    climbers: Climbers, widths: np.ndarray, steps: int, calls: Calls, random: np.random.Generator
-) -> Climbers:
-    x, log_density, step = climbers
-    for _ in range(steps):
-        tried = x + step[:, None] * widths * random.standard_normal(x.shape, np.float32)
-        found = calls.searching(tried)
-        is_better = found > log_density
-        x, log_density = np.where(is_better[:, None], tried, x), np.maximum(found, log_density)
-        step = step * np.where(is_better, 1.5, 0.8)
-    return Climbers(x, log_density, step)
+def _with_maxima(modes: Modes, maxima: Maxima, widths: np.ndarray, context: Context) -> Modes:
+    """The heaviest first, until several in a row have proved to be no new modes."""
+    tuning, disappointments = context.tuning.search, 0
+    log_masses = maxima.log_masses
+    while disappointments < _MOST_DISAPPOINTMENTS and modes.added <= tuning.most_modes:
+        excess = maxima.log_density - modes.mixture.log_density(maxima.x) - modes.log_mass
+        is_open = (excess > _STANDS_OUT) & (log_masses > modes.log_mass - _LAPLACES_ERROR)
+        if not is_open.any():
+            break
+        best = int(np.argmax(np.where(is_open, log_masses, -np.inf)))
+        weighed = _weighed(maxima.laplace(best), modes, context)
+        # Those that have climbed the same mode have nothing more to show.
+        is_same = weighed.component.log_density(maxima.x) > modes.mixture.log_density(maxima.x)
+        log_masses[is_same & (log_masses <= log_masses[best])] = log_masses[best] = -np.inf
+        before = modes.added
+        if weighed.log_mass > modes.log_mass + np.log(tuning.least_share):
+            top = maxima.x[[best]], maxima.log_density[[best]]
+            modes = _with_a_mode(modes, weighed, top, widths, context)
+        disappointments = 0 if modes.added > before else disappointments + 1
+    return modes
 
 
-def _settle(
-    mode: Mixture, anchor: Mixture, log_mass: float, calls: Calls, random: np.random.Generator
-) -> tuple[Mixture, Lessons]:
-    """Fit a component to the part of the posterior that it has more of than the anchor."""
-    count = _SETTLING_DRAWS * (1 + mode.size // 16)
-    for _ in range(_SETTLING_ROUNDS):
-        x = mode.draw(count, random)
-        log_density = calls.searching(x)
-        log_weights = log_density - np.logaddexp(mode.log_density(x), anchor.log_density(x))
+def _with_a_mode(
+    modes: Modes, new: Weighed, top: Valued, widths: np.ndarray, context: Context
+) -> Modes:
+    log_mass = float(np.logaddexp(modes.log_mass, new.log_mass))
+    old_share, new_share = np.exp([modes.log_mass - log_mass, new.log_mass - log_mass])
+    if old_share < context.tuning.search.least_share**2:
+        # The particles have stayed in a phase that holds nothing of the posterior.
+        return Modes(new.component, new.log_mass, [new.draws], top, modes.added + 1)
+    # A part of a known mode, such as a funnel's neck, is kept but calls for no more search.
+    is_new = bool(are_parted(top, modes.tops, widths, context.evaluator.searching)[0])
+    return Modes(
+        modes.mixture.blended(new.component, 1 / (1 + len(modes.mixture.weights))),
+        log_mass,
+        [*(draws.scaled(old_share) for draws in modes.draws), new.draws.scaled(new_share)],
+        (np.concatenate([modes.tops[0], top[0]]), np.append(modes.tops[1], top[1])),
+        modes.added + is_new,
+    )
+
+
+def _weighed(component: Mixture, known: Modes | None, context: Context) -> Weighed:
+    """By population Monte Carlo (Cappé et al., 2008), from a first guess of the component."""
+    count = _FITTING_DRAWS * (1 + component.size // 16)
+    for number in range(_FITTING_ROUNDS):
+        points = component.draw(count, context.random)
+        log_density = context.evaluator.searching(points)
+        log_proposal = component.log_density(points)
+        if known:
+            log_proposal = np.logaddexp(log_proposal, known.mixture.log_density(points))
+        log_weights = log_density - log_proposal
         if not (log_weights > -np.inf).any():
-            mode = mode.widened(0.3)
+            weighed = Weighed(component, -np.inf, TrainingSet.of_values(points, log_density), 0.0)
+            component = component.widened(0.3)
             continue
-        mode = fit(x, softmax(clipped(log_weights, count // 8)), count / 8, most=1).widened(1.1)
-    weights = np.exp(np.minimum(clipped(log_weights, 8) - log_mass, 300)) / count
-    return mode, Lessons(x, log_density, weights)
+        log_weights = clipped(log_weights, 8)
+        draws = TrainingSet(points, log_density, softmax(log_weights))
+        efficiency = effective_size(draws.weights) / count
+        weighed = Weighed(component, log_mean_exp(log_weights), draws, efficiency)
+        is_hopeless = known and number > 1 and weighed.log_mass < known.log_mass - _LAPLACES_ERROR
+        if efficiency > _WELL_FITTED or is_hopeless:
+            break
+        component = _refitted(component, points, softmax(clipped(log_weights, count // 8)))
+    return weighed
+
+
+def _refitted(component: Mixture, points: np.ndarray, weights: np.ndarray) -> Mixture:
+    """In its own coordinates, so that few points shrink the fit towards its present shape."""
+    mean, factor = component.means[0], component.factors[0]
+    white = np.linalg.solve(factor, (points - mean).T).T
+    independent = effective_size(weights)
+    fitted = refine(fit(white, weights, independent, most=1), white, weights, independent)
+    return fitted._replace(means=mean + fitted.means @ factor.T, factors=factor @ fitted.factors)
+
+
+def _successive_halving(
+    starts: Valued, modes: Modes, widths: np.ndarray, context: Context
+) -> Maxima:
+    """The maxima of those that come to stand highest above the known modes' mixture."""
+    points, values = starts
+    steps = np.full(len(points), _FIRST_STEP)
+    while len(points) > _FOLLOWED_TO_THE_TOP:
+        is_final = len(points) <= _FINALISTS
+        for _ in range(_LAST_STEPS if is_final else _STEPS):
+            points, values, steps = _evolved(points, values, steps, widths, context)
+        kept = _FOLLOWED_TO_THE_TOP if is_final else len(points) // 2
+        better = np.argpartition(modes.mixture.log_density(points) - values, kept)[:kept]
+        points, values, steps = points[better], values[better], steps[better]
+    return _maximise(points, steps[:, None, None] * np.diag(widths), context)
+
+
+def _evolved(
+    points: np.ndarray, values: np.ndarray, steps: np.ndarray, widths: np.ndarray, context: Context
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """One generation of Rechenberg's evolution strategy (1973). The steps are in those widths."""
+    noise = context.random.standard_normal(points.shape, np.float32)
+    tried = points + steps[:, None] * widths * noise
+    heights = context.evaluator.searching(tried)
+    is_better = heights > values
+    points = np.where(is_better[:, None], tried, points)
+    return points, np.maximum(heights, values), steps * np.where(is_better, 1.5, 0.8)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from ..._posterior import Density, Evaluation, distance_from_usable
+from .._posterior import Density, Evaluation, distance_from_usable
+from .proposals.mixture import Mixture
 
 Valued = tuple[np.ndarray, np.ndarray]
 """Points, and the log density at each."""
@@ -28,6 +29,11 @@ class Particles(NamedTuple):
     @property
     def log_density(self) -> np.ndarray:
         return self.log_prior + self.log_likelihood
+
+    def relative_to(self, start: Mixture) -> "Particles":
+        """The same density, with ``start`` as its prior and all the rest as its likelihood."""
+        log_start = start.log_density(self.x)
+        return self._replace(log_prior=log_start, log_likelihood=self.log_density - log_start)
 
     def at(self, index: Any) -> "Particles":
         return Particles(*(array[index] for array in self))

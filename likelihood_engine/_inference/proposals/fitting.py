@@ -1,12 +1,13 @@
 """Fitting a mixture to weighted points, and choosing how many components it has."""
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import digamma, softmax
 
-from .mixture import Mixture
+from .mixture import Mixture, log_student, most_degrees
 
 _EM_STEPS = 8
 _MOST_COMPONENTS = 32
+_FEWER_DEGREES, _POINTS_FOR_THE_TAILS = (5.0, 3.0, 2.0), 512
 _CLEAR_MODES = 2.2
 """The score in ``_split`` below which points are taken to have two modes."""
 _MOST_MISSED_MODES, _STANDS_OUT = 3, 2.0
@@ -67,14 +68,30 @@ def grow(
 def refine(
     mixture: Mixture, x: np.ndarray, weights: np.ndarray, independent: float, steps: int = _EM_STEPS
 ) -> Mixture:
-    """Steps of expectation-maximisation."""
+    """Steps of expectation-maximisation, which fit the tails too (Liu and Rubin, 1995)."""
     for _ in range(steps):
         members, distances = _memberships(mixture, x, weights / weights.sum())
         # A Student-t takes far points to come from a large scale, and so gives them less influence.
-        influence = (mixture.degrees + mixture.size) / (mixture.degrees + distances)
+        degrees = _likeliest_degrees(members, distances, mixture.size)
+        influence = (degrees + mixture.size) / (degrees + distances)
         alive = members.sum(axis=0) >= min(0.2 / independent, members.sum(axis=0).max())
         mixture = _maximise(x, members[:, alive], independent, influence[:, alive])
+        mixture = mixture._replace(degrees=degrees[alive])
     return mixture
+
+
+def _likeliest_degrees(members: np.ndarray, distances: np.ndarray, size: int) -> np.ndarray:
+    """Each choice is judged at the scale that puts the members' mean log distance where it should.
+
+    Tails that are lighter than a posterior's give importance weights of infinite variance.
+    """
+    stride = 1 + len(members) // _POINTS_FOR_THE_TAILS
+    members, distances = members[::stride] + 1e-300, distances[::stride] + 1e-300
+    choices = np.array([most_degrees(size), *_FEWER_DEGREES])[:, None, None]
+    typical = digamma(size / 2) - digamma(choices / 2) + np.log(choices)
+    log_scales = np.average(np.log(distances), axis=0, weights=members) - typical
+    logs = log_student(distances * np.exp(-log_scales), choices, size) - size / 2 * log_scales
+    return choices.ravel()[np.sum(logs * members, axis=1).argmax(axis=0)]
 
 
 def with_missed_modes(
@@ -93,7 +110,7 @@ def with_missed_modes(
         if excess[worst] < np.median(excess) + _STANDS_OUT:
             break
         members = _memberships(mixture, x, weights)[0]
-        around = Mixture(np.ones(1), x[[worst]], mixture.factors[[np.argmax(members[worst])]])
+        around = Mixture.of(np.ones(1), x[[worst]], mixture.factors[[np.argmax(members[worst])]])
         nearest = np.argsort(around.distances(distinct)[:, 0])[: mixture.size + 6]
         moved = np.isin(copies, nearest)
         members = np.column_stack([members * ~moved[:, None], weights * moved])
@@ -142,7 +159,7 @@ def _maximise(
     trust = (counts / (counts + 2 * size))[..., None] * (len(shares) > 1)
     correlations = trust * correlations + (1 - trust) * common
     factors = widths[:, :, None] * np.linalg.cholesky(correlations)
-    return Mixture(shares / shares.sum(), means, factors)
+    return Mixture.of(shares / shares.sum(), means, factors)
 
 
 def _shrunk(correlation: np.ndarray, count: float) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Choosing a subset of the samples that suits some parameter sets, and weighing it.
+"""Coresets: weighted subsets of the samples that suit some parameter sets.
 
 A sample's chance of being kept follows the root mean square of its share of its group's sum, by
 priority sampling (Duffield, Lund and Thorup, 2007). The multiplicities are then raked (Deville and
@@ -19,12 +19,12 @@ from .host import Host
 from .program import Inputs
 from .subset import PASSES, Kept, Subset, SubsetProgram
 
-_DEFENCE = 0.15
+_DEFENSIVE_SHARE = 0.15
 """About this share is spread evenly, for samples that matter only at other parameters."""
 _RIDGE, _NEWTON_STEPS, _LARGEST_TILT = 2e-2, 3, 1.5
 
 
-class Thinning:
+class Coresets:
     """All processes use it together. None reads any but its own samples, and the chosen ones.
 
     Args:
@@ -115,7 +115,7 @@ def _chosen(squares: jax.Array, packing: Packing, size: int) -> tuple[np.ndarray
     for shard, piece in _own_shards(squares, packing):
         scores, random = np.sqrt(piece.ravel()), np.random.default_rng([size, shard])
         for group, start, stop in packing.stretches(shard):
-            own = scores[start:stop] + _DEFENCE / packing.counts[group]
+            own = scores[start:stop] + _DEFENSIVE_SHARE / packing.counts[group]
             priorities = own / (1 - random.random(len(own)))
             top = np.argpartition(-priorities, min(size, len(own) - 1))[: size + 1]
             found = [priorities[top], own[top], shard * packing.slots + start + top]

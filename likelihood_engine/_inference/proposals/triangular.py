@@ -1,4 +1,4 @@
-"""A triangular map that straightens a posterior's funnels and curves (Marzouk et al., 2016).
+"""A Knothe-Rosenblatt map that straightens funnels and curves (Marzouk et al., 2016).
 
 Each coordinate loses its mean and its width given the earlier ones. The mean and the log of the
 width are sums of a few curves that go on as straight lines. So from a funnel's mouth the map knows
@@ -26,7 +26,7 @@ _SOFTENING, _MEAN_OF_A_SIZE, _SLOPE_OF_A_SIZE = 0.5, 0.1579, 0.5280
 """The mean of ``log(|e| + 0.5)`` for a standard normal, and its slope in the log of the width."""
 
 
-class Transport(NamedTuple):
+class TriangularMap(NamedTuple):
     """A ``Map``."""
 
     order: np.ndarray
@@ -78,7 +78,7 @@ class Transport(NamedTuple):
         return 0.0
 
     @classmethod
-    def fitted(cls, x: np.ndarray, weights: np.ndarray) -> "Transport":
+    def fitted(cls, x: np.ndarray, weights: np.ndarray) -> "TriangularMap":
         """To points whose weights add up to the number of independent draws that they are worth."""
         independent, weights, size = weights.sum(), weights / weights.sum(), x.shape[1]
         centre = weights @ x

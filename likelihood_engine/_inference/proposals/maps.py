@@ -1,4 +1,4 @@
-"""What the transport and the flow share: each maps the posterior to independent Student-t's."""
+"""The triangular map and the flow each take the posterior to independent Student-t's."""
 
 from typing import Any, Protocol
 
@@ -36,20 +36,20 @@ def log_student(xp: Any, z: Any, degrees: np.ndarray) -> Any:
     return (peaks - (nu + 1) / 2 * xp.log1p(z * z / nu)).sum(axis=0)
 
 
-def log_density(own: Map, x: np.ndarray) -> np.ndarray:
-    z, log_jacobian = own.forward(x)
-    usual = log_student(np, z, own.degrees)
-    if not own.breadth:
+def log_density(fitted: Map, x: np.ndarray) -> np.ndarray:
+    z, log_jacobian = fitted.forward(x)
+    usual = log_student(np, z, fitted.degrees)
+    if not fitted.breadth:
         return usual + log_jacobian
     broad = log_student(np, z / _BROAD_WIDTH, np.full(1, _BROAD_DEGREES))
-    broad += np.log(own.breadth) - len(z) * np.log(_BROAD_WIDTH)
-    return np.logaddexp(usual + np.log1p(-own.breadth), broad) + log_jacobian
+    broad += np.log(fitted.breadth) - len(z) * np.log(_BROAD_WIDTH)
+    return np.logaddexp(usual + np.log1p(-fitted.breadth), broad) + log_jacobian
 
 
-def draw(own: Map, count: int, random: np.random.Generator) -> np.ndarray:
-    size, broad = len(own.degrees), random.binomial(count, own.breadth)
+def draw(fitted: Map, count: int, random: np.random.Generator) -> np.ndarray:
+    size, broad = len(fitted.degrees), random.binomial(count, fitted.breadth)
     z = [
-        random.standard_t(own.degrees[:, None], (size, count - broad)),
+        random.standard_t(fitted.degrees[:, None], (size, count - broad)),
         random.standard_t(_BROAD_DEGREES, (size, broad)) * _BROAD_WIDTH,
     ]
-    return own.inverse(np.hstack(z))[0]
+    return fitted.inverse(np.hstack(z))[0]

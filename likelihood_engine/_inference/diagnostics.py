@@ -1,4 +1,4 @@
-"""A table of the parameters, and plain warnings about the chains."""
+"""The verdict on a result: its estimates, and each reason not to trust them."""
 
 import json
 from collections.abc import Iterator
@@ -10,11 +10,11 @@ from arviz_stats.base import array_stats
 
 from .._messages import listing
 from .._store.result import DataSet, data_sets_of
-from .noise import error_parts, stored_error
+from .noise import stored_error
 
 MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.01
 _MOST_VARIANCE, _NEAR_LIMIT, _MOST_NEAR_LIMIT = 1.0, 0.9, 0.1
-_MOST_PRINTED, _LONG_CHAIN = 60, 200
+MOST_PRINTED, _LONG_CHAIN = 60, 200
 NEARLY_ALL = 0.8
 """The particle sampler stops once its draws are worth this share of their number."""
 MOST_PARETO_K = 0.7
@@ -63,12 +63,12 @@ def summarise(result: xr.DataTree, screened: bool = False) -> list[Estimate]:
     ``screened`` keeps only those that are printed and those that seem to mix worst. For thousands
     of parameters, ArviZ would take longer than the sampler did.
     """
-    estimates, constant, superchains = [], _constant_entries(result), superchains_of(result)
+    estimates, constant, superchains = [], constant_entries(result), superchains_of(result)
     scalars = {name: x for name, x in scalar_draws(result).items() if name not in constant}
     names = list(scalars)
-    if screened and len(rest := names[_MOST_PRINTED:]) > _MOST_PRINTED:
-        worst = np.argsort([-_slowness(scalars[name]) for name in rest])[:_MOST_PRINTED]
-        names[_MOST_PRINTED:] = [rest[index] for index in np.sort(worst)]
+    if screened and len(rest := names[MOST_PRINTED:]) > MOST_PRINTED:
+        worst = np.argsort([-_slowness(scalars[name]) for name in rest])[:MOST_PRINTED]
+        names[MOST_PRINTED:] = [rest[index] for index in np.sort(worst)]
     for name in names:
         draws = scalars[name].astype(np.float64)
         spread = *np.quantile(draws, [0.5, 0.05, 0.95]), draws.std()
@@ -111,7 +111,7 @@ def mixing(draws: np.ndarray, superchains: int | None = None) -> tuple[float, fl
         return float(bulk), float(tail), float(array_stats.rhat(halves))
 
 
-def _constant_entries(result: xr.DataTree) -> set[str]:
+def constant_entries(result: xr.DataTree) -> set[str]:
     """Those that an array's form fixes, such as the zeros of a Cholesky factor.
 
     Where a whole parameter is constant the chains are stuck, and that must be reported.
@@ -144,7 +144,7 @@ def _of_particles(result: xr.DataTree) -> list[str]:
     if signs["unreached"] > _MOST_UNREACHED:
         found.append(
             f"The proposal is poor: it does not reach {signs['unreached']:.0%} of the posterior "
-            f"that walkers found, so the draws lack that part. Use more particles, {use_nuts}."
+            f"that probe chains found, so the draws lack that part. Use more particles, {use_nuts}."
         )
     if signs["found_by_one_half"] > _MOST_FOUND_BY_ONE:
         found.append(
@@ -228,111 +228,5 @@ def limit_lines(result: xr.DataTree) -> list[str]:
     ]
 
 
-def noise_lines(result: xr.DataTree) -> list[str]:
-    """What the samples' noise does, as far as that is not among the concerns."""
-    if (error := stored_error(result.attrs)) is None or not error.log_evidence:
-        return []
-    return [repr(error)] * error.is_acceptable + limit_lines(result)
-
-
 def has_noise(result: xr.DataTree) -> bool:
     return bool(np.any(result["sample_stats"]["likelihood_variance"]))
-
-
-def unit_lines(result: xr.DataTree) -> list[str]:
-    """What each variable is that no model has named."""
-    lines = []
-    for name, variable in result["posterior"].data_vars.items():
-        if "description" in variable.attrs:
-            unit = variable.attrs.get("units", "no unit is known for it")
-            lines.append(f"{name} is {variable.attrs['description']} ({unit}).")
-    return lines
-
-
-def chain_lines(result: xr.DataTree) -> list[str]:
-    lines = []
-    if edges := json.loads(result.attrs.get("hard_edges", "[]")):
-        lines.append(f"Metropolis steps moved what sets a hard edge: {listing(edges)}.")
-    if count := superchains_of(result):
-        lines.append(f"The chains are short, so R-hat is nested, over {count} superchains.")
-    return lines
-
-
-def search_lines(result: xr.DataTree) -> list[str]:
-    """What a particle run's search for modes can and cannot show."""
-    if not (starts := json.loads(result.attrs.get("smc", "{}")).get("searched")):
-        return []
-    # A region of that share holds none of the draws once in twenty times.
-    return [
-        f"The search for modes began at {starts:,} draws of the prior. It may not have met one "
-        f"whose slopes cover less than {3 / starts:.0e} of the prior."
-    ]
-
-
-def thinning_lines(result: xr.DataTree) -> list[str]:
-    attrs = result["log_likelihood"].attrs if "log_likelihood" in result else {}
-    if (stride := attrs.get("thinned_by", 1)) > 1:
-        return [f"The log_likelihood group has one draw in {stride}, to keep it small."]
-    return []
-
-
-def evidence_error(result: xr.DataTree) -> tuple[float, str]:
-    """All that is known of the stored log evidence's error, and a phrase that gives its parts."""
-    error = stored_error(result.attrs)
-    whole, parts = error_parts(
-        result.attrs["log_evidence_error"], error.log_evidence_parts if error else ()
-    )
-    lacks_some = error is None and has_noise(result)
-    return whole, parts + " alone, without the noise of the samples" * lacks_some
-
-
-def evidence_lines(result: xr.DataTree) -> list[str]:
-    if "log_evidence" not in (attrs := result.attrs):
-        return []
-    error, parts = evidence_error(result)
-    line = f"The log evidence is {attrs['log_evidence']:.3f} +- {error:.3f} ({parts})."
-    if (kept := attrs["prior_share_kept"]) < 1:
-        line += (
-            f" The variance limit keeps {100 * kept:.3g}% of the prior, and the rest counts as "
-            "zero likelihood."
-        )
-    return [line]
-
-
-def summary_lines(result: xr.DataTree, truth: dict[str, float]) -> list[str]:
-    """What a finished run prints."""
-    estimates, stats, attrs = summarise(result, True), result["sample_stats"], result.attrs
-    seconds = attrs["sampling_time"]
-    # A parameter that never moved has no effective size, and counts as having no effective draws.
-    fewest = np.nan_to_num([each.effective for each in estimates]).min()
-    divergent = (
-        f", {float(stats['diverging'].mean()):.1%} divergent" if "diverging" in stats else ""
-    )
-    on_subsets = f" and {count:,} on a subset" if (count := attrs.get("subset_calls")) else ""
-    return [
-        _table(estimates, truth, len(scalar_draws(result)) - len(_constant_entries(result))),
-        f"{seconds:.0f} s of sampling, {attrs['likelihood_calls']:,} likelihood calls{on_subsets}, "
-        f"at least {fewest:.0f} effective draws ({fewest / seconds:.3g} a second){divergent}, "
-        f"likelihood variance up to {float(stats['likelihood_variance'].max()):.2g}",
-        *unit_lines(result),
-        *thinning_lines(result),
-        *chain_lines(result),
-        *search_lines(result),
-        *noise_lines(result),
-        *evidence_lines(result),
-        *(f"WARNING: {concern}" for concern in concerns(result, estimates)),
-    ]
-
-
-def _table(estimates: list[Estimate], truth: dict[str, float], count: int) -> str:
-    width = max(9, *(len(each.name) for each in estimates))
-    titles = ["median", "5%", "95%", "sd", "bulk ESS", "tail ESS", "R-hat"] + ["true"] * bool(truth)
-    lines = [f"{'parameter':<{width}}" + "".join(f"{title:>11}" for title in titles)]
-    for each in estimates[:_MOST_PRINTED]:
-        numbers = "".join(f"{number:11.4g}" for number in each[1:5])
-        true = f"{truth[each.name]:11.4g}" if each.name in truth else ""
-        numbers += f"{each.effective:11.0f}{each.tail:11.0f}{each.r_hat:11.3f}"
-        lines.append(f"{each.name:<{width}}{numbers}{true}")
-    if count > _MOST_PRINTED:
-        lines.append(f"and {count - _MOST_PRINTED:,} more")
-    return "\n".join(lines)

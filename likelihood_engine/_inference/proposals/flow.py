@@ -1,7 +1,7 @@
 """A masked autoregressive flow (Papamakarios, Pavlakou and Murray, 2017).
 
 It is fitted to the log density's values, and only slightly to draws. Every call of the likelihood
-then teaches it something, even at a point of no weight. A fit to draws alone would need many times
+then tells it something, even at a point of no weight. A fit to draws alone would need many times
 the calls, and could not tell the end of the posterior from the end of the draws.
 """
 
@@ -15,8 +15,8 @@ import optax
 from jax import lax
 
 from ..._posterior import quick_jit
-from ..mixture import Mixture
 from .maps import DEGREES, log_student
+from .mixture import Mixture
 
 _LAYERS, _UNITS = 5, 64
 _WIDEST = 8.0
@@ -109,7 +109,7 @@ class Flow(NamedTuple):
         Args:
             values: Points, the log density that the flow should have at each, and a floor. Where
                 the density is below its floor, the flow need only be below that too.
-            priorities: How often to study each of those.
+            priorities: How often to train on each of those.
             draws: Of the posterior, with equal weights.
         """
         (x, wanted, floors), size = values, len(self.centre)
@@ -126,8 +126,8 @@ class Flow(NamedTuple):
         done = np.arange(1, 1 + -(-steps // _STEPS) * _STEPS)
         rates = _RATE * np.minimum(done / 100, np.cos(np.pi / 2 * done / len(done)) ** 2)
         for own in rates.astype(np.float32).reshape(-1, _STEPS):
-            studied = random.choice(len(x), (_STEPS, _VALUES), p=priorities / priorities.sum())
-            batches = table[studied], random.choice(drawn, (_STEPS, _DRAWS))
+            chosen = random.choice(len(x), (_STEPS, _VALUES), p=priorities / priorities.sum())
+            batches = table[chosen], random.choice(drawn, (_STEPS, _DRAWS))
             state = _train(state, shuffles, own, *batches)
         inner, outer = (np.asarray(x, np.float64) * y for x, y in zip(state[0], _masks(size)))
         return self._replace(inner=inner, outer=outer)

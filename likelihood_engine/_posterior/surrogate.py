@@ -1,4 +1,4 @@
-"""The density with a weighted subset in place of each likelihood's samples, where that pays."""
+"""A surrogate density, with a weighted subset in place of each likelihood's samples."""
 
 import functools
 import operator
@@ -15,20 +15,20 @@ from .density import Density, Evaluation
 
 TRAINING, HELD_OUT = 128, 32
 """A subset is made from this many points, and judged at this many more."""
-ROUGH, _CLOSE = 0.5, 0.35
+MOST_MISFIT, _CLOSE = 0.5, 0.35
 """The largest misfit of a subset that only guides, and of one that chooses the draws."""
-_WORTH_A_SUBSET = 2**21
-"""A call of that cost takes a core about 0.1 ms. A run of cheaper ones is mostly other work."""
+_WORTH_A_SUBSET = 2**22
+"""A call of that work takes a core about 0.2 ms. A run of cheaper ones is mostly other work."""
 _MOST_IN_FLIGHT = 16
 
 
-class Approximation:
+class Surrogate:
     """All processes use it together."""
 
     def __init__(self, density: Density) -> None:
         self._density, cores = density, density.likelihood.cores
         self._options = [
-            core.subset_sizes() if core.cost() >= _WORTH_A_SUBSET else [] for core in cores
+            core.subset_sizes() if core.work() >= _WORTH_A_SUBSET else [] for core in cores
         ]
         self._programs = [x and core.subset_program for core, x in zip(cores, self._options)]
         self._subsets: list[Subset | None] = [None] * len(cores)
@@ -60,10 +60,10 @@ class Approximation:
         return any(self.sizes)
 
     @property
-    def cost(self) -> float:
+    def relative_work(self) -> float:
         """Of a call, over that of an exact one."""
         cores = self._density.likelihood.cores
-        return sum(map(Core.cost, cores, self.sizes)) / sum(map(Core.cost, cores))
+        return sum(map(Core.work, cores, self.sizes)) / sum(map(Core.work, cores))
 
     def _constrained(self, points: np.ndarray) -> Any:
         padded = np.resize(points, (self._batch, points.shape[1]))
@@ -94,21 +94,26 @@ class Approximation:
             return _exact_summaries(self._density.likelihood.cores[index], params)
         return program.summaries(params, program.prepare(params), subset)
 
-    def misfit(self, exact: Evaluation, rough: Evaluation, power: float) -> float:
+    def misfit(
+        self, exact: Evaluation, on_subsets: Evaluation, inverse_temperature: float
+    ) -> float:
         cores = self._density.likelihood.cores
-        return max(_misfit(*x, power) for x in zip(cores, exact.summaries, rough.summaries))
+        return max(
+            _misfit(*x, inverse_temperature)
+            for x in zip(cores, exact.summaries, on_subsets.summaries)
+        )
 
-    def renew(
+    def fit(
         self,
         points: np.ndarray,
-        power: float,
+        inverse_temperature: float,
         strictness: int,
         evaluate: Callable[[np.ndarray], Evaluation] | None = None,
     ) -> None:
         """Take the smallest subsets that fit at the last ``HELD_OUT`` points, or else none.
 
         Args:
-            points: Draws of a target that has the likelihood to that ``power``.
+            points: Draws of a target that is tempered to that ``inverse_temperature``.
             strictness: Zero for subsets that only guide. From one on they are to choose the draws,
                 and each step halves their misfit.
             evaluate: Makes the exact calls, in place of the density.
@@ -126,54 +131,56 @@ class Approximation:
             params, tests = (self._constrained(x)[0] for x in np.split(points, [-HELD_OUT]))
             each = zip(params, training.diagnostics, tests, held.summaries)
             self.sizes = tuple(
-                self._smallest(index, own, power, strictness) if self._options[index] else None
+                self._smallest(index, own, inverse_temperature, strictness)
+                if self._options[index]
+                else None
                 for index, own in enumerate(each)
             )
 
-    def _smallest(self, index: int, own: Any, power: float, strictness: int) -> Any:
+    def _smallest(self, index: int, own: Any, inverse_temperature: float, strictness: int) -> Any:
         """Give one likelihood its subset, and return the sizes of that."""
         (params, diagnostics, tests, exact), core = own, self._density.likelihood.cores[index]
-        thinning, options = core.thinning(params, diagnostics), self._options[index]
+        coresets, options = core.coresets(params, diagnostics), self._options[index]
         for sizes in options:
-            self._subsets[index] = subset = thinning.subset(sizes)
+            self._subsets[index] = subset = coresets.subset(sizes)
             table = _distributed.to_host(self._summaries(index, tests))[:HELD_OUT]
-            rough, allowed = Summary(*_distributed.from_leader(table).T), ROUGH
+            on_subsets, allowed = Summary(*_distributed.from_leader(table).T), MOST_MISFIT
             if strictness and sizes != options[-1]:
                 # A misfit wastes its square's share of the exact calls, and each of those needs a
                 # few candidates. Twice the samples pay while the first loss is the larger.
-                balanced = 3 * np.sqrt(core.cost(sizes) / core.cost())
+                balanced = 3 * np.sqrt(core.work(sizes) / core.work())
                 allowed = min(balanced, _CLOSE) / 2 ** (strictness - 1)
-            if _misfit(core, exact, rough, power) <= allowed:
-                margin = _margin(core, exact, rough) if strictness else 0.0
+            if _misfit(core, exact, on_subsets, inverse_temperature) <= allowed:
+                margin = _margin(core, exact, on_subsets) if strictness else 0.0
                 self._subsets[index] = subset.with_less_variance(margin)
                 return sizes
         self._subsets[index] = None
         return None
 
 
-def _variance_errors(core: Core, exact: Summary, rough: Summary) -> np.ndarray:
+def _variance_errors(core: Core, exact: Summary, on_subsets: Summary) -> np.ndarray:
     """Relative ones. They matter only under a limit, and not far below it."""
     if core.formula.max_variance is None:
         return np.zeros(1)
     floor = core.formula.max_variance / 4
-    return np.log(np.fmax(rough.known_variance, floor) / np.fmax(exact.known_variance, floor))
+    return np.log(np.fmax(on_subsets.known_variance, floor) / np.fmax(exact.known_variance, floor))
 
 
-def _misfit(core: Core, exact: Summary, rough: Summary, power: float) -> float:
+def _misfit(core: Core, exact: Summary, on_subsets: Summary, inverse_temperature: float) -> float:
     """About the standard deviation of the error in the log of the target."""
-    both = np.isfinite(exact.unlimited) & np.isfinite(rough.unlimited)
-    errors = exact.unlimited[both] - rough.unlimited[both] if both.any() else np.zeros(1)
+    both = np.isfinite(exact.unlimited) & np.isfinite(on_subsets.unlimited)
+    errors = exact.unlimited[both] - on_subsets.unlimited[both] if both.any() else np.zeros(1)
     parts = [
-        1.25 * power * np.abs(errors - np.median(errors)).mean(),
-        5 * np.abs(_variance_errors(core, exact, rough)).mean(),
-        2 * np.mean(exact.failures != rough.failures),
+        1.25 * inverse_temperature * np.abs(errors - np.median(errors)).mean(),
+        5 * np.abs(_variance_errors(core, exact, on_subsets)).mean(),
+        2 * np.mean(exact.failures != on_subsets.failures),
     ]
     return float(np.linalg.norm(parts))
 
 
-def _margin(core: Core, exact: Summary, rough: Summary) -> float:
+def _margin(core: Core, exact: Summary, on_subsets: Summary) -> float:
     """How much too low to put the variance, so that its error seldom rules out a usable point."""
-    errors = _variance_errors(core, exact, rough)
+    errors = _variance_errors(core, exact, on_subsets)
     return float(errors.mean() + (0.5 if core.formula.taper else 2.5) * errors.std())
 
 

@@ -1,4 +1,4 @@
-"""A transport's terms fitted to the density's values, by Levenberg and Marquardt's method.
+"""A triangular map's terms fitted to the density's values, by Levenberg and Marquardt's method.
 
 In a funnel's neck, a mean that is off by the noise of the draws misses by many widths. The values
 have no such noise, and do not depend on how well the draws have covered the posterior.
@@ -6,7 +6,7 @@ have no such noise, and do not depend on how well the draws have covered the pos
 
 import numpy as np
 
-from .transport import FEATURES, Transport, features_of, pruned, solution
+from .triangular import FEATURES, TriangularMap, features_of, pruned, solution
 
 _STEPS, _MOST_TERMS, _POINTS = 16, 1200, 2000
 _CERTAIN = 50.0
@@ -15,22 +15,22 @@ _NECK = 3.0
 """A point counts less by a factor of e for so much more log volume around it."""
 
 
-def polished(transport: Transport, x: np.ndarray, log_density: np.ndarray) -> Transport:
+def refined(triangular: TriangularMap, x: np.ndarray, log_density: np.ndarray) -> TriangularMap:
     """One that has found no width to vary is left as it is."""
-    free = transport.coefficients != 0
+    free = triangular.coefficients != 0
     # A coordinate whose width varies gets a pull, from each straight line in its centre.
     is_straight = np.arange(free.shape[2]) % FEATURES == 1
     free[:, 2] = free[:, 1, 1:].any(axis=1)[:, None] & free[:, 0] & is_straight & ~free[:, 1]
     free[:, 2, 0] = free[:, 1, 1:].any(axis=1)
     where = coordinate, kind, feature = np.nonzero(free)
     if not free[:, 2].any() or len(feature) > _MOST_TERMS:
-        return transport
+        return triangular
     chosen = np.unique(log_density, return_index=True)[1]
     chosen = chosen[:: max(len(chosen) // max(_POINTS, 4 * len(feature)), 1)]
-    u, wanted = transport.standardised(x[chosen]), log_density[chosen]
+    u, wanted = triangular.standardised(x[chosen]), log_density[chosen]
     features, coefficients = features_of(u), np.zeros(free.shape)
     # Other parts of a proposal can fit a funnel's mouth, so this one attends to the neck.
-    narrowness = transport.forward(x[chosen])[1]
+    narrowness = triangular.forward(x[chosen])[1]
     weights = np.exp(np.minimum(narrowness - np.quantile(narrowness, 0.9), 0) / _NECK)
 
     def median(values: np.ndarray) -> float:
@@ -40,14 +40,14 @@ def polished(transport: Transport, x: np.ndarray, log_density: np.ndarray) -> Tr
         """Also the fit's derivatives by the terms, and by the constant that normalises it."""
         coefficients[where] = terms
         centres, log_widths, pulls = coefficients.swapaxes(0, 1) @ features
-        widths = np.exp(log_widths := np.clip(log_widths, *transport.bounds.T[..., None]))
+        widths = np.exp(log_widths := np.clip(log_widths, *triangular.bounds.T[..., None]))
         z = (u - centres) / widths - pulls * widths
         errors = wanted + np.sum(z**2 / 2 + log_widths, axis=0)
         slopes = np.stack([z / widths, z * (z + 2 * pulls * widths) - 1, z * widths])
         slopes = slopes[kind, coordinate] * features[feature]
         return errors - median(errors), np.vstack([slopes, np.ones(len(errors))])
 
-    terms, damping = transport.coefficients[where], 1e-4
+    terms, damping = triangular.coefficients[where], 1e-4
     errors, slopes = misfits(terms)
     for _ in range(_STEPS):
         # These are the weights of Cauchy's law, under which a few large errors do no harm.
@@ -63,4 +63,4 @@ def polished(transport: Transport, x: np.ndarray, log_density: np.ndarray) -> Tr
     covariance = solution(curvature, np.eye(len(curvature)))[:-1, :-1]
     doubtful = np.flatnonzero((feature > 0) & (kind == 0))
     coefficients[where] = pruned(terms, covariance, doubtful, _CERTAIN)
-    return transport._replace(coefficients=coefficients)
+    return triangular._replace(coefficients=coefficients)

@@ -1,0 +1,1 @@
+"""The samplers' defaults, on posteriors whose answers are known without this library."""

@@ -1,0 +1,64 @@
+"""What a proposal is fitted to: points at which the posterior's density is known."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+from ..weights import clipped, effective_size
+from .mixture import Mixture, evened
+
+_MOST_KEPT, _MOST_FITTED = 2**16, 2**13
+_FADING = 0.6
+
+
+class TrainingSet(NamedTuple):
+    x: np.ndarray
+    log_density: np.ndarray
+    weights: np.ndarray
+    """As draws of the posterior. They add up to the number of independent ones that they are
+    worth. A point that is no such draw has none."""
+
+    @classmethod
+    def of_values(cls, points: np.ndarray, log_density: np.ndarray) -> "TrainingSet":
+        return cls(points, log_density, np.zeros(len(points)))
+
+    @classmethod
+    def of_draws(
+        cls, points: np.ndarray, log_density: np.ndarray, log_weights: np.ndarray
+    ) -> "TrainingSet":
+        """From independent draws, some of which have weight."""
+        weights = softmax(clipped(log_weights, int(np.sqrt(len(points)) / 4)))
+        return cls(points, log_density, weights * effective_size(weights))
+
+    def scaled(self, factor: float) -> "TrainingSet":
+        return self._replace(weights=factor * self.weights)
+
+    def joined(self, *newer: "TrainingSet") -> "TrainingSet":
+        """The old draws fade, since they may lack what has been found since."""
+        fields = zip(self.scaled(_FADING), *newer)
+        return TrainingSet(*(np.concatenate(parts)[-_MOST_KEPT:] for parts in fields))
+
+    def draws(self, random: np.random.Generator, most: int = _MOST_FITTED) -> "TrainingSet":
+        """Those with weight. Of the lightest only some are kept, which then weigh more."""
+        least = self.weights.sum() / most
+        kept = self.weights > least * random.random(len(self.x))
+        weights = np.maximum(self.weights[kept], least)
+        return TrainingSet(self.x[kept], self.log_density[kept], weights)
+
+    def spread(
+        self, count: int, power: float, modes: Mixture, random: np.random.Generator
+    ) -> np.ndarray:
+        """Points that follow the posterior to that power, with more of them in its small modes."""
+        points, log_density, weights = self.draws(random)
+        chances = softmax(clipped(np.log(weights) + (power - 1) * log_density, count // 2))
+        components = modes.components_of(points)
+        shares = np.bincount(components, chances)
+        chances *= evened(shares)[components] / np.maximum(shares[components], 1e-300)
+        return random.choice(points, count, p=chances / chances.sum())
+
+    def revalued(self, log_density: np.ndarray) -> "TrainingSet":
+        """The same draws, under a density that has changed a little."""
+        changes = np.nan_to_num(log_density - self.log_density, nan=0.0, posinf=0.0)
+        weights = self.weights * np.exp(np.clip(changes - np.median(changes), -30, 1))
+        return TrainingSet(self.x, log_density, weights)

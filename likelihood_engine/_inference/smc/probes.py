@@ -1,0 +1,98 @@
+"""Short Markov chains from a round's draws, which show what its proposal lacks.
+
+Importance weights cannot show a region that the proposal never visits. These chains follow the
+posterior itself, and can. They favour the places where the proposal is thin, so that even a small
+lack shows. Each step moves one coordinate of a map's image, which can lead straight down a funnel.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+from ..evaluator import Evaluator
+from ..proposals.proposal import Proposal
+from ..proposals.training import TrainingSet
+from ..weights import clipped, effective_size, resample
+
+_FAVOUR = 0.5
+"""The chains' target is the posterior times the importance weight to this power."""
+_SHORTEST, _LONGEST = 0.5, 3.0
+"""Of a step, in widths of its coordinate."""
+_FEW, _MANY, _CHEAP_WORK = (256, 6), (512, 16), 2**17
+"""Chains and their steps, and the work below which a call counts as cheap."""
+
+
+class _Position(NamedTuple):
+    x: np.ndarray
+    log_density: np.ndarray
+    log_weights: np.ndarray
+
+    @property
+    def log_target(self) -> np.ndarray:
+        return self.log_density + _FAVOUR * self.log_weights
+
+
+def counted_calls(evaluator: Evaluator) -> int:
+    """Where calls are cheap the chains make many, which then count as the search's do."""
+    return 0 if evaluator.density.work <= _CHEAP_WORK else _FEW[0] * _FEW[1]
+
+
+def probe(
+    proposal: Proposal,
+    known: TrainingSet,
+    largest: float,
+    evaluator: Evaluator,
+    random: np.random.Generator,
+) -> tuple[list[TrainingSet], float]:
+    """What the chains met, and the share of the posterior that outweighs every draw by far.
+
+    Args:
+        known: Draws of the posterior. With earlier chains among them, these go on from there.
+        largest: The largest log weight of the proposal's own draws.
+    """
+    is_cheap = not (counted_calls(evaluator) or evaluator.uses_subsets)
+    chains, steps = _MANY if is_cheap else _FEW
+    log_weights = known.log_density - proposal.log_density(known.x)
+    favoured = clipped(np.log(known.weights) + _FAVOUR * log_weights, 16)
+    starts = resample(softmax(favoured), chains, random)
+    here = _Position(known.x[starts], known.log_density[starts], log_weights[starts])
+    tried, path = [], []
+    for step in range(steps):
+        points, log_hastings = _proposed(proposal, step, here.x, random)
+        if is_cheap:
+            log_density = evaluator.searching(points)
+        else:
+            log_density = evaluator.surrogate(points).log_density
+        there = _Position(points, log_density, log_density - proposal.log_density(points))
+        gain = there.log_target - here.log_target + log_hastings
+        accepted = gain > -random.standard_exponential(chains)
+        here = _Position(*(np.where(accepted, new.T, old.T).T for new, old in zip(there, here)))
+        tried.append(TrainingSet.of_values(points, log_density))
+        path.append(here)
+    visited = _Position(*map(np.concatenate, zip(*path[steps // 2 :])))
+    weights = softmax(-_FAVOUR * visited.log_weights)
+    worth = effective_size(weights) / len(weights) * chains * steps / 16
+    unreached = float(weights @ (visited.log_weights > largest + 1))
+    return [*tried, TrainingSet(visited.x, visited.log_density, worth * weights)], unreached
+
+
+def _proposed(
+    proposal: Proposal, step: int, points: np.ndarray, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """New points, and the log of Hastings' ratio. The maps take turns."""
+    count = len(points)
+    if not proposal.maps:
+        moved = proposal.mixture.crank_nicolson_step(points, _SHORTEST, random)
+        return moved, proposal.mixture.log_density(points) - proposal.mixture.log_density(moved)
+    chosen_map = proposal.maps[step % len(proposal.maps)]
+    images, log_jacobian = chosen_map.forward(points)
+    chances = np.ones(len(images))
+    if proposal.triangular and chosen_map is proposal.triangular:
+        # The coordinates that set others' widths are the ones that a funnel makes slow.
+        chances += proposal.triangular.influences
+    coordinates = random.choice(len(images), count, p=chances / chances.sum())
+    lengths = np.exp(random.uniform(np.log(_SHORTEST), np.log(_LONGEST), count))
+    images[coordinates, np.arange(count)] += lengths * random.standard_normal(count)
+    moved, new_log_jacobian = chosen_map.inverse(images)
+    return moved, log_jacobian - new_log_jacobian

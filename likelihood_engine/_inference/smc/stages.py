@@ -1,0 +1,320 @@
+"""The particle sampler from top to bottom. Each stage takes a step, and gives the stage to follow.
+
+Only the leading process has them.
+"""
+
+import dataclasses
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from ..._messages import listing
+from ..._posterior import HELD_OUT, MOST_MISFIT, TRAINING
+from ..diagnostics import MOST_PARETO_K
+from ..particles import Particles
+from ..proposals.fitting import fit, with_missed_modes
+from ..proposals.mixture import Mixture
+from ..proposals.training import TrainingSet
+from . import search
+from .adaptation import REVALUED, Adaptation, Trial
+from .importance import LEAST_DRAWS, Round, best_ratio, in_two_stages, weigh
+from .probes import counted_calls
+from .search import Optimised
+from .tempering import FIRST_BATCHES, PriorShare, Tempering
+from .tuning import Context
+
+_FIRST_DRAWS = 128
+_MOST_STALLS_ON_SUBSETS = 10
+_NEAR_THE_POSTERIOR = 0.25
+"""From this inverse temperature on, the tempering's calls join the training set."""
+_WIDE_SEARCH = 128
+"""So many starts settle a dispute between the two populations."""
+_PILOT_DRAWS, _FAIR_EFFICIENCY = 512, 0.3
+_SOME_SECONDS, _WORK_OF_A_STEP = 2**39, 2**28
+_LEAST_BATCH, _LARGEST_BATCH = 256, 2048
+_AMPLE, _MOST_CALLS_FOR_A_DRAW, _MOST_FOR_A_TAIL = 0.9, 2, 2**16
+_CALLS_FOR_SUBSETS = TRAINING + 2 * HELD_OUT + REVALUED
+
+
+class NothingUsable(NamedTuple):
+    """In place of a stage, if no part of the prior has any likelihood."""
+
+    nearest: np.ndarray
+
+
+class Findings(NamedTuple):
+    """What the stages before the adaptation have to report."""
+
+    prior_share: PriorShare
+    searched: int
+    found_by_one_half: float
+    """The share of the particles that lie in a mode which only their own population found."""
+    has_modes_left: bool
+
+
+class Outcome(NamedTuple):
+    draws: Round
+    findings: Findings
+
+
+def first_subsets(context: Context) -> np.ndarray:
+    """Fit them to the prior. Gives some of its draws, the nearest to being usable first."""
+    evaluator, points = context.evaluator, context.prior_draws(_FIRST_DRAWS)
+    places = evaluator.density.prior.places
+    if stuck := [name for name, place in places.items() if (points == points[0])[:, place].all()]:
+        raise ValueError(
+            f"The prior of {listing(stuck)} gives the same draw every time, and the particle "
+            'sampler starts from its draws. Mend its sample method, or use sampler="nuts".'
+        )
+    points = points[np.argsort(evaluator.exact(points).distance, kind="stable")[: 2 * HELD_OUT]]
+    if evaluator.can_use_subsets:
+        evaluator.fit_subsets(context.random.permutation(points), 0.0, 0)
+    return points
+
+
+@dataclasses.dataclass
+class OptimisationStage:
+    """Draws of the prior climb to their maxima, and the tempering's start is chosen."""
+
+    name: ClassVar[str] = "optimisation"
+    earlier_points: np.ndarray | None = None
+    """Those that an earlier run has reached, to begin from in place of the prior."""
+    prior_share: PriorShare | None = None
+    """What that run has found."""
+
+    def step(self, context: Context) -> "Stage":
+        evaluator, random = context.evaluator, context.random
+        count = FIRST_BATCHES * context.particles
+        drawn = evaluator.surrogate(context.prior_draws(count))
+        optimised = search.optimise(drawn, context)
+        start = self._start(optimised, context)
+        if start is not None:
+            if evaluator.can_use_subsets:
+                evaluator.fit_subsets(start.draw(TRAINING + HELD_OUT, random), 1.0, 0)
+            drawn = evaluator.surrogate(start.draw(count, random)).relative_to(start)
+        tempering = Tempering.start(drawn, context.tuning.tempering, random)
+        prior_share = self.prior_share or (PriorShare(1.0, 0.0) if start else None)
+        return TemperingStage(tempering, optimised, start, prior_share)
+
+    def _start(self, optimised: Optimised, context: Context) -> Mixture | None:
+        if (points := self.earlier_points) is not None:
+            distinct = len(np.unique(points, axis=0))
+            return fit(points, np.ones(len(points)), distinct / 2).widened(1.3)
+        if context.evaluator.density.likelihood.has_a_limit:
+            return None  # Only the way from the prior shows how much of it the limit keeps.
+        return search.distant_posterior(optimised.maxima, context)
+
+    def most_calls(self, context: Context) -> int:
+        """That the next step can make on all the samples."""
+        return 2 * FIRST_BATCHES * context.particles + _for_subsets(context)
+
+    def label(self, wanted: int) -> str:
+        return "searching for modes"
+
+
+@dataclasses.dataclass
+class TemperingStage:
+    name: ClassVar[str] = "tempering"
+    tempering: Tempering
+    optimised: Optimised
+    start: Mixture | None = None
+    """The density at an inverse temperature of zero, if that is not the prior."""
+    prior_share: PriorShare | None = None
+    """It is known beforehand in that case."""
+    training: TrainingSet | None = None
+
+    def _evaluated(self, points: np.ndarray, context: Context) -> Particles:
+        particles = context.evaluator.surrogate(points)
+        return particles.relative_to(self.start) if self.start else particles
+
+    def step(self, context: Context) -> "Stage | NothingUsable":
+        tempering, tuning, random = self.tempering, context.tuning.tempering, context.random
+        proposed = self._evaluated(tempering.propose(random), context)
+        tempering.accept(proposed, tuning, random)
+        if tempering.inverse_temperature >= _NEAR_THE_POSTERIOR:
+            values = TrainingSet.of_values(proposed.x, proposed.log_density)
+            self.training = self.training.joined(values) if self.training else values
+        if not tempering.has_mixed(tuning):
+            return self
+        if tempering.is_at_the_posterior and self.training:
+            return self._with_all_modes(self.training, context)
+        tempering.next_stage(tuning, random)
+        if context.evaluator.uses_subsets and tempering.stalls >= _MOST_STALLS_ON_SUBSETS:
+            # The way on may lie through samples that the subsets lack, so all starts again.
+            context.evaluator.fit_subsets(proposed.x[:0], 0.0, 0)
+            return OptimisationStage()
+        if tempering.has_stalled:
+            particles = tempering.chains.shaped(-1)
+            return NothingUsable(particles.x[np.argmin(particles.distance)])
+        if context.evaluator.ledger.subset_fit:
+            self._keep_subsets_fit(context)
+        return self
+
+    def _keep_subsets_fit(self, context: Context) -> None:
+        """At a new temperature, fit them again if they no longer suit the particles."""
+        evaluator, tempering = context.evaluator, self.tempering
+        starts = tempering.chains.shaped(-1).x
+        points = context.random.permutation(starts)[: TRAINING // 2 + HELD_OUT]
+        if evaluator.uses_subsets:
+            misfit = evaluator.misfit(points[:HELD_OUT], tempering.inverse_temperature)
+            is_due = misfit > MOST_MISFIT
+        else:  # None was good enough, so the next tries come ever more seldom.
+            is_due = tempering.stages.bit_count() == 1
+        if is_due:
+            evaluator.fit_subsets(points, tempering.inverse_temperature, 0)
+            tempering.revalue(self._evaluated(starts, context))
+
+    def _with_all_modes(self, training: TrainingSet, context: Context) -> "AdaptationStage":
+        tempering, independent = self.tempering, 2 * context.particles
+        found_by_one = tempering.found_by_one_half(context.evaluator.searching)
+        moved = tempering.moved.shaped(-1)
+        weights = np.full(len(moved.x), 1 / len(moved.x))
+        mixture = fit(moved.x, weights, independent, context.tuning.tempering.most_components)
+        mixture = with_missed_modes(mixture, moved.x, weights, moved.log_density, independent)
+        modes = search.all_modes(moved, mixture.evened(), self.optimised, context)
+
+        has_modes_left = modes.added > context.tuning.search.most_modes
+        is_settled = self.optimised.searched >= _WIDE_SEARCH and not has_modes_left
+        findings = Findings(
+            self.prior_share or tempering.prior_share(),
+            self.optimised.searched,
+            0.0 if is_settled else found_by_one,
+            has_modes_left,
+        )
+        training = training.joined(*(draws.scaled(independent) for draws in modes.draws))
+        return AdaptationStage(Adaptation.start(modes.mixture, training, context), findings)
+
+    def most_calls(self, context: Context) -> int:
+        return 2 * context.particles + _for_subsets(context)
+
+    def label(self, wanted: int) -> str:
+        if not (inverse_temperature := self.tempering.inverse_temperature):
+            return "exploring the prior"
+        return f"tempering, at an inverse temperature of {inverse_temperature:.2g}"
+
+
+@dataclasses.dataclass
+class AdaptationStage:
+    name: ClassVar[str] = "adaptation"
+    adaptation: Adaptation
+    findings: Findings
+    best: Round | None = None
+    """Of the rounds of exact calls so far, in case the calls run out."""
+
+    def step(self, context: Context) -> "Stage":
+        adaptation, evaluator = self.adaptation, context.evaluator
+        adaptation.keep_subsets_fit(context)
+        trial = adaptation.trial(context)
+        if not evaluator.uses_subsets:
+            exact = Round.empty(trial.x.shape[1], trial.unreached)
+            exact = exact.extended(trial.x, trial.log_density, trial.log_weights)
+            self.best = better(self.best, exact)
+        if not adaptation.will_do(trial, context):
+            adaptation.improve(trial, context)
+            return self
+        if evaluator.can_use_subsets and not evaluator.strictness:
+            return self
+        ratio = 1.0
+        if evaluator.uses_subsets and adaptation.efficiency:
+            ratio = best_ratio(trial.log_weights, evaluator.surrogate_work)
+            if not self._passes_a_pilot(trial, ratio, context):
+                return self
+        # None of the draws that have chosen this proposal count, or they would bias the evidence.
+        return SamplingStage(self, Round.empty(trial.x.shape[1], trial.unreached), ratio)
+
+    def _passes_a_pilot(self, trial: Trial, ratio: float, context: Context) -> bool:
+        """Whether exact calls bear out the subsets. If they do not, both are fitted again."""
+        count = min(_PILOT_DRAWS, max(int(len(trial.x) / ratio), 1))
+        points, guess, log_proposal = (x[: round(count * ratio)] for x in trial[:3])
+        pilot = Round.empty(points.shape[1], trial.unreached)
+        pilot = in_two_stages(pilot, points, log_proposal, guess, count, context)
+        self.best = better(self.best, pilot)
+        is_fair = pilot.efficiency >= _FAIR_EFFICIENCY or not pilot.effective
+        if is_fair or self.adaptation.is_spent(context.tuning.adaptation):
+            return True
+        self.adaptation.learn_from(pilot.training_set, pilot.log_evidence, context)
+        return False
+
+    def most_calls(self, context: Context) -> int:
+        draws = self.adaptation.draws(context.tuning.adaptation, uses_subsets=False)
+        return draws + counted_calls(context.evaluator) + _for_subsets(context)
+
+    def label(self, wanted: int) -> str:
+        return "adapting the proposal"
+
+
+@dataclasses.dataclass
+class SamplingStage:
+    """The last round. Nothing here depends on the draws asked for, so an extension is exact."""
+
+    name: ClassVar[str] = "sampling"
+    before: AdaptationStage
+    draws: Round
+    ratio: float
+    """The candidates for each exact call."""
+    review_at: int = 2 * LEAST_DRAWS
+    """The number of draws at which the proposal is next judged."""
+
+    def step(self, context: Context) -> "Stage":
+        adaptation, draws = self.before.adaptation, self.draws
+        if len(draws.x) < self.review_at:
+            sizes = [_batch(context) // 2] * 2
+            self.draws = weigh(draws, adaptation.proposal, sizes, self.ratio, context)
+            return self
+        self.review_at = 2 * len(draws.x)
+        expected = _FAIR_EFFICIENCY if self.ratio > 1 else adaptation.efficiency / 4
+        if draws.effective and draws.efficiency < expected:
+            # Only the draws to come are from the new proposal. To drop those so far, because they
+            # have met a large weight, would leave the evidence too low.
+            adaptation.learn_from(draws.training_set, draws.log_evidence, context)
+            self.ratio = self.ratio if context.evaluator.uses_subsets else 1.0
+        return self
+
+    def is_enough(self, wanted: int, context: Context) -> bool:
+        """While calls are quick beside the start-up, it goes on until no weight stands out."""
+        if not self.draws.is_enough(wanted):
+            return False
+        cheap_calls = _SOME_SECONDS / context.evaluator.density.work
+        has_a_heavy_tail = self.draws.pareto_k > MOST_PARETO_K
+        if has_a_heavy_tail and len(self.draws.x) < min(cheap_calls, _MOST_FOR_A_TAIL):
+            return False
+        is_long = len(self.draws.x) >= min(cheap_calls, _MOST_CALLS_FOR_A_DRAW * wanted)
+        return is_long or self.draws.effective_among(wanted) >= _AMPLE * wanted
+
+    def most_calls(self, context: Context) -> int:
+        return max(_batch(context), _for_subsets(context))
+
+    def label(self, wanted: int) -> str:
+        label = f"{self.draws.effective_among(wanted):.0f} of {wanted} effective draws"
+        if self.draws.effective and self.draws.is_led_by_one_weight:
+            return f"{label}, while one large weight is diluted"
+        return label
+
+
+Stage = OptimisationStage | TemperingStage | AdaptationStage | SamplingStage
+
+
+def outcome_of(stage: Stage, wanted: int) -> Outcome | None:
+    """The last round if it is enough, and otherwise the best."""
+    if isinstance(stage, SamplingStage):
+        is_enough = stage.draws.is_enough(wanted)
+        draws = stage.draws if is_enough else better(stage.before.best, stage.draws)
+        return Outcome(draws, stage.before.findings) if draws else None
+    if isinstance(stage, AdaptationStage) and stage.best:
+        return Outcome(stage.best, stage.findings)
+    return None
+
+
+def better(*rounds: Round | None) -> Round | None:
+    with_weight = [draws for draws in rounds if draws and draws.effective]
+    return max(with_weight, key=lambda draws: draws.effective, default=None)
+
+
+def _for_subsets(context: Context) -> int:
+    return _CALLS_FOR_SUBSETS if context.evaluator.can_use_subsets else 0
+
+
+def _batch(context: Context) -> int:
+    """The exact calls of a step of the last round."""
+    calls = np.clip(_WORK_OF_A_STEP / context.evaluator.density.work, _LEAST_BATCH, _LARGEST_BATCH)
+    return 2 ** int(np.log2(calls))
