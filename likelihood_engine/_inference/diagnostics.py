@@ -12,7 +12,7 @@ from .._messages import listing
 from .._store.result import DataSet, data_sets_of
 from .noise import stored_error
 
-MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.01
+MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.001
 _MOST_VARIANCE, _NEAR_LIMIT, _MOST_NEAR_LIMIT = 1.0, 0.9, 0.1
 MOST_PRINTED, _LONG_CHAIN = 60, 200
 NEARLY_ALL = 0.8
@@ -189,8 +189,8 @@ def concerns(result: xr.DataTree, estimates: list[Estimate]) -> list[str]:
         has_a_cut = any(x["max_variance"] is not None and not x["taper"] for x in settings)
         taper = "taper the variance limit, " * has_a_cut
         found.append(
-            f"{share:.1%} of the draws diverged. Raise target_accept, {taper}or use the particle "
-            "sampler, which needs no gradient."
+            f"{int(stats['diverging'].sum()):,} draws diverged, which is {share:.1%}. Raise "
+            f"target_accept, {taper}or use the particle sampler, which needs no gradient."
         )
     found += json.loads(result.attrs.get("beyond_the_injections", "[]"))
     found += json.loads(result.attrs.get("log_evidence_warnings", "[]"))

@@ -178,20 +178,22 @@ class Integral:
             if integral is None:
                 break
             pending = np.flatnonzero(np.isnan(logs))
-            logs[pending] = integral.where_exact(chosen_sets(sets, pending))
+            estimates, errors = integral.estimates(chosen_sets(sets, pending))
+            logs[pending] = np.where(errors < TOLERANCE, estimates, np.nan)
             if not np.isnan(logs).any():
                 break
             integral = integral.adapted_to(spread_sets(chosen_sets(sets, np.isnan(logs)), SETS))
         return logs
 
-    def where_exact(self, sets: Flat) -> np.ndarray:
-        (_, table, log_density), logs = self._points(seed=0), []
+    def estimates(self, sets: Flat) -> tuple[np.ndarray, np.ndarray]:
+        """Its logarithm under the present bins, and the error of that."""
+        (_, table, log_density), logs, errors = self._points(seed=0), [], []
         for start in range(0, len(sets.reals), SETS):
             batch = chosen_sets(sets, slice(start, start + SETS))
             log_weights = log_densities(self.traced, batch, table) - log_density
-            is_exact = _relative_errors(_normalised(log_weights)) < TOLERANCE if self.axes else True
-            logs.append(np.where(is_exact, logsumexp(log_weights, axis=1), np.nan))
-        return np.concatenate(logs) - np.log(self.count)
+            logs.append(logsumexp(log_weights, axis=1) - np.log(self.count))
+            errors.append(_relative_errors(_normalised(log_weights)) if self.axes else 0 * logs[-1])
+        return np.concatenate(logs), np.concatenate(errors)
 
     def weighed(self, sets: Flat, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Some points, and their ``(sets, points)`` log weights."""

@@ -62,7 +62,8 @@ def rate_scale(task: Task, sets: Flat, has_injections: bool) -> RateScale:
     is_one_population = task.groups.data.keys().isdisjoint(samples)
     logs = law.log_normalisation(sets, samples) if law and is_one_population else None
     if logs is None and is_one_population and (whole := Integral.of(traced, sets, samples, {})):
-        logs, law = _unless_normalised(whole, sets), None
+        is_normalised = _is_normalised(whole.estimates(spread_sets(sets, _SETS_TRIED))[0])
+        logs, law = np.zeros(len(sets.reals)) if is_normalised else whole(sets), None
     over_volume = np.exp(-law.log_volume(sets)) if law else 1.0
     if logs is None or not np.isfinite(logs).all() or (np.any(logs) and not has_injections):
         per = " in a unit of volume" if law else ""
@@ -74,10 +75,9 @@ def rate_scale(task: Task, sets: Flat, has_injections: bool) -> RateScale:
     return RateScale(np.exp(logs) * over_volume, {"units": unit, "description": description})
 
 
-def _unless_normalised(logs_of: Callable[[Flat], np.ndarray], sets: Flat) -> np.ndarray:
-    """Zeros, which have no error and cost nothing, where some sets show a normalised model."""
-    is_normalised = np.abs(logs_of(spread_sets(sets, _SETS_TRIED))) < 2 * TOLERANCE
-    return np.zeros(len(sets.reals)) if is_normalised.all() else logs_of(sets)
+def _is_normalised(log_integrals: np.ndarray) -> bool:
+    """If some parameter sets show that, none needs an integral, with its cost and its error."""
+    return bool(np.sqrt(np.mean(log_integrals**2)) < 2 * TOLERANCE)
 
 
 @dataclasses.dataclass
@@ -136,10 +136,12 @@ class _Law:
 
         def logs_at(value: float, some: Flat) -> np.ndarray:
             there = dataclasses.replace(integral, held={self.column: value})
-            return there(some) - self._at(some, value)[0]
+            return there.estimates(some)[0] - self._at(some, value)[0]
 
         some = spread_sets(sets, SETS)
         with np.errstate(invalid="ignore"):
             if not (np.abs(logs_at(near, some) - logs_at(2 * near, some)) < TOLERANCE).all():
                 return None
-        return _unless_normalised(functools.partial(logs_at, near), sets)
+        if _is_normalised(logs_at(near, spread_sets(sets, _SETS_TRIED))):
+            return np.zeros(len(sets.reals))
+        return integral(sets) - self._at(sets, near)[0]

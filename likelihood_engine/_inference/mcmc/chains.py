@@ -242,16 +242,24 @@ class Chains(Ensemble):
         state.chains, state.metric, state.centring = _distributed.from_leader(tuning)
         state.proposal = _distributed.from_leader(self.fit_proposal(state, key))
         state.is_normal = _distributed.gather(self.uses_curvature and misfit < _NEARLY_NORMAL)[0]
-        if self.ends_when_tuned:
+        if self.ends_when_tuned and not self._still_diverges(state, first):
             values, was_normal = np.dstack([x, lp]), before < _NEARLY_NORMAL
             end = schedule.early_end(
                 self.settings.warmup, state.tuned, values, before / misfit, was_normal
             )
             state.warmup_end = _distributed.gather(end)[0]
 
+    def _still_diverges(self, state: ChainsState, first: int) -> bool:
+        """In the later half of a window. A variance limit is a wall, which no tuning removes."""
+        if self.density.likelihood.has_a_limit or "diverging" not in state.warmup:
+            return False
+        return bool(state.recent("diverging", (first + state.tuned) // 2).any())
+
     def progress(self, state: ChainsState, request: Request) -> Progress:
         drawn, warmup = state.draws.iterations, state.warmup_end or self.settings.warmup
         label = "warm-up" if state.tuned < warmup else "sampling"
+        if divergences := int(np.sum(state.draws.get("diverging", 0))):
+            label += f", {divergences:,} divergent"
         return Progress(drawn >= request.draws, state.tuned + drawn, warmup + request.draws, label)
 
     def visited(self, state: ChainsState) -> tuple[np.ndarray, np.ndarray]:

@@ -20,8 +20,8 @@ _RESCALING = 1e-3, 10.0
 """The most that one iteration narrows and widens a direction."""
 _FALL_AT_A_WALL = 2.0
 """What stands for the fall of the log density to a point where it is zero."""
-_SMALL_GAIN, _PATIENCE = 0.05, 6
-_USUAL_ITERATIONS, _MOST_ITERATIONS = 20, 60
+_SMALL_GAIN, _PATIENCE = 0.5, 5
+_USUAL_ITERATIONS, _MOST_ITERATIONS = 30, 50
 _MOST_NUMBERS = 2**22
 """In the points of one batch."""
 

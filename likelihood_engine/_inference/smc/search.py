@@ -64,15 +64,16 @@ class Weighed(NamedTuple):
 def optimise(drawn: Particles, context: Context) -> Optimised:
     """From the first of those draws of the prior that have any likelihood."""
     tuning, size = context.tuning.search, drawn.x.shape[1]
-    affordable = tuning.budget / context.work_of_a_search_call / newton.usual_calls(size)
+    budget = tuning.budget_with_subsets if context.evaluator.uses_subsets else tuning.budget
+    affordable = budget / context.work_of_a_search_call / newton.usual_calls(size)
     count = min(max(int(affordable), tuning.fewest_starts), tuning.most_starts)
     of_the_prior = drawn.x[drawn.log_density > -np.inf][:count]
     widths = np.subtract(*np.quantile(drawn.x, [0.84, 0.16], axis=0)) / 2 + 1e-100
     maxima = _maximise(of_the_prior, np.diag(_FIRST_STEP * widths), context)
     searched = int(maxima.has_converged.sum())
-    if 2 * searched < count:
+    if 2 * searched < count and not context.evaluator.uses_subsets:
         # The draws of a vague prior can be too absurd to climb from.
-        boxes = starts_in_boxes(tuning.fewest_starts, size, context.random)
+        boxes = starts_in_boxes(2 * tuning.fewest_starts, size, context.random)
         more = _maximise(boxes, _FIRST_STEP * np.eye(size), context)
         maxima = Maxima(*map(np.concatenate, zip(maxima, more)))
     return Optimised(maxima, searched, widths)
@@ -118,7 +119,10 @@ def all_modes(
     count = min(tuning.most_halved, 2 ** int(np.log2(max(affordable, 1))))
     if count < 4 * _FINALISTS or context.evaluator.uses_subsets:
         return modes
-    starts = context.prior_draws(count)
+    # So many draws of a Gamma or a Dirichlet would take longer than the climb, so a few are mixed.
+    few = context.prior_draws(4 * _FINALISTS)
+    rows = context.random.integers(len(few), size=(count, few.shape[1]))
+    starts = np.take_along_axis(few, rows, axis=0)
     values = context.evaluator.searching(starts)
     # A high mode takes all the finalists, so once it is known the halving is done again.
     for _ in range(_MOST_PASSES):

@@ -15,7 +15,9 @@ from ..evaluator import Evaluator
 class SearchTuning:
     budget: float = 2**36
     """For the local optimisation, and again for each pass of the successive halving."""
-    fewest_starts: int = 8
+    budget_with_subsets: float = 2**34
+    """It keeps the search to about a twentieth of such a run."""
+    fewest_starts: int = 4
     most_starts: int = 512
     """Of the local optimisation. With no starts there is no search."""
     most_halved: int = 2**18
