@@ -62,6 +62,8 @@ class Surrogate:
     @property
     def relative_work(self) -> float:
         """Of a call, over that of an exact one."""
+        if not self.is_in_use:
+            return 1.0
         cores = self._density.likelihood.cores
         return sum(map(Core.work, cores, self.sizes)) / sum(map(Core.work, cores))
 

@@ -44,7 +44,7 @@ class Shared(NamedTuple):
     def deepest(self) -> Any:
         """A trajectory has at most two to this power of steps.
 
-        Under the first, poor metrics a whole one can take a thousand. Shorter ones teach the next
+        Under the first, poor metrics a whole one can take a thousand. Shorter ones tell the next
         metric as much, so they are cut until the last two windows.
         """
         return jnp.where(self.windows_to_come > 1, 11 - self.windows_to_come, 30)
