@@ -22,7 +22,7 @@ from likelihood_engine._inference.particles import Particles
 from likelihood_engine._inference.proposals.mixture import Mixture
 from likelihood_engine._inference.proposals.proposal import Proposal
 from likelihood_engine._inference.protocol import Request
-from likelihood_engine._inference.smc import newton
+from likelihood_engine._inference.smc import newton, search
 from likelihood_engine._inference.smc.importance import Round
 from likelihood_engine._inference.smc.sampler import ParticleSampler, ParticleState, prior_share
 from likelihood_engine._inference.smc.tempering import Tempering
@@ -191,6 +191,12 @@ def test_the_judge_of_the_suite_sees_a_missing_mode_a_width_and_an_evidence():
     assert "share of narrow" in misses(-np.abs(signs))
     assert misses(1.3 * signs).startswith("width of s")
     assert misses(signs, log_evidence=facts["log_evidence"] - 0.06).startswith("log evidence")
+
+
+def test_a_mode_that_is_weighed_first_hides_neither_a_distant_one_nor_its_core():
+    x, heights = np.array([[0.0, 0], [0.1, 0], [50, 0], [0, 0]]), np.array([0, -0.1, -1, 9])
+    maxima = newton.Maxima(x, heights, np.tile(np.eye(2), (4, 1, 1)), np.ones(4, bool))
+    assert list(search._are_of_one_mode(maxima, 0)) == [True, True, False, False]
 
 
 def test_newtons_method_finds_a_narrow_ridge_from_afar_and_weighs_it():

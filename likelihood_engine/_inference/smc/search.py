@@ -165,15 +165,20 @@ def _with_maxima(modes: Modes, maxima: Maxima, widths: np.ndarray, context: Cont
             break
         best = int(np.argmax(np.where(is_open, log_masses, -np.inf)))
         weighed = _weighed(maxima.laplace(best), modes, context)
-        # Those that have climbed the same mode have nothing more to show.
-        is_same = weighed.component.log_density(maxima.x) > modes.mixture.log_density(maxima.x)
-        log_masses[is_same & (log_masses <= log_masses[best])] = log_masses[best] = -np.inf
+        log_masses[_are_of_one_mode(maxima, best)] = -np.inf
         before = modes.added
         if weighed.log_mass > modes.log_mass + np.log(tuning.least_share):
             top = maxima.x[[best]], maxima.log_density[[best]]
             modes = _with_a_mode(modes, weighed, top, widths, context)
         disappointments = 0 if modes.added > before else disappointments + 1
     return modes
+
+
+def _are_of_one_mode(maxima: Maxima, index: int) -> np.ndarray:
+    """Whether each lies among that one's draws, and is not far higher, as a core would be."""
+    is_near = maxima.laplace(index).distances(maxima.x)[:, 0] < 2 * maxima.x.shape[1]
+    is_near[index] = True
+    return is_near & (maxima.log_density < maxima.log_density[index] + _STANDS_OUT)
 
 
 def _with_a_mode(
