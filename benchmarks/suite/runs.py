@@ -72,10 +72,10 @@ def _nautilus(problem: Problem, seed: int) -> tuple[Draws, dict[str, Any]]:
     import nautilus
 
     posterior = problem.posterior()
-    batch = jax.jit(lambda whole, u: jax.vmap(whole.log_likelihood)(whole.from_unit_cube(u)))
+    batch = jax.jit(lambda likelihood, u: jax.vmap(likelihood)(posterior.from_unit_cube(u)))
     sampler = nautilus.Sampler(
         lambda u: u,
-        lambda u: np.nan_to_num(batch(posterior, u), nan=-np.inf, neginf=-np.inf),
+        lambda u: np.nan_to_num(batch(posterior.likelihood, u), nan=-np.inf, neginf=-np.inf),
         n_dim=posterior.dim,
         vectorized=True,
         seed=seed,
