@@ -5,7 +5,13 @@ from .blame import blame
 from .centring import Amplitudes, Centring, Modes, modes_of
 from .density import Density, Evaluation
 from .edges import EdgeSearch, prior_steps
-from .faults import REMEDY, fault_among, require_no_fault_beside, require_no_fault_in_the_prior
+from .faults import (
+    REMEDY,
+    fault_among,
+    is_faulty,
+    require_no_fault_beside,
+    require_no_fault_in_the_prior,
+)
 from .initial import (
     COST_OF_A_FAILURE,
     distance_from_usable,

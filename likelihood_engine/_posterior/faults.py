@@ -26,11 +26,11 @@ def require_no_fault_in_the_prior(density: Density, random: np.random.Generator)
 
 def fault_among(density: Density, draws: np.ndarray, evaluation: Evaluation) -> str | None:
     """For draws of the prior. The overflow that a vague prior's absurd draws bring is no fault."""
-    is_faulty = _is_faulty(evaluation) & np.isfinite(draws).all(axis=1)
-    if not is_faulty.any():
+    at_fault = is_faulty(evaluation) & np.isfinite(draws).all(axis=1)
+    if not at_fault.any():
         return None
     # The least absurd are the least likely to have overflowed.
-    by_size = np.flatnonzero(is_faulty)[np.argsort(np.abs(draws[is_faulty]).max(axis=1))]
+    by_size = np.flatnonzero(at_fault)[np.argsort(np.abs(draws[at_fault]).max(axis=1))]
     spread = np.unique(np.geomspace(1, len(by_size), _MOST_EXAMINED).astype(int) - 1)
     usable = np.isfinite(evaluation.log_density)
     best = np.zeros_like(draws[0])
@@ -41,7 +41,7 @@ def fault_among(density: Density, draws: np.ndarray, evaluation: Evaluation) -> 
         if origin == Origin.HIDDEN and _ends_in_overflow(density, best, point):
             continue
         if origin != Origin.OVERFLOW:
-            return f"{where} It is so in {100 * is_faulty.mean():.3g}% of the prior."
+            return f"{where} It is so in {100 * at_fault.mean():.3g}% of the prior."
     return None
 
 
@@ -52,7 +52,7 @@ def require_no_fault_beside(
     base, plus, minus = random.integers(len(draws), size=(3, _affordable(density)))
     length = min(np.sqrt(_TYPICAL_FALL / density.prior.size), 1)
     probes = (draws[base] + length * (draws[plus] - draws[minus])).astype(draws.dtype)
-    faulty = np.flatnonzero(_is_faulty(density.evaluate(probes)))[:BATCH]
+    faulty = np.flatnonzero(is_faulty(density.evaluate(probes)))[:BATCH]
     if not len(faulty):
         return
     inside = _border(density, draws[base[faulty]], probes[faulty])
@@ -66,7 +66,7 @@ def _affordable(density: Density) -> int:
     return int(np.clip(_COST_OF_TRYING / density.cost, _FEWEST_TRIED, _MOST_TRIED))
 
 
-def _is_faulty(evaluation: Evaluation) -> np.ndarray:
+def is_faulty(evaluation: Evaluation) -> np.ndarray:
     return np.isnan(evaluation.log_likelihood) & np.isfinite(evaluation.log_prior)
 
 
@@ -74,8 +74,8 @@ def _border(density: Density, inside: np.ndarray, outside: np.ndarray) -> np.nda
     """On each line from a point without a fault to one with it, the last without, by bisection."""
     for _ in range(_HALVINGS):
         middle = (inside + outside) / 2
-        is_faulty = _is_faulty(density.evaluate(middle))[:, None]
-        inside, outside = np.where(is_faulty, inside, middle), np.where(is_faulty, middle, outside)
+        at_fault = is_faulty(density.evaluate(middle))[:, None]
+        inside, outside = np.where(at_fault, inside, middle), np.where(at_fault, middle, outside)
     return inside
 
 

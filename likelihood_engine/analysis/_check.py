@@ -29,6 +29,7 @@ from .._posterior import (
     density_of,
     fault_among,
     find_starts,
+    is_faulty,
     key_numbers,
     likelihoods_of,
     prior_steps,
@@ -123,8 +124,7 @@ def _described(core: Core, sets: list[Any]) -> str | None:
 def _faults(density: Density, draws: np.ndarray, evaluation: Evaluation) -> Finding:
     if fault := fault_among(density, draws, evaluation):
         return Finding("stop", fault, REMEDY)
-    overflows = np.isnan(evaluation.log_likelihood) & np.isfinite(evaluation.log_prior)
-    count = int(overflows.sum())
+    count = int(is_faulty(evaluation).sum())
     aside = f", but for {count} that are so absurd that it overflows" if count else ""
     message = f"The model is never NaN or +inf in {len(draws)} draws from the prior{aside}."
     return Finding("ok", message)

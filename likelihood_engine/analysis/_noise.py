@@ -47,7 +47,9 @@ def noises_of(likelihood: Likelihoods, result: xr.DataTree, draws: int = DRAWS) 
 
 
 def _noise(likelihood: Likelihood, result: xr.DataTree, draws: int) -> Noise:
-    core, points = core_of(likelihood), parameter_draws(likelihood, result, draws)
+    core = core_of(likelihood)
+    # by_data_set has already checked that the result is of this likelihood.
+    points = parameter_draws(likelihood, result, draws, other_likelihood=True)
     if len(points) < 2:
         raise NotApplicable("The Monte Carlo error needs two draws or more.")
     if core.has_rows and core.formula.selection_function is None:
