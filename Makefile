@@ -7,7 +7,7 @@ SLOW ?=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test lint bench gpu docs
 
 demo: $(VENV)/.product
 	$(BIN)/likelihood-engine run configs/quickstart.toml --output results/quickstart --overwrite
@@ -27,6 +27,10 @@ docs: $(VENV)/.tools
 
 bench: $(VENV)/.product
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# The environment needs JAX for the card: PINS='jax[cuda12]', or see the README for CUDA 13.
+gpu: $(VENV)/.tools
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -142,13 +142,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", type=pathlib.Path, default="configs/benchmark.toml")
     parser.add_argument("--only", nargs="+", help="workloads to run")
+    parser.add_argument("--selection", help="a list of the config's cases; by default cpu or gpu")
     parser.add_argument("--full", action="store_true", help="every combination, which takes hours")
     parser.add_argument("--data", type=pathlib.Path, help="the folder of the real catalogue")
     parser.add_argument("--output", type=pathlib.Path, default="results/benchmark")
     arguments = parser.parse_args()
     config = tomllib.loads(arguments.config.read_text())
     offer_all_cores()
-    cases = config["cases"]["cpu" if jax.default_backend() == "cpu" else "gpu"]
+    cases = config["cases"][
+        arguments.selection or ("cpu" if jax.default_backend() == "cpu" else "gpu")
+    ]
     if arguments.full:
         grid = itertools.product(config["workloads"], ["float64", "float32"])
         cases = [

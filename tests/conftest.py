@@ -42,7 +42,7 @@ def quick_particles():
     options = {"xla_backend_optimization_level": 1}
     flow._train = jax.jit(flow._train.__wrapped__, compiler_options=options)
     density._LARGEST_BATCH = 1024  # Unoptimised, the padding of a larger one would take long.
-    ParticleSampler.tuning = Tuning(SearchTuning(most_starts=32, most_halved=0))
+    ParticleSampler.tuning = Tuning(SearchTuning(most_starts=32, most_screened=0))
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pathlib
 from collections.abc import Callable
 
-from . import generated, hard, populations, posteriordb
+from . import generated, hard, large, populations, posteriordb
 from .problem import Problem
 
 
@@ -19,3 +19,11 @@ def problems(data: pathlib.Path | None, seed: int) -> dict[str, Callable[[], Pro
         for family, members in families.items()
         for name, made in members.items()
     }
+
+
+def for_the_ablation(
+    data: pathlib.Path | None, gwtc3: pathlib.Path | None
+) -> dict[str, Callable[[], Problem]]:
+    """Those of the suite, and some larger ones, which are where some mechanisms act."""
+    larger = {f"large/{name}": made for name, made in large.problems(gwtc3).items()}
+    return problems(data, seed=0) | larger

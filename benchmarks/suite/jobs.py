@@ -3,6 +3,7 @@
 import argparse
 import concurrent.futures
 import dataclasses
+import functools
 import json
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import pickle
 import queue
 import re
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -47,8 +49,7 @@ def _retune(changes: list[str]) -> None:
         ParticleSampler.tuning = dataclasses.replace(tuning, **{stage: settings})
 
 
-def _work(job: Job, options: argparse.Namespace, core: int) -> None:
-    os.sched_setaffinity(0, {core})
+def _work(job: Job, options: argparse.Namespace) -> None:
     _retune(options.tuning)
     problem = catalogue.problems(options.data, options.generator_seed)[job.problem]()
     answer_file = Job(job.problem, None).file(options.output)
@@ -65,24 +66,43 @@ def _work(job: Job, options: argparse.Namespace, core: int) -> None:
 
 
 def do(jobs: list[Job], options: argparse.Namespace) -> None:
-    """A server that has made the imports forks each process, so that none pays for those."""
+    pending = [job for job in jobs if not job.file(options.output).exists()]
+    tasks = [
+        (functools.partial(_work, job, options), options.limit if job.sampler else None)
+        for job in pending
+    ]
+    for job, seconds in zip(pending, in_processes(tasks, options.workers)):
+        if job.sampler and not job.file(options.output).exists():
+            job.store(options.output, {"error": f"ended after {seconds:.0f} s", "seconds": seconds})
+
+
+def _on_a_core(task: Callable[[], None], core: int) -> None:
+    os.sched_setaffinity(0, {core})
+    task()
+
+
+def in_processes(
+    tasks: list[tuple[Callable[[], None], float | None]], workers: int | None
+) -> list[float]:
+    """Do each within its limit of seconds, and give the seconds that it took.
+
+    A server that has made the imports forks each process, so that none pays for those.
+    """
     context, cores = multiprocessing.get_context("forkserver"), queue.Queue()
     context.set_forkserver_preload([f"{__package__}.preloaded"])
-    for core in sorted(os.sched_getaffinity(0))[: options.workers]:
+    for core in sorted(os.sched_getaffinity(0))[:workers]:
         cores.put(core)
 
-    def in_a_process(job: Job) -> None:
+    def in_a_process(task: Callable[[], None], limit: float | None) -> float:
         core, began = cores.get(), time.perf_counter()
-        process = context.Process(target=_work, args=(job, options, core))
+        process = context.Process(target=_on_a_core, args=(task, core))
         process.start()
-        process.join(options.limit if job.sampler else None)
+        process.join(limit)
         process.kill()
         process.join()
         cores.put(core)
-        if job.sampler and not job.file(options.output).exists():
-            seconds = time.perf_counter() - began
-            job.store(options.output, {"error": f"ended after {seconds:.0f} s", "seconds": seconds})
+        return time.perf_counter() - began
 
-    pending = [job for job in jobs if not job.file(options.output).exists()]
     with concurrent.futures.ThreadPoolExecutor(cores.qsize()) as pool:
-        list(tqdm(pool.map(in_a_process, pending), total=len(pending), disable=None))
+        started = [pool.submit(in_a_process, *task) for task in tasks]
+        return [future.result() for future in tqdm(started, disable=None)]

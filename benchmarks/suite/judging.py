@@ -25,7 +25,7 @@ def judged(problem: Problem, answer: Answer, run: Run) -> dict[str, Any]:
     quantities = {name: np.asarray(x, float) for name, x in problem.quantities(run.draws).items()}
     misses = list(_misses(answer, quantities))
     evidence = list(_of_the_evidence(answer, run))
-    names = [*answer.moments] or [*answer.shares]
+    names = [*answer.moments] or [*answer.shares] or [*quantities]
     return {
         "seconds": run.seconds,
         "effective": float(np.min([_effective(quantities[name]).min() for name in names])),

@@ -41,7 +41,8 @@ class Prior:
         """Where each sampled parameter is in the vector."""
         self.size = 0
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._bounded: list[bool] = []
+        self.is_probit: list[bool] = []
+        """Whether each coordinate is the probit of a parameter with two bounds."""
         self.is_unbounded: list[bool] = []
         """Whether each coordinate is a parameter on the whole real line."""
         self.angles: tuple[int, ...] = ()
@@ -165,9 +166,9 @@ class Prior:
 
     def _to_logits(self, x: jax.Array) -> tuple[jax.Array, Any]:
         """The logits, and the log Jacobian of the change."""
-        if not any(self._bounded):
+        if not any(self.is_probit):
             return x, 0.0
-        bounded = np.array(self._bounded)
+        bounded = np.array(self.is_probit)
         probits = jnp.where(bounded, x, 0)
         below, above = log_ndtr(jnp.stack([probits, -probits]))
         jacobians = jnp.where(bounded, norm.logpdf(probits) - below - above, 0)
@@ -175,7 +176,7 @@ class Prior:
 
     def _from_logits(self, x: jax.Array) -> jax.Array:
         x = jnp.nan_to_num(x, nan=jnp.nan, posinf=_FARTHEST, neginf=-_FARTHEST)
-        if not any(self._bounded):
+        if not any(self.is_probit):
             return x
         # The nearer bound's share keeps its digits, where the farther one's would round to 1.
         size, far = jnp.abs(x), 2 * _FARTHEST
@@ -184,12 +185,12 @@ class Prior:
         twice = 2 * jnp.maximum(size, far)
         squares = twice - jnp.log(2 * np.pi * (twice - jnp.log(2 * np.pi * twice)))
         probits = jnp.where(size > far, jnp.sqrt(squares), probits)
-        return jnp.where(np.array(self._bounded), jnp.sign(x) * probits, x)
+        return jnp.where(np.array(self.is_probit), jnp.sign(x) * probits, x)
 
     def may_have_rounded(self, x: np.ndarray) -> np.ndarray:
         """Whether each point is so near to a bound that its parameters hardly tell it."""
         least_share = np.sqrt(np.finfo(self.dtype).eps)
-        reach = np.where(self._bounded, -scipy.special.ndtri(least_share), -np.log(least_share))
+        reach = np.where(self.is_probit, -scipy.special.ndtri(least_share), -np.log(least_share))
         return ((np.abs(x) > reach) & ~np.array(self.is_unbounded)).any(axis=-1)
 
     # The rest runs only at the build, while it is traced.
@@ -201,7 +202,7 @@ class Prior:
         self.places[leaf.name] = slice(start, self.size)
         is_unbounded = isinstance(support, _REAL) and not is_narrower_than_declared(law)
         is_bounded = isinstance(support, dist.constraints.interval | CIRCLE)
-        self._bounded += [is_bounded] * math.prod(shape)
+        self.is_probit += [is_bounded] * math.prod(shape)
         self.is_unbounded += [is_unbounded] * math.prod(shape)
         if isinstance(support, CIRCLE):
             self.angles += tuple(range(start, self.size))

@@ -14,7 +14,7 @@ from ..proposals.mixture import Mixture
 
 LogDensity = Callable[[np.ndarray], np.ndarray]
 _SPACING = 0.3
-_LENGTHS = np.array([1 / 256, 1 / 32, 1 / 4, 1 / 2, 1, 2, 8, 64])
+LENGTHS = np.array([1 / 256, 1 / 32, 1 / 4, 1 / 2, 1, 2, 8, 64])
 """Those of Newton's step that are tried."""
 _RESCALING = 1e-3, 10.0
 """The most that one iteration narrows and widens a direction."""
@@ -51,7 +51,7 @@ class Maxima(NamedTuple):
 
 def usual_calls(size: int) -> int:
     """For one starting point."""
-    return _USUAL_ITERATIONS * (len(_stencil(size)) + len(_LENGTHS))
+    return _USUAL_ITERATIONS * (len(_stencil(size)) + len(LENGTHS))
 
 
 @np.errstate(all="ignore")
@@ -107,7 +107,7 @@ def _iteration(
     turn = axes * scales[:, None]
     roots = roots @ turn
     step = np.einsum("nij,nkj,nk->ni", roots, turn, gradient * spacing[:, 0])
-    along = np.nan_to_num(points[:, None] + _LENGTHS[:, None] * step[:, None])
+    along = np.nan_to_num(points[:, None] + LENGTHS[:, None] * step[:, None])
     ahead = log_density(along.reshape(-1, size)).reshape(count, -1)
 
     tried = np.hstack([points[:, None], along, around])

@@ -2,9 +2,8 @@
 
 A narrow mode holds almost none of a tempered target until the very end, so no particle finds it.
 But a point anywhere in its basin can climb to it. Some draws of the prior are followed all the way
-to their maxima. Where calls are cheap, very many more climb a little, and the lower half is dropped
-again and again. Those are the two extremes of Hyperband (Li et al., 2018). Each maximum is then
-weighed by importance sampling.
+to their maxima. Where calls are cheap, very many more are screened. Each maximum is then weighed by
+importance sampling.
 """
 
 from typing import NamedTuple
@@ -20,11 +19,13 @@ from ..proposals.training import TrainingSet
 from ..weights import clipped, effective_size, log_mean_exp
 from . import newton
 from .newton import Maxima
+from .screening import stray_points
 from .tuning import Context
 
-_FINALISTS, _FOLLOWED_TO_THE_TOP, _CALLS_FOR_A_START = 1024, 16, 7
-_STEPS, _LAST_STEPS, _FIRST_STEP = 3, 40, 0.1
-_MOST_PASSES, _MOST_DISAPPOINTMENTS = 3, 3
+_FIRST_STEP = 0.1
+"""Of the prior's width."""
+_FINALISTS = 16
+_MOST_DISAPPOINTMENTS = 3
 _STANDS_OUT = 3.0
 """In the log, above the density that the known modes' mixture gives a point."""
 _LAPLACES_ERROR = 15.0
@@ -80,8 +81,11 @@ def optimise(drawn: Particles, context: Context) -> Optimised:
 
 
 def _maximise(starts: np.ndarray, roots: np.ndarray, context: Context) -> Maxima:
-    eps = float(np.finfo(context.evaluator.density.likelihood.dtype).eps)
-    return newton.maximise(context.evaluator.searching, starts, roots, eps)
+    return newton.maximise(context.evaluator.searching, starts, roots, _eps(context))
+
+
+def _eps(context: Context) -> float:
+    return float(np.finfo(context.evaluator.density.likelihood.dtype).eps)
 
 
 def distant_posterior(maxima: Maxima, context: Context) -> Mixture | None:
@@ -114,25 +118,22 @@ def all_modes(
     modes = Modes(mixture, max(log_mass, -1e300), [draws], (tempered.x, tempered.log_density))
     modes = _with_maxima(modes, maxima, optimised.widths, context)
 
-    tuning = context.tuning.search
-    affordable = tuning.budget / _CALLS_FOR_A_START / context.work_of_a_search_call
-    count = min(tuning.most_halved, 2 ** int(np.log2(max(affordable, 1))))
-    if count < 4 * _FINALISTS or context.evaluator.uses_subsets:
-        return modes
-    # So many draws of a Gamma or a Dirichlet would take longer than the climb, so a few are mixed.
-    few = context.prior_draws(4 * _FINALISTS)
-    rows = context.random.integers(len(few), size=(count, few.shape[1]))
-    starts = np.take_along_axis(few, rows, axis=0)
-    values = context.evaluator.searching(starts)
-    # A high mode takes all the finalists, so once it is known the halving is done again.
-    for _ in range(_MOST_PASSES):
+    return modes if context.evaluator.uses_subsets else _screened(modes, optimised.widths, context)
+
+
+def _screened(modes: Modes, widths: np.ndarray, context: Context) -> Modes:
+    """With any that very many draws of the prior lead to."""
+    points, values = stray_points(modes.mixture, context)
+    # One new mode can take all the finalists, so the rest are ranked again once it is known.
+    while len(points) and modes.added <= context.tuning.search.most_modes:
+        order = np.argsort(modes.mixture.log_density(points) - values)
+        finalists, rest = np.split(order, [_FINALISTS])
+        maxima = _maximise(points[finalists], np.diag(_FIRST_STEP * widths), context)
         before = modes.added
-        if before > tuning.most_modes:
-            break
-        maxima = _successive_halving((starts, values), modes, optimised.widths, context)
-        modes = _with_maxima(modes, maxima, optimised.widths, context)
+        modes = _with_maxima(modes, maxima, widths, context)
         if modes.added == before:
             break
+        points, values = points[rest], values[rest]
     return modes
 
 
@@ -232,31 +233,3 @@ def _refitted(component: Mixture, points: np.ndarray, weights: np.ndarray) -> Mi
     independent = effective_size(weights)
     fitted = refine(fit(white, weights, independent, most=1), white, weights, independent)
     return fitted._replace(means=mean + fitted.means @ factor.T, factors=factor @ fitted.factors)
-
-
-def _successive_halving(
-    starts: Valued, modes: Modes, widths: np.ndarray, context: Context
-) -> Maxima:
-    """The maxima of those that come to stand highest above the known modes' mixture."""
-    points, values = starts
-    steps = np.full(len(points), _FIRST_STEP)
-    while len(points) > _FOLLOWED_TO_THE_TOP:
-        is_final = len(points) <= _FINALISTS
-        for _ in range(_LAST_STEPS if is_final else _STEPS):
-            points, values, steps = _evolved(points, values, steps, widths, context)
-        kept = _FOLLOWED_TO_THE_TOP if is_final else len(points) // 2
-        better = np.argpartition(modes.mixture.log_density(points) - values, kept)[:kept]
-        points, values, steps = points[better], values[better], steps[better]
-    return _maximise(points, steps[:, None, None] * np.diag(widths), context)
-
-
-def _evolved(
-    points: np.ndarray, values: np.ndarray, steps: np.ndarray, widths: np.ndarray, context: Context
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One generation of Rechenberg's evolution strategy (1973). The steps are in those widths."""
-    noise = context.random.standard_normal(points.shape, np.float32)
-    tried = points + steps[:, None] * widths * noise
-    heights = context.evaluator.searching(tried)
-    is_better = heights > values
-    points = np.where(is_better[:, None], tried, points)
-    return points, np.maximum(heights, values), steps * np.where(is_better, 1.5, 0.8)

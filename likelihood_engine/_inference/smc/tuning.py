@@ -14,14 +14,14 @@ from ..evaluator import Evaluator
 @dataclasses.dataclass(frozen=True)
 class SearchTuning:
     budget: float = 2**36
-    """For the local optimisation, and again for each pass of the successive halving."""
+    """For the local optimisation, and again for the screening of further starts."""
     budget_with_subsets: float = 2**34
     """It keeps the search to about a twentieth of such a run."""
     fewest_starts: int = 4
     most_starts: int = 512
     """Of the local optimisation. With no starts there is no search."""
-    most_halved: int = 2**18
-    """The starts of the successive halving, which makes none with fewer than 4,096."""
+    most_screened: int = 2**17
+    """The further starts that take only quick steps."""
     most_modes: int = 16
     least_share: float = 1e-3
     """A mode with less of the known mass is left to the proposal's tails."""
