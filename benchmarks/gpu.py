@@ -60,7 +60,7 @@ def steps(folder: pathlib.Path, is_small: bool) -> list[Step]:
         Step("calls", "A call beside dense jit", calls, 3),
         Step("mock", "A mock catalogue", mock, 1, _FOR_A_RUN),
         Step("smc", "A run of the particle sampler", run("smc", 1000), 1.5, _FOR_A_RUN),
-        Step("hmc", "A run of HMC", run("hmc", 250), 3, (*_FOR_A_RUN, "blackjax")),
+        Step("hmc", "A run of HMC", run("hmc", 125), 3, (*_FOR_A_RUN, "blackjax")),
     ]
 
 

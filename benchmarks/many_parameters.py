@@ -166,16 +166,16 @@ def joint_field(folder: pathlib.Path) -> Case:
     return case._replace(nuts={"warmup": 300, "max_tree_depth": 6})
 
 
-def field(_: pathlib.Path) -> Case:
+def field(_: pathlib.Path, bins: int = 100) -> Case:
     """100 x 100 bins under a free roughness, for 500 events of 64 samples from two clumps."""
-    random, edges = np.random.default_rng(0), np.linspace(-5, 5, 101)
+    random, edges = np.random.default_rng(0), np.linspace(-5, 5, bins + 1)
     measured = random.normal(random.choice([-1.5, 1.5], (500, 1)), np.hypot(0.6, 0.3), (500, 2))
     x, y = random.normal(measured.T[..., None], 0.3, (2, 500, 64))
 
     def density(p: Any, s: Any) -> jax.Array:
         return gw.binned((s["x"], s["y"]), (edges, edges), p["heights"])
 
-    return _field(density, (100, 100), {"x": x, "y": y, "log_prior": 0 * x}, None, {})
+    return _field(density, (bins, bins), {"x": x, "y": y, "log_prior": 0 * x}, None, {})
 
 
 def ours(sampler: str, case: Case, key: jax.Array, draws: int) -> tuple[Any, int]:

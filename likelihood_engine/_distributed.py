@@ -1,9 +1,12 @@
 """Agreement between the processes of a distributed run. With one process, all of it is free."""
 
 import contextlib
+import contextvars
+import functools
 import json
+import pickle
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -11,6 +14,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ._messages import fact_name
+
+Result = TypeVar("Result")
+_SUBJECT = contextvars.ContextVar[object]("subject", default=None)
+"""That of ``lead``, while the other processes wait for its calls."""
 
 
 def is_leader() -> bool:
@@ -48,28 +55,68 @@ def from_leader(arrays: Any) -> Any:
     return jax.tree.unflatten(tree, shaped)
 
 
-def led(
-    search: Callable[[Callable[[Any], Any], Any], Any], function: Callable[[Any], Any], start: Any
-) -> Any:
-    """``search(function, start)`` in the leader, while the others join each call of ``function``.
+def _broadcast(message: Any) -> Any:
+    """The leader's message, which is anything that can be pickled. The others' is ignored."""
+    content = np.frombuffer(pickle.dumps(message if is_leader() else None), np.uint8)
+    # Rounding the length up keeps the number of compiled exchanges small.
+    bits = int(multihost_utils.broadcast_one_to_all(np.int32(len(content).bit_length())))
+    sent = multihost_utils.broadcast_one_to_all(np.resize(content, max(4096, 1 << bits)))
+    return message if is_leader() else pickle.loads(sent.tobytes())
 
-    Each would otherwise round in its own way, and make another number of calls. The arguments of
-    ``function`` and the result are host arrays like ``start``.
+
+def lead(subject: object, algorithm: Callable[[], Result]) -> Result:
+    """Run an algorithm in the leading process alone, and give its result to all.
+
+    The others join in whenever it calls an ``announced`` method of the ``subject``. If each ran the
+    algorithm itself, each would round in its own way, and make another number of such calls.
     """
-
-    def announced(x: Any) -> Any:
-        return function(from_leader((np.array(True), x))[1])
-
+    if jax.process_count() == 1:
+        return algorithm()
+    result = None
     with failing_together():
         if is_leader():
             try:
-                start = search(announced, start)
+                with _leading(subject):
+                    result = algorithm()
             finally:
-                from_leader((np.array(False), start))
-            return start
-        while (message := from_leader((np.array(False), start)))[0]:
-            function(message[1])
-        return message[1]
+                _broadcast(None)
+        else:
+            _follow(subject)
+    return _broadcast(result)
+
+
+def _follow(subject: object) -> None:
+    failures = []
+    while call := _broadcast(None):
+        name, arguments = call
+        try:
+            getattr(subject, name)(*arguments)
+        except Exception as error:  # The leader's next message has to be received all the same.
+            failures.append(error)
+    if failures:
+        raise failures[0]
+
+
+@contextlib.contextmanager
+def _leading(subject: object) -> Iterator[None]:
+    token = _SUBJECT.set(subject)
+    try:
+        yield
+    finally:
+        _SUBJECT.reset(token)
+
+
+def announced(method: Callable[..., Result]) -> Callable[..., Result]:
+    """Marks a method that all processes must call together. Its arguments go by position."""
+
+    @functools.wraps(method)
+    def call(subject: object, *arguments: Any) -> Result:
+        if _SUBJECT.get() is subject:
+            _broadcast((method.__name__, arguments))
+        with _leading(None):  # The others are inside this method too, and need no more messages.
+            return method(subject, *arguments)
+
+    return call
 
 
 def require_agreement(facts: Mapping[str, Any]) -> None:

@@ -55,12 +55,11 @@ def whole_search(monkeypatch):
 @pytest.fixture
 def long_chains(monkeypatch):
     """For the few tests whose time goes into running chains, their program is optimised."""
-    from likelihood_engine._inference.mcmc import chains, ensemble
+    from likelihood_engine._inference.mcmc import evaluator
 
     options = {"xla_backend_optimization_level": 1}
-    optimised = jax.jit(ensemble.advance.__wrapped__, compiler_options=options)
-    for module in chains, ensemble:
-        monkeypatch.setattr(module, "advance", optimised)
+    optimised = jax.jit(evaluator.advance.__wrapped__, static_argnums=0, compiler_options=options)
+    monkeypatch.setattr(evaluator, "advance", optimised)
 
 
 @pytest.fixture

@@ -100,6 +100,7 @@ def main() -> None:
     names = dict.fromkeys(name for x in chosen for name in x.problems if name in available)
     (options.output.parent / "answers").mkdir(parents=True, exist_ok=True)
     tasks = [functools.partial(_work, name, [x.name for x in chosen], options) for name in names]
+    tasks.reverse()  # The large ones come last in the table, and should begin first.
     jobs.in_processes([(task, None) for task in tasks], options.workers)
     print("Failures are runs that are not right, or are warned of. The last two columns are for an")
     print("effective draw, without the mechanism over with it: the geometric mean, and the range.")

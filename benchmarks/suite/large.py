@@ -88,6 +88,7 @@ def _of_the_benchmark(case: Callable[[Any], many_parameters.Case]) -> Problem:
 
 def problems(catalogue: pathlib.Path | None) -> dict[str, Callable[[], Problem]]:
     made: dict[str, Callable[[], Problem]] = {x.__name__: x for x in (ridges, groups, walk)}
-    for name in ("spline", "field"):
-        made[name] = functools.partial(_of_the_benchmark, many_parameters.CASES[name])
+    small_field = functools.partial(many_parameters.field, bins=32)
+    made["field"] = functools.partial(_of_the_benchmark, small_field)
+    made["spline"] = functools.partial(_of_the_benchmark, many_parameters.spline)
     return made | ({"gwtc3": functools.partial(gwtc3, catalogue)} if catalogue else {})

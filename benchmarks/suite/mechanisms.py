@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
+from likelihood_engine._inference.mcmc.sampler import ChainSampler
 from likelihood_engine._inference.smc.sampler import ParticleSampler
 
 Switch = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -40,69 +41,97 @@ def _first(argument: Any, *_: Any) -> Any:
     return argument
 
 
-_CURVED = ["hard/ridges", "hard/funnel", "hard/schools", "generated/hierarchy-0.1"]
-_MODES = [
-    "hard/modes",
-    "hard/egg_box",
-    "generated/mixture-0.0",
-    "generated/mixture-0.1",
-    "generated/mixture-0.2",
-    "generated/mixture-0.3",
-    "generated/regimes-0.0",
-]
-_SUBSETS = ["populations/tapered", "populations/selected_power_law", "populations/two_peaks"]
-_TAILS = ["generated/heavy_tails-0.0", "generated/heavy_tails-0.1"]
+def _warm_up(**changes: Any) -> Switch:
+    changed = dataclasses.replace(ChainSampler.tuning, **changes)
+    return functools.partial(mock.patch.object, ChainSampler, "tuning", changed)
+
+
+def _named(family: str, names: str) -> list[str]:
+    return [f"{family}/{name}" for name in names.split()]
+
+
+_CURVED = [*_named("hard", "ridges funnel schools"), "generated/hierarchy-0.1"]
+_MIXTURES = _named("generated", "mixture-0.0 mixture-0.1 mixture-0.2 mixture-0.3")
+_MODES = [*_named("hard", "modes egg_box"), *_MIXTURES, "generated/regimes-0.0"]
+_SUBSETS = _named("populations", "tapered selected_power_law two_peaks")
+_TAILS = _named("generated", "heavy_tails-0.0 heavy_tails-0.1")
+_ORDINARY = [*_named("posteriordb", "eight_schools kidiq mesquite seeds"), "generated/bounds-0.0"]
+_LONG_PATHS = [*_named("posteriordb", "gp_pois_regr seeds"), "generated/heavy_tails-0.2"]
+_HIERARCHIES = [*_named("generated", "hierarchy-0.0 hierarchy-0.2"), "posteriordb/seeds"]
+_FIELDS = _named("large", "groups walk field")
+_LARGE = ["large/ridges", *_FIELDS]
+
 _SHORT_SEARCH = "a short search", _retuned("search", most_starts=4, most_screened=0)
 """As where calls are costly. It also spares the time of a search that other mechanisms ignore."""
-_SMC = "_inference.smc."
-_TEMPERING = _SMC + "tempering."
+
+
+def _of_particles(name: str, problems: list[str], off: Switch) -> Mechanism:
+    return Mechanism(name, "smc", problems, off, *_SHORT_SEARCH)
+
+
+def _of_chains(name: str, problems: list[str], off: Switch) -> Mechanism:
+    return Mechanism(name, "nuts", problems, off)
 
 
 MECHANISMS = [
-    Mechanism("the flow", "smc", _CURVED, _retuned("adaptation", uses_flow=False), *_SHORT_SEARCH),
-    Mechanism(
-        "the triangular map",
-        "smc",
-        _CURVED,
-        _retuned("adaptation", uses_triangular_map=False),
-        *_SHORT_SEARCH,
-    ),
-    Mechanism(
-        "its refinement",
-        "smc",
-        _CURVED,
-        _retuned("adaptation", refines_the_map=False),
-        *_SHORT_SEARCH,
-    ),
-    Mechanism(
-        "the probe chains",
-        "smc",
-        _CURVED,
-        _retuned("adaptation", uses_probes=False),
-        *_SHORT_SEARCH,
-    ),
-    Mechanism(
-        "the raking", "smc", _SUBSETS, _replaced("_likelihood.coreset._tilt", lambda parts: 1.0)
-    ),
-    Mechanism(
+    _of_particles("the flow", _CURVED, _retuned("adaptation", uses_flow=False)),
+    _of_particles("the triangular map", _CURVED, _retuned("adaptation", uses_triangular_map=False)),
+    _of_particles("its refinement", _CURVED, _retuned("adaptation", refines_the_map=False)),
+    _of_particles("the probe chains", _CURVED, _retuned("adaptation", uses_probes=False)),
+    _of_particles(
         "more particles for small components",
-        "smc",
         _MODES,
-        _replaced(_TEMPERING + "Tempering._evened", lambda _, mixture: mixture),
-        *_SHORT_SEARCH,
+        _replaced("_inference.smc.tempering.Tempering._evened", lambda _, mixture: mixture),
     ),
-    Mechanism(
+    _of_particles(
         "components for missed modes",
-        "smc",
         _MODES,
-        _replaced(_TEMPERING + "with_missed_modes", _first),
-        *_SHORT_SEARCH,
+        _replaced("_inference.smc.tempering.with_missed_modes", _first),
     ),
-    Mechanism(
+    _of_particles(
         "fitted degrees of freedom",
-        "smc",
         _TAILS,
         _replaced("_inference.proposals.fitting._FEWER_DEGREES", ()),
-        *_SHORT_SEARCH,
+    ),
+    Mechanism(
+        "the raking",
+        "smc",
+        [*_SUBSETS, "large/gwtc3"],
+        _replaced("_likelihood.coreset._tilt", lambda _: 1.0),
+    ),
+    _of_chains("n the early end of the warm-up", _ORDINARY, _warm_up(most_gain=0)),
+    _of_chains("n pooled step sizes", _ORDINARY, _warm_up(pools_step_sizes=False)),
+    _of_chains("n short early trajectories", _ORDINARY, _warm_up(cuts_trajectories=False)),
+    _of_chains(
+        "n Crank-Nicolson steps",
+        [*_LONG_PATHS, "populations/tapered"],
+        _replaced("_inference.mcmc.crank_nicolson._SHORT_TRAJECTORY", float("inf")),
+    ),
+    _of_chains("n the start from the curvature", _LARGE, _warm_up(uses_curvature=False)),
+    _of_chains("n the rules for a normal posterior", _LARGE[:3], _warm_up(nearly_normal=0)),
+    _of_chains(
+        "n corrections of a fair mass matrix",
+        _LARGE,
+        _replaced("_inference.mcmc.mass_matrix._FAIR_FIT", 0),
+    ),
+    _of_chains(
+        "n longer steps in a prior's width",
+        _FIELDS,
+        _replaced("_inference.mcmc.mass_matrix.MassMatrix.bolder_along", _first),
+    ),
+    _of_chains(
+        "n the fit of the centring",
+        [*_HIERARCHIES, "large/groups"],
+        _replaced("_posterior.centring.Centring.refitted", _first),
+    ),
+    _of_chains(
+        "n its least precision",
+        [*_HIERARCHIES, "large/field"],
+        _replaced("_posterior.centring._LEAST_PRECISION", 1e-9),
+    ),
+    _of_chains(
+        "n its fallback to the non-centred form",
+        _FIELDS,
+        _replaced("_inference.mcmc.geometry._CLEARLY_LESS", 0),
     ),
 ]

@@ -16,8 +16,8 @@ import jax
 import numpy as np
 import threadpoolctl
 
-from .. import _distributed
-from .._posterior import Density, Evaluation, Surrogate
+from .._distributed import announced, lead
+from .._posterior import Density, Evaluation, Surrogate, blame
 from .particles import Particles, usable_parts
 
 _MOST_REMEMBERED = 2**27
@@ -53,20 +53,8 @@ def _one_thread() -> Any:
     return _thread_pools().limit(limits=1, user_api="blas")
 
 
-def _announced(method: Callable[..., Result]) -> Callable[..., Result]:
-    """For a method that takes points, and then numbers."""
-
-    @functools.wraps(method)
-    def call(self: "Evaluator", points: np.ndarray, *options: Any) -> Result:
-        if _distributed.is_leader():
-            _distributed.gather([method.__name__, len(points), options])
-        return method(self, _distributed.from_leader(points) if len(points) else points, *options)
-
-    return call
-
-
 class Evaluator:
-    """All processes make it together. Its methods for points work only inside ``lead``."""
+    """All processes make it together."""
 
     def __init__(self, density: Density, ledger: Ledger) -> None:
         self.density = density
@@ -80,26 +68,15 @@ class Evaluator:
             with _one_thread():
                 self._surrogate.fit(*ledger.subset_fit)
 
-    def lead(self, action: Callable[[], Result]) -> Result | None:
-        """Its result in the leading process, and None in the others."""
-        with _distributed.failing_together(), _one_thread():
-            if _distributed.is_leader():
-                try:
-                    return action()
-                finally:
-                    _distributed.gather(None)
-            while order := _distributed.gather(None)[0]:
-                name, count, options = order
-                getattr(self, name)(np.zeros((count, self.density.prior.size)), *options)
-            return None
+    def lead(self, algorithm: Callable[[], Result]) -> Result:
+        """Run it in the leading process, and give its result to all."""
+        with _one_thread():
+            return lead(self, algorithm)
 
-    def ask(self, question: Callable[[], Any]) -> Any:
-        """The leading process's answer, in all of them. It is anything that JSON holds."""
-        return _distributed.ask(question)
-
-    def shared(self, array: np.ndarray | None, *shape: int) -> np.ndarray:
-        """The leading process's, in all of them. The others give None, and know only its shape."""
-        return _distributed.from_leader(np.zeros(shape) if array is None else array)
+    @announced
+    def blame(self, point: np.ndarray) -> str:
+        """Why the point is not usable."""
+        return blame(self.density, point)
 
     @property
     def can_use_subsets(self) -> bool:
@@ -137,7 +114,7 @@ class Evaluator:
         self.ledger.subset += len(points)
         return self._timed(self._surrogate.evaluate, points)
 
-    @_announced
+    @announced
     def exact(self, points: np.ndarray, remember: bool = False) -> Particles:
         evaluation = self._exact(points)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(evaluation))
@@ -145,13 +122,13 @@ class Evaluator:
             self._remembered.append((points.astype(self.density.likelihood.dtype), evaluation))
         return Particles.of(self.density, points, evaluation)
 
-    @_announced
+    @announced
     def surrogate(self, points: np.ndarray) -> Particles:
         """On the subsets if there are any, and otherwise exact."""
         evaluation = self._on_subsets(points) if self.uses_subsets else self._exact(points)
         return Particles.of(self.density, points, evaluation)
 
-    @_announced
+    @announced
     def searching(self, points: np.ndarray) -> np.ndarray:
         """The surrogate's log density, in calls that have a budget of their own."""
         if self.uses_subsets:
@@ -159,13 +136,13 @@ class Evaluator:
         self.ledger.search += len(points)
         return np.add(*usable_parts(self._timed(self.density.evaluate, points)))
 
-    @_announced
+    @announced
     def misfit(self, points: np.ndarray, inverse_temperature: float) -> float:
         """About the standard deviation of the surrogate's error in the log of the target."""
         exact, on_subsets = self._exact(points), self._on_subsets(points)
         return self._surrogate.misfit(exact, on_subsets, inverse_temperature)
 
-    @_announced
+    @announced
     def fit_subsets(self, points: np.ndarray, inverse_temperature: float, strictness: int) -> None:
         """New ones for a target like these points, or none if there are no points."""
         fit = SubsetFit(points, inverse_temperature, strictness)

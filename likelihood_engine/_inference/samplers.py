@@ -3,9 +3,7 @@
 from typing import Any
 
 from .._messages import choices
-from .mcmc.flowmc import FlowSampler
-from .mcmc.hmc import HmcSampler
-from .mcmc.nuts import NutsSampler
+from .mcmc.sampler import FlowSampler, HmcSampler, NutsSampler
 from .protocol import Sampler
 from .smc.sampler import ParticleSampler
 

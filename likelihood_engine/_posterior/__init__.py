@@ -4,7 +4,7 @@ from .._engine import compile_ahead, quick_jit
 from .blame import blame
 from .centring import Amplitudes, Centring, Modes, modes_of
 from .density import Density, Evaluation
-from .edges import EdgeSearch, prior_steps
+from .edges import EdgeSearch, hard_edges_near, prior_steps
 from .faults import (
     REMEDY,
     fault_among,

@@ -10,7 +10,9 @@ import numpy as np
 from .. import _distributed
 from .density import Density
 
-_ELEMENTS_OF_AN_ARRAY, _FINE_PANELS = 4, 12
+_MOST_EDGES = 8
+"""With more coordinates, Metropolis steps would cost more than the edges do."""
+_LINES, _ELEMENTS_OF_AN_ARRAY, _FINE_PANELS = 4, 4, 12
 _SHORT_OF_ANY_STEP = 1e-7
 """A share of the line."""
 _SOFT_WALL = 3.0
@@ -80,6 +82,26 @@ class EdgeSearch:
             is_free &= ~((variance > limit) & (variance < np.inf)).any(axis=0)
         found = is_free & (has_steps | self.with_walls & at_a_wall.any(axis=0))
         return _distributed.gather(bool(found.any()))[0]
+
+
+def hard_edges_near(
+    density: Density,
+    known: tuple[int, ...],
+    points: np.ndarray,
+    steps: np.ndarray,
+    with_walls: bool,
+) -> tuple[np.ndarray, int]:
+    """The ``known`` coordinates and any more that move an edge there, and the calls made."""
+    some = points[np.arange(_LINES) * len(points) // _LINES]
+    with_gradients = density.likelihood.dtype != np.float64
+    search = EdgeSearch(density, some, steps, with_gradients, with_walls)
+    edges = list(known)
+    for name, place in density.prior.places.items():
+        coordinates = range(density.prior.size)[place]
+        has_room = len(edges) + len(coordinates) <= _MOST_EDGES
+        if has_room and coordinates[0] not in edges and search.has_an_edge(name):
+            edges += coordinates
+    return np.array(sorted(edges), int), search.calls
 
 
 def prior_steps(draws: np.ndarray) -> np.ndarray:

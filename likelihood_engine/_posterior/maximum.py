@@ -1,6 +1,7 @@
 """The maximum of the posterior, and the normal that has its curvature."""
 
 import dataclasses
+import functools
 import warnings
 from typing import Any
 
@@ -44,28 +45,23 @@ def maximise(posterior: Posterior, *, key: jax.Array, starts: int = 4) -> Maximu
     It is the maximum in your own parameters, so under a uniform prior it is the likelihood's.
     """
     density = density_of(posterior)
-    dtype, places = density.likelihood.dtype, density.prior.places
-
-    def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
-        point = density.everywhere(x.astype(dtype))
-        found = _distributed.from_leader(jax.device_get(_value_and_gradient(density, point)))
-        is_finite = np.isfinite(found[0]) and np.isfinite(found[1]).all()
-        return (
-            (float(found[0]), found[1].astype(float)) if is_finite else (np.inf, np.zeros(len(x)))
-        )
+    places = density.prior.places
+    objective = _Objective(density)
 
     def gradients(points: np.ndarray) -> np.ndarray:
         return np.array([np.where(np.isfinite(f), g, np.nan) for f, g in map(objective, points)])
 
     require_no_fault_in_the_prior(density, np.random.default_rng(key_numbers(key)))
     points = find_starts(density, key, whole_number(starts, "starts", least=1), gradients)[0]
-    ends = [_distributed.led(_descend, objective, x.astype(float)) for x in points]
+    ends = _distributed.lead(
+        objective, lambda: [_descend(objective, x) for x in points.astype(float)]
+    )
     x = min(ends, key=lambda x: objective(x)[0])
     density.require_enough_digits(x)
     hessian, jacobian, free = _curvature(density, x, objective(x)[1])
     if not free.all() and len(x) <= _MOST_WITHOUT_GRADIENTS:
         # A gradient cannot see a hard edge, and so stops at the first one that it meets.
-        x = _distributed.led(_polish, objective, x)
+        x = _distributed.lead(objective, functools.partial(_polish, objective, x))
         hessian, jacobian, free = _curvature(density, x, objective(x)[1])
 
     stuck = tuple(name for name, place in places.items() if not free[place].all())
@@ -86,7 +82,22 @@ def maximise(posterior: Posterior, *, key: jax.Array, starts: int = 4) -> Maximu
     return Maximum(to_params(density.prior, x), -objective(x)[0], names, covariance, stuck)
 
 
-def _polish(objective: Any, x: np.ndarray) -> np.ndarray:
+@dataclasses.dataclass
+class _Objective:
+    density: Density
+
+    @_distributed.announced
+    def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """Minus the log density, and its gradient. It is infinite where either is not finite."""
+        point = self.density.everywhere(x.astype(self.density.likelihood.dtype))
+        both = jax.device_get(_value_and_gradient(self.density, point))
+        value, gradient = _distributed.from_leader(both)
+        if np.isfinite(value) and np.isfinite(gradient).all():
+            return float(value), gradient.astype(float)
+        return np.inf, np.zeros(len(x))
+
+
+def _polish(objective: _Objective, x: np.ndarray) -> np.ndarray:
     options = {"adaptive": True, "xatol": 1e-8, "fatol": 1e-8}
     for _ in range(3):
         found = optimize.minimize(
@@ -96,7 +107,7 @@ def _polish(objective: Any, x: np.ndarray) -> np.ndarray:
     return x
 
 
-def _descend(objective: Any, x: np.ndarray) -> np.ndarray:
+def _descend(objective: _Objective, x: np.ndarray) -> np.ndarray:
     """L-BFGS, begun afresh for as long as that helps."""
     value = objective(x)[0]
     for _ in range(20):

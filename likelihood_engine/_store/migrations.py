@@ -50,13 +50,6 @@ _KEYS = {
     "the selection's variance": "variance",
     "the sample array": "array",
 }
-_FIELDS = {
-    **{name: f"chains/{name}" for name in ("position", "lp", "averaging", "edge_steps")},
-    **{name: f"chains/{name}" for name in ("gradient", "jump_reach")},
-    **{name: f"metric/{name}" for name in ("factor", "directions", "stretches")},
-    **{"jumps": "proposal/number", "flow": "proposal/weights"},
-    **{f"{x}_{y}": f"proposal/{y}" for x in ("jump", "flow") for y in ("center", "factor")},
-}
 _QUOTED = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
@@ -99,17 +92,31 @@ def result(tree: xr.DataTree, path: pathlib.Path) -> xr.DataTree:
 def checkpoint(
     header: dict[str, Any], arrays: Arrays, prior: Prior, source: object
 ) -> tuple[Checkpoint, str | None]:
-    """The checkpoint, and what to tell the user if its tuning could not be converted."""
-    if (version := header["format_version"]) > 3:
-        stored = Checkpoint.of(header, arrays)
-        # Only the state shows that a run of format 4 has searched for hard edges. One that has
-        # not may have begun in a release without a search, and goes on under either setting.
-        if version == 4 and "edges" in stored.state:
+    """The checkpoint, and what to tell the user if it is an earlier release's.
+
+    Such a run keeps every draw, and tunes again from the points that it has reached.
+    """
+    if header["format_version"] > 4:
+        return Checkpoint.of(header, arrays), None
+    stored = _of_format_4(header, arrays, prior)
+    if stored.facts["sampler"] == "SMC":
+        stored.state = _particles(stored.state)
+    else:
+        # Only the state shows that a run has searched for hard edges. One that has not may have
+        # begun in a release without a search, and goes on under either setting.
+        if "edges" in stored.state:
             stored.facts["seeks_edges"] = True
-        if version == 4 and stored.facts["sampler"] == "SMC":
-            stored.state = _particles(stored.state)
-            return stored, _tunes_again(source)
-        return stored, None
+        stored.state = _chains(stored.state, stored.facts)
+    return stored, (
+        f"{source} is from an earlier release. The run keeps its draws, tunes again from the "
+        "stored points, and then goes on."
+    )
+
+
+def _of_format_4(header: dict[str, Any], arrays: Arrays, prior: Prior) -> Checkpoint:
+    """With as much of that format's state as is kept."""
+    if (version := header["format_version"]) == 4:
+        return Checkpoint.of(header, arrays)
     facts, probes = _facts(header["facts"]), {}
     for phrase, values in below("probes", arrays, ".").items():
         # For plain rows "the model" was their sum, and for events each one's term.
@@ -117,50 +124,56 @@ def checkpoint(
         if re.fullmatch(f"the model( in {_QUOTED})?", phrase):
             key, values = (key, values[:4]) if values.ndim > 1 else (key[:-5] + "unlimited", values)
         probes[key] = values
-    has_particles, old = facts["sampler"] == "SMC", below("state", arrays, ".")
-    state = {x.rstrip("/"): y for x, y in old.items()} if has_particles else _chains(arrays, facts)
+    has_particles = facts["sampler"] == "SMC"
+    if has_particles:
+        state = {key.rstrip("/"): array for key, array in below("state", arrays, ".").items()}
+    else:
+        state = _chains_of_format_4(arrays, facts["warmup"])
     state["calls_to_start"] = np.array(header.get("calls_to_start", 0))
     stored = Checkpoint(facts, probes, None, state, header["seconds"])
     # With another number of coordinates it is another run, which its facts will show.
-    has_moved = probes["points"].shape[1] == prior.size and _have_moved(version, prior)
-    if has_moved:
+    if probes["points"].shape[1] == prior.size and _have_moved(version, prior):
         _move(version, prior, stored)
     if has_particles:
-        stored.state = _particles(_particles_of_format_4(state))
-    elif has_moved or (version == 1 and "draws/position" not in state):
-        _tune_again(state)  # A warm-up of format 1 has not kept the gradients that are needed.
-    else:
-        return stored, None
-    return stored, _tunes_again(source)
+        stored.state = _particles_of_format_4(state)
+    return stored
 
 
-def _tunes_again(source: object) -> str:
-    return (
-        f"{source} is from an earlier release, whose tuning cannot be converted. The run keeps "
-        "its draws, tunes again from the stored points, and then goes on."
-    )
-
-
-def _chains(arrays: Arrays, facts: dict[str, Any]) -> Arrays:
-    old, record = below("state", arrays, "."), below("record", arrays, ".")
+def _chains_of_format_4(arrays: Arrays, warmup: int) -> Arrays:
+    record = below("record", arrays, ".")
     if "n_steps" in record:  # Format 1 lacks these.
-        zeros = np.zeros_like(record["n_steps"])
-        moved = np.zeros((*zeros.shape, len(old["factor"])), record["lp"].dtype)
-        record = {"extra_gradients": zeros, "jumps": zeros, "gradient": moved} | record
-        record["gradient_at"] = record["position"]
-    unknown = np.full((len(old["position"]), len(old["factor"])), np.nan)
-    old = {"lp": record["lp"][-1], "gradient": unknown} | old
-    state = {_FIELDS[name]: x for name, x in old.items() if name in _FIELDS}
-    parts = {"warmup": np.s_[: facts["warmup"]], "draws": np.s_[facts["warmup"] :]}
-    for part, span in parts.items():
+        record = dict.fromkeys(["extra_gradients", "jumps"], 0 * record["n_steps"]) | record
+    state = {"starts": arrays["state.position"], "chains/edge_steps": arrays["state.edge_steps"]}
+    for part, span in [("warmup", np.s_[:warmup]), ("draws", np.s_[warmup:])]:
         state |= {f"{part}/{name}": x[span] for name, x in record.items() if len(x[span])}
-    return state | {"starts": old["position"]}
+    return state
 
 
-def _tune_again(state: Arrays) -> None:
-    for key in [key for key in state if key.startswith(("chains/", "metric/", "proposal/"))]:
-        del state[key]
-    state["warmup_start"] = np.array(len(state.get("warmup/position", ())))
+def _chains(old: Arrays, facts: dict[str, Any]) -> Arrays:
+    warmup, draws = below("warmup", old), below("draws", old)
+    latest = (draws or warmup).get("position", old["starts"][None])[-1]
+    tuning = len(warmup.get("lp", ()))
+    steps = tuning * len(latest)
+    edges = old["chains/edge_steps"].shape[1] if "chains/edge_steps" in old else 0
+    values = old["calls_to_start"] + 3 * edges * steps + np.sum(warmup.get("jumps", 0))
+    gradients = old.get("gradients_to_start", 0)
+    gradients += sum(np.sum(warmup.get(name, 0)) for name in ("n_steps", "extra_gradients"))
+    if facts["sampler"] == "FlowMC":
+        values += (facts["global_steps"] + 1) * steps
+        gradients += (facts["leapfrog_steps"] + 1) * steps * (edges < latest.shape[1])
+    state = {
+        "run/starts": old["starts"],
+        "run/calls/values": values,
+        "run/calls/gradients": gradients,
+        "run/iterations": tuning + len(draws.get("lp", ())),
+        "run/warmup": tuning - old.get("warmup_start", 0),
+        "stage/start/points": latest,
+        "stage/start/are_given": True,
+    }
+    state |= {f"run/draws/{name}": array for name, array in draws.items()}
+    if "edges" in old:
+        state["run/edges"] = old["edges"]
+    return {key: np.asarray(array) for key, array in state.items()}
 
 
 def _particles_of_format_4(old: Arrays) -> Arrays:
@@ -194,7 +207,7 @@ def _particles(old: Arrays) -> Arrays:
 
     rounds = [below(name, old) for name in ("latest", "earlier")]
     if rounds := [x for x in rounds if np.isfinite(x.get("log_weights", np.nan)).any()]:
-        findings = share | {"searched": 0, "found_by_one_half": 0.0}
+        findings = share | {"searched": 0}
         findings["has_modes_left"] = old.get("has_modes_left", False)
         state |= {f"inherited/draws/{key}": x for key, x in rounds[0].items()}
         state |= {f"inherited/findings/{key}": np.asarray(x) for key, x in findings.items()}

@@ -13,54 +13,7 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 Schema: TypeAlias = "Mapping[str, str | Schema]"
-_NUMBER, _BY_ITERATION = "", "iteration chain"
-_GRADIENTS = {"gradient": "iteration chain moved", "gradient_at": "iteration chain coordinate"}
-
-
-def _chains(own: Schema, stats: list[str], warmup: Schema, proposal: Schema) -> Schema:
-    record = dict.fromkeys(["lp", "step_size", "acceptance_rate", *stats], _BY_ITERATION)
-    record["position"] = "iteration chain coordinate"
-    return {
-        "starts": "chain coordinate",
-        "calls_to_start": _NUMBER,
-        "gradients_to_start": _NUMBER,
-        "edges": "edge",
-        "warmup": {**record, **warmup},
-        "warmup_start": _NUMBER,
-        "warmup_end": _NUMBER,
-        "is_normal": _NUMBER,
-        "draws": record,
-        "chains": {
-            "position": "chain coordinate",
-            "lp": "chain",
-            "averaging": "chain number",
-            "edge_steps": "chain edge",
-            **own,
-        },
-        "metric": {"factor": "...", "directions": "moved direction", "stretches": "direction"},
-        "centring": {"value": "coordinate", "precision": "coordinate"},
-        "proposal": proposal,
-    }
-
-
-NUTS = _chains(
-    own={"gradient": "chain moved", "jump_reach": "chain"},
-    stats=["energy", "diverging", "n_steps", "tree_depth", "extra_gradients", "jumps"],
-    warmup=_GRADIENTS,
-    proposal={"number": _NUMBER, "center": "coordinate", "factor": "coordinate coordinate"},
-)
-HMC = _chains(
-    own={"gradient": "chain moved"},
-    stats=["energy", "diverging", "n_steps", "extra_gradients"],
-    warmup=_GRADIENTS,
-    proposal={},
-)
-FLOWMC = _chains(
-    own={},
-    stats=["flow_acceptance_rate"],
-    warmup={},
-    proposal={"weights": "weight", "center": "coordinate", "factor": "..."},
-)
+_NUMBER = ""
 
 
 def _along(axes: str, *values: str) -> Schema:
@@ -76,6 +29,47 @@ class OneOf(dict[str, Schema]):
     """For a field of several types, each of which has a ``name`` and a schema under that."""
 
 
+_STATS = "lp step_size acceptance_rate flow_acceptance_rate energy diverging n_steps tree_depth"
+_RECORD = {
+    "position": "iteration chain coordinate",
+    **dict.fromkeys([*_STATS.split(), "extra_gradients", "jumps"], "iteration chain"),
+}
+_STEP_SIZE = "log_step mean_log_step mean_shortfall updates log_step_aimed_at"
+_TUNED: Schema = {
+    "chains": {
+        "position": "chain coordinate",
+        **dict.fromkeys(["lp", "jump_reach"], "chain"),
+        "step_size": dict.fromkeys(_STEP_SIZE.split(), "chain"),
+        "edge_steps": "chain edge",
+        "gradient": "chain moved",
+        "trajectory_length": dict.fromkeys(
+            ["log_length", "mean_square_slope", "iterations"], "chain"
+        ),
+    },
+    "shared": {
+        "mass_matrix": {"factor": "...", "directions": "moved direction", "stretches": "direction"},
+        "centring": {"value": "coordinate", "precision": "coordinate"},
+        "is_normal": _NUMBER,
+        "jumps": {"number": _NUMBER, "center": "coordinate", "factor": "coordinate coordinate"},
+        "flow": {"weights": "weight", "center": "coordinate", "factor": "..."},
+    },
+}
+_GRADIENTS = {"gradient": "iteration chain moved", "gradient_at": "iteration chain coordinate"}
+CHAINS: Schema = {
+    "run": {
+        "starts": "chain coordinate",
+        "edges": "edge",
+        "calls": _numbers("values", "gradients"),
+        **_numbers("iterations", "warmup"),
+        "draws": _RECORD,
+    },
+    "stage": OneOf(
+        start={"points": "chain coordinate", "are_given": _NUMBER},
+        warm_up={**_TUNED, **_numbers("length", "is_tuned"), "record": _RECORD | _GRADIENTS},
+        sampling=_TUNED,
+    ),
+}
+
 _MIXTURE = {
     **dict.fromkeys(["weights", "degrees"], "component"),
     "means": "component coordinate",
@@ -89,12 +83,12 @@ _ROUND = {
 _PRIOR_SHARE = _numbers("kept", "error")
 _FINDINGS = {
     "prior_share": _PRIOR_SHARE,
-    **_numbers("searched", "found_by_one_half", "has_modes_left"),
+    **_numbers("searched", "has_modes_left"),
 }
 _TEMPERING: Schema = {
     "tempering": {
-        "chains": _along("population chain step", "log_prior", "log_likelihood", "distance"),
-        **dict.fromkeys(["first", "second"], _MIXTURE),
+        "chains": _along("chain step", "log_prior", "log_likelihood", "distance"),
+        "mixture": _MIXTURE,
         **_numbers("step", "threshold", "inverse_temperature", "stages", "stalls", "repeats"),
         **_numbers("log_usable", "log_supported", "share_variance"),
     },

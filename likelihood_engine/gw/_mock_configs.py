@@ -38,6 +38,9 @@ name = "smc"
 seed = 0
 draws = 500
 
+[sampler.hmc]
+chains = 32
+
 [truth]
 {truth}
 """

@@ -13,9 +13,9 @@ from scipy import stats
 import likelihood_engine as le
 from likelihood_engine import gw
 from likelihood_engine._inference.diagnostics import summarise
-from likelihood_engine._inference.mcmc import ensemble
+from likelihood_engine._inference.mcmc import evaluator
 from likelihood_engine._inference.mcmc.geometry import Geometry
-from likelihood_engine._inference.mcmc.metric import Metric
+from likelihood_engine._inference.mcmc.mass_matrix import MassMatrix
 from likelihood_engine._posterior import Centring, density_of
 
 pytestmark = pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
@@ -136,7 +136,7 @@ def test_the_non_centred_form_is_kept_where_a_fitted_one_ties_the_width_more(err
     x[..., 1:] /= np.hypot(np.exp(-x[..., :1]), 1 / error)
     gradients = density.gradients(x.reshape(40, 401)).reshape(x.shape).copy()
     gradients[..., 1:] += random.normal(size=(10, 4, 400))
-    start = Geometry(density.prior, np.arange(401), Metric.unit(401), Centring.none(401))
+    start = Geometry(density.prior, np.arange(401), MassMatrix.unit(401), Centring.none(401))
     fitted, chosen = (start.recentred(x, gradients, own)[0].centring for own in (False, True))
     assert fitted.precision.any() and chosen.precision.any() == is_fitted
 
@@ -147,6 +147,6 @@ def test_the_draws_do_not_depend_on_how_many_cores_share_the_chains(monkeypatch)
     likelihood = le.Likelihood(model, rows, {"v": 0.0, "x": np.zeros(2)}, mesh=mesh(1))
     drawn = []
     for cores in (1, 3):
-        monkeypatch.setattr(ensemble, "usable_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(evaluator, "usable_cores", lambda cores=cores: cores)
         drawn.append(le.sample(le.Posterior(likelihood, prior), **OPTIONS)["posterior"]["x"])
     np.testing.assert_array_equal(*drawn)

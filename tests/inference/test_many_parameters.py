@@ -17,8 +17,12 @@ from test_verdicts import result_of
 
 import likelihood_engine as le
 from likelihood_engine._inference.diagnostics import concerns, summarise
-from likelihood_engine._inference.mcmc import chains, curvature, schedule
-from likelihood_engine._inference.mcmc.nuts import NutsSampler
+from likelihood_engine._inference.mcmc import curvature
+from likelihood_engine._inference.mcmc.evaluator import ChainEvaluator
+from likelihood_engine._inference.mcmc.geometry import Geometry
+from likelihood_engine._inference.mcmc.mass_matrix import MassMatrix
+from likelihood_engine._inference.mcmc.sampler import ChainSampler
+from likelihood_engine._inference.mcmc.schedule import Schedule, WarmUpTuning
 from likelihood_engine._inference.summary import summary_lines
 from likelihood_engine._posterior import density_of
 
@@ -42,10 +46,11 @@ def correlated(size, ridges):
 
 
 def geometry_of(posterior):
-    sampler = NutsSampler(density_of(posterior), le.NUTS())
-    starts = np.random.default_rng(0).normal(size=(4, posterior.dim))
+    density, size = density_of(posterior), posterior.dim
+    starts = np.random.default_rng(0).normal(size=(4, size))
+    first = Geometry(density.prior, np.arange(size), MassMatrix.unit(size), None)
     found = curvature.start_from_curvature(
-        sampler.density, sampler._first_geometry, starts, np.random.default_rng(0)
+        ChainEvaluator(density, None), first, starts, np.random.default_rng(0)
     )
     return *found, starts
 
@@ -55,11 +60,11 @@ def test_the_curvature_whitens_a_normal(size, ridges, most_dense, monkeypatch):
     monkeypatch.setattr(curvature, "_MOST_DENSE", most_dense)
     posterior, mean, covariance = correlated(size, ridges)
     geometry, drawn, calls, _ = geometry_of(posterior)
-    factor = geometry.metric.displacement(np.eye(size), np).T
+    factor = geometry.mass_matrix.displacement(np.eye(size), np).T
     assert np.linalg.cond(factor.T @ np.linalg.solve(covariance, factor)) < 8
     distances = np.sum((drawn - mean).T * np.linalg.solve(covariance, (drawn - mean).T), axis=0)
     assert (0.5 * size < distances).all() and (distances < 2 * size).all()
-    assert calls < 900 and geometry.metric.directions.shape[1] <= 256
+    assert calls < 900 and geometry.mass_matrix.directions.shape[1] <= 256
 
 
 def test_the_maximum_in_a_funnels_neck_is_not_used():
@@ -69,7 +74,7 @@ def test_the_maximum_in_a_funnels_neck_is_not_used():
     geometry, drawn, _, starts = geometry_of(
         of_function(funnel, dist.Normal(0, 10.0), np.zeros(80))
     )
-    assert (drawn == starts).all() and (geometry.metric.factor == 1).all()
+    assert (drawn == starts).all() and (geometry.mass_matrix.factor == 1).all()
 
 
 @pytest.mark.slow
@@ -90,32 +95,33 @@ def test_a_correlated_normal_of_a_thousand_dimensions(sampler, count, long_chain
 def test_a_warm_up_ends_only_once_the_chains_mix_and_the_metric_has_settled():
     mixed = np.random.default_rng(0).normal(size=(40, 4, 3))
     drifting, apart = mixed + np.linspace(0, 4, 40)[:, None, None], mixed + np.c_[[0, 0, 0, 3]]
-    assert schedule.early_end(500, 80, mixed, 1.05, False) == 120
+    usual, longer = Schedule(500, WarmUpTuning()), Schedule(2000, WarmUpTuning())
+    assert usual.early_end(80, mixed, 1.05, False) == 120
     for is_normal in (False, True):
         for values, gain in [(mixed, 2), (drifting, 1), (apart, 1)]:
-            assert schedule.early_end(500, 80, values, gain, is_normal) is None
+            assert usual.early_end(80, values, gain, is_normal) is None
         # Asking for more warm-up gives more.
-        assert schedule.early_end(2000, 80, mixed, 1, is_normal) is None
-        assert schedule.early_end(500, 40, mixed[:20], 1, is_normal) == (80 if is_normal else None)
+        assert longer.early_end(80, mixed, 1, is_normal) is None
+        assert usual.early_end(40, mixed[:20], 1, is_normal) == (80 if is_normal else None)
 
 
 @pytest.mark.parametrize("sampler", ["nuts", "hmc"])
 @pytest.mark.slow
 def test_a_large_hierarchy_restarts_exactly(sampler, tmp_path):
     prior = {"tau": dist.HalfNormal(1.0), "a": lambda p: dist.Normal(0.0, p["tau"])}
-    y, step = np.random.default_rng(0).normal(0, 1.3, 70), chains.Chains.step
+    y, step = np.random.default_rng(0).normal(0, 1.3, 70), ChainSampler.step
     posterior = of_function(lambda p: norm.logpdf(y, p["a"]).sum(), prior, {"tau": 1.0, "a": y})
     options = {"sampler": sampler, "chains": 8, "draws": 300, **OPTIONS}
 
     def watched(self, state, request):
-        state.chunk = 7
-        if state.tuned in (10, 27, 47):
+        state.run.chunk = 7
+        if state.run.warmup in (10, 27, 47):
             os.kill(os.getpid(), signal.SIGTERM)
         return step(self, state, request)
 
     for _ in range(3):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
-            patch.setattr(chains.Chains, "step", watched)
+            patch.setattr(ChainSampler, "step", watched)
             le.sample(posterior, output=tmp_path, **options)
     resumed, whole = (
         le.sample(posterior, output=tmp_path, **options),

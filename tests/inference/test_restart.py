@@ -17,7 +17,7 @@ import likelihood_engine as le
 from likelihood_engine._cli.main import main
 from likelihood_engine._inference import result as results
 from likelihood_engine._inference import summary
-from likelihood_engine._inference.mcmc import chains
+from likelihood_engine._inference.mcmc.sampler import ChainSampler
 from likelihood_engine._store import identity
 
 pytestmark = pytest.mark.filterwarnings("ignore::likelihood_engine.ConvergenceWarning")
@@ -36,19 +36,19 @@ def assert_same_draws(a, b):
 
 def saved_iterations(folder):
     with np.load(folder / "checkpoint.npz") as arrays:
-        return sum(len(arrays.get(f"state/{part}/position", ())) for part in ("warmup", "draws"))
+        return arrays["state/run/iterations"]
 
 
 def act_at(patch, iteration, action):
-    step = chains.Chains.step
+    step = ChainSampler.step
 
     def watched(self, state, request):
-        if state.warmup.iterations + state.draws.iterations == iteration:
+        if state.run.iterations == iteration:
             action()
-        state.chunk = 1
+        state.run.chunk = 1
         return step(self, state, request)
 
-    patch.setattr(chains.Chains, "step", watched)
+    patch.setattr(ChainSampler, "step", watched)
 
 
 @pytest.mark.parametrize("sampler", [NUTS, le.HMC(warmup=40), FLOW])

@@ -7,7 +7,7 @@ from problems import X, assert_follows, normal_mean, with_hard_edge
 from scipy import stats
 
 import likelihood_engine as le
-from likelihood_engine._inference.mcmc.ensemble import advance
+from likelihood_engine._inference.mcmc.transition import advance
 
 KEY = jax.random.key(0)
 

@@ -227,7 +227,7 @@ def test_a_large_weight_in_the_last_round_stays_in_it():
     assert "one large weight" in sampler.progress(state, request).label
 
 
-def test_a_population_that_lags_in_the_one_mode_is_no_cause_for_a_warning():
+def test_a_posterior_that_is_a_tiny_part_of_its_prior_is_no_cause_for_a_warning():
     counts = np.arange(200)
     offsets = np.random.default_rng(0).normal(0.3, 0.002, 200)
     rows = le.Rows({"n": counts, "t": 2459000 + 3.52474 * counts + offsets})
@@ -259,12 +259,12 @@ def test_the_particles_keep_to_their_target_under_a_mixture_that_fits_it_badly(p
         return Particles(x, -0.5 * x[:, 0] ** 2, -2 * x[:, 0] ** 2, 0 * x[:, 0])
 
     target = stats.norm(0, (1 + 4 * power) ** -0.5)
-    walk = at(target.rvs((8000, 1), random)).shaped(2, -1, 1)
-    tempering = Tempering(walk, mixture, mixture, threshold=0.0, inverse_temperature=power)
+    walk = at(target.rvs((8000, 1), random)).shaped(-1, 1)
+    tempering = Tempering(walk, mixture, threshold=0.0, inverse_temperature=power)
     for _ in range(12):
         tempering.accept(at(tempering.propose(random)), TemperingTuning(), random)
-    assert np.mean(tempering.chains.x[:, :, -1] != walk.x[:, :, 0]) > 0.9
-    assert stats.kstest(tempering.chains.x[:, :, -1].ravel(), target.cdf).pvalue > 1e-3
+    assert np.mean(tempering.chains.x[:, -1] != walk.x[:, 0]) > 0.9
+    assert stats.kstest(tempering.chains.x[:, -1].ravel(), target.cdf).pvalue > 1e-3
 
 
 def limited(of_radius, reach):
@@ -405,7 +405,6 @@ def test_more_modes_than_the_particles_can_hold_are_reported(whole_search, warni
 
     needles = of_function(log_likelihood, dist.Uniform(-10.0, 10.0), np.zeros(3))
     said = [warnings_of(needles, seed) for seed in range(4)]
-    assert all("halves of the particles disagree" in x for x in said)
     assert all("more modes than the proposal has room for" in x for x in said)
 
 

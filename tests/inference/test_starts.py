@@ -12,7 +12,7 @@ from problems import X, assert_follows, likelihood, of_function
 from scipy import optimize, stats
 
 import likelihood_engine as le
-from likelihood_engine._inference.mcmc.metric import Metric, fit_metric
+from likelihood_engine._inference.mcmc.mass_matrix import MassMatrix, fit_mass_matrix
 
 pytestmark = pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
 FLAT = dist.ImproperUniform(dist.constraints.real, (), ())
@@ -97,8 +97,8 @@ def test_any_draws_and_gradients_give_a_metric(seed):
     draws, gradients = random.normal(size=(2, 28, size)) * 10 ** random.uniform(
         -150, 150, (2, 28, 1)
     )
-    metric = fit_metric(draws, gradients, Metric.unit(size))
-    assert np.isfinite(metric.whitened(np.ones((1, size)))).all()
+    mass_matrix = fit_mass_matrix(draws, gradients, MassMatrix.unit(size))
+    assert np.isfinite(mass_matrix.whitened(np.ones((1, size)))).all()
 
 
 @pytest.mark.parametrize("sampler", ["nuts", "hmc", pytest.param("flowmc", marks=pytest.mark.slow)])

@@ -48,7 +48,7 @@ FLOW = le.FlowMC(warmup=40, training_steps=5, flow_layers=1)
         ("b1656f3/joint", joint, 5),
     ],
 )
-@pytest.mark.filterwarnings("error:.*tunes again")
+@pytest.mark.filterwarnings("ignore:.*tunes again")
 def test_a_finished_run_opens_and_extends(name, problem, draws, tmp_path):
     folder, x64 = shutil.copytree(HERE / name, tmp_path / "run"), "float32" not in name
     stored = le.io.read_result(folder / "posterior.nc")
@@ -70,42 +70,37 @@ def test_a_finished_particle_run_is_given_back(release, tmp_path):
     assert_close(again.attrs["log_evidence"], stored.attrs["log_evidence"])
 
 
+def positions_in(folder):
+    """Of the draws, in any format."""
+    with np.load(folder / "checkpoint.npz") as arrays:
+        if "record.position" in arrays:
+            return arrays["record.position"][40:]
+        return arrays.get("state/run/draws/position", arrays.get("state/draws/position", []))
+
+
 @pytest.mark.parametrize(
-    ("name", "sampler", "last_draws"),
+    ("name", "sampler", "edges"),
     [
-        ("6ee9660/flowmc", FLOW, [0.98304432, 1.457724]),
-        ("c84cfd2/in-warm-up", NUTS, [1.04389538, 1.55469177]),
-        ("c84cfd2/flowmc", FLOW, [1.07615202, 1.3991332]),
+        ("6ee9660/in-warm-up", NUTS, ["top"]),
+        ("6ee9660/flowmc", FLOW, ["top"]),
+        ("c84cfd2/in-warm-up", NUTS, ["top"]),
+        ("c84cfd2/flowmc", FLOW, ["top"]),
+        ("b1656f3/nuts-in-warm-up", record.SAMPLERS["nuts"], None),
+        ("b1656f3/nuts-sampling", record.SAMPLERS["nuts"], None),
+        ("b1656f3/hmc-sampling", record.SAMPLERS["hmc"], None),
+        ("b1656f3/flowmc-sampling", record.SAMPLERS["flowmc"], None),
     ],
 )
 @pytest.mark.slow
-def test_stopped_chains_end_as_the_release_would_have_ended_them(
-    name, sampler, last_draws, tmp_path
-):
+def test_stopped_chains_keep_every_draw_and_go_on_to_the_posterior(name, sampler, edges, tmp_path):
     folder = shutil.copytree(HERE / name, tmp_path / "run")
-    options = {"sampler": sampler, "output": folder, "draws": 8, "hard_edges": ["top"]}
-    result = le.sample(with_hard_edge(), **options, **OPTIONS)
-    assert_close(result["posterior"]["mu"].values[:, -1], np.array(last_draws), 1e-6)
-    before, after = np.load(HERE / name / "checkpoint.npz")["record.position"], positions_in(folder)
-    np.testing.assert_array_equal(after[: len(before)], before)
-
-
-def positions_in(folder, parts=("warmup", "draws")):
-    with np.load(folder / "checkpoint.npz") as arrays:
-        none = np.zeros((0, *arrays["state/starts"].shape))
-        return np.concatenate([arrays.get(f"state/{part}/position", none) for part in parts])
-
-
-@pytest.mark.parametrize(
-    "name", ["nuts-in-warm-up", "nuts-sampling", "hmc-sampling", "flowmc-sampling"]
-)
-@pytest.mark.slow
-def test_stopped_chains_keep_every_draw_and_go_on_to_the_posterior(name, tmp_path):
-    folder = shutil.copytree(HERE / "b1656f3" / name, tmp_path / "run")
-    before = positions_in(folder, ["draws"])
-    sampler = record.SAMPLERS[name.partition("-")[0]]
-    result = le.sample(with_hard_edge(), sampler=sampler, output=folder, draws=500, **OPTIONS)
-    np.testing.assert_array_equal(positions_in(folder, ["draws"])[: len(before)], before)
+    before = positions_in(folder)
+    options = {"sampler": sampler, "output": folder, "draws": 500, "hard_edges": edges}
+    with pytest.warns(UserWarning, match="tunes again"):
+        result = le.sample(with_hard_edge(), **options, **OPTIONS)
+    after = positions_in(folder)
+    assert len(after) == 500
+    np.testing.assert_array_equal(after[: len(before)].ravel(), np.ravel(before))
     assert_normal_mean(result["posterior"]["mu"].values)
 
 
@@ -151,7 +146,7 @@ def test_chains_in_other_coordinates_keep_their_draws_and_tune_again(name, probl
     assert_close(
         longer["sample_stats"]["lp"].values[0, 55:65], -jax.vmap(posterior.potential_fn)(points)
     )
-    assert len(positions_in(folder)) == 40 + 40 + 1000
+    assert len(positions_in(folder)) == 1000
     old, new = (le.evidence(posterior, x, key=jax.random.key(0)) for x in (stored, longer))
     assert abs(old.log_evidence - new.log_evidence) < 4 * np.hypot(old.error, new.error)
     other = le.Posterior(posterior.likelihood, {"mu": Uniform(0.0, 20.0)})
@@ -159,16 +154,18 @@ def test_chains_in_other_coordinates_keep_their_draws_and_tune_again(name, probl
         le.evidence(other, stored, key=jax.random.key(0))
 
 
-def test_a_warm_up_without_its_gradients_begins_again_from_where_it_was(tmp_path):
+@pytest.mark.filterwarnings("ignore:.*tunes again")
+def test_an_earlier_warm_up_begins_again_from_where_it_was(tmp_path, monkeypatch):
     folder = shutil.copytree(HERE / "6ee9660/in-warm-up", tmp_path / "run")
-    before = np.load(folder / "checkpoint.npz")["record.position"]
-    options = {"sampler": NUTS, "output": folder, "draws": 400, "hard_edges": ["top"]}
-    with pytest.warns(UserWarning, match="tunes again"):
-        assert_normal_mean(
-            le.sample(with_hard_edge(), **options, **OPTIONS)["posterior"]["mu"].values
-        )
-    np.testing.assert_array_equal(positions_in(folder)[: len(before)], before)
-    np.testing.assert_array_equal(np.load(folder / "checkpoint.npz")["state/starts"], before[-1])
+    reached = np.load(folder / "checkpoint.npz")["record.position"][-1]
+
+    def stop(stage, context):
+        np.testing.assert_array_equal(stage.points, reached)
+        raise InterruptedError
+
+    monkeypatch.setattr("likelihood_engine._inference.mcmc.stages.StartStage.step", stop)
+    with pytest.raises(InterruptedError):
+        le.sample(with_hard_edge(), sampler=NUTS, output=folder, hard_edges=["top"], **OPTIONS)
 
 
 @pytest.mark.parametrize("name", ["transformed-smc", "transformed-tempering"])

@@ -1,7 +1,7 @@
 """Jumps under a learnt Student-t distribution, for posteriors with walls.
 
 A turn-on or a variance limit forces NUTS to take small steps, and its trajectories grow long even
-under a good metric. A step that needs no gradient does not feel a wall until it lands behind it.
+under a good mass matrix. A step that needs no gradient does not feel a wall until it lands behind it.
 
 These are preconditioned Crank-Nicolson steps (Cotter et al., 2013). They leave the Student-t
 distribution invariant, so where that fits they go far, and elsewhere they shrink to a random walk.
@@ -13,10 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import metric
-from .state import Chain
+from . import mass_matrix
+from .chain import Chain
 
-MOST_COORDINATES = 64
 _FREEDOM, _TARGET_ACCEPT, _LEARNING_RATE = 12, 0.25, 0.05
 _SHORT_TRAJECTORY = 10
 """NUTS needs fewer gradients than this on a posterior that is nearly normal."""
@@ -27,6 +26,10 @@ class Jumps(NamedTuple):
     number: Any
     center: Any
     factor: Any
+
+    @classmethod
+    def none(cls, size: int) -> "Jumps":
+        return cls(np.zeros(()), np.zeros(size), np.eye(size))
 
     @property
     def count(self) -> Any:  # type: ignore[override]
@@ -42,11 +45,11 @@ class Jumps(NamedTuple):
         if trajectory_length < _SHORT_TRAJECTORY or not is_known:
             return self._replace(number=np.zeros(()))
         number, center = min(trajectory_length * 2 // 3, _MOST_JUMPS), points.mean(axis=0)
-        return Jumps(np.array(number), center, metric.fit_factor(points - center, self.factor))
+        return Jumps(np.array(number), center, mass_matrix.fit_factor(points - center, self.factor))
 
     def propose(self, chain: Chain, index: Any, key: jax.Array, chance: Any) -> tuple[Any, Any]:
         """At a reach of 1 the point hardly depends on where the chain is."""
-        z = metric.whiten(self.factor, chain.position - self.center)
+        z = mass_matrix.whiten(self.factor, chain.position - self.center)
         reach = jnp.exp(chain.jump_reach)
         noise, others = jnp.split(jax.random.normal(key, (2 * len(z) + _FREEDOM,)), [len(z)])
         # A Student-t distribution is a normal one with a random variance, drawn here given z.
@@ -54,7 +57,7 @@ class Jumps(NamedTuple):
         new = jnp.sqrt(1 - reach**2) * z + reach * jnp.sqrt(variance) * noise
         ratio = (_FREEDOM + jnp.sum(new**2)) / (_FREEDOM + jnp.sum(z**2))
         log_hastings = (_FREEDOM + len(z)) / 2 * jnp.log(ratio)
-        return self.center + metric.stretch(self.factor, new), jnp.log(chance) - log_hastings
+        return self.center + mass_matrix.stretch(self.factor, new), jnp.log(chance) - log_hastings
 
     def learn(self, chain: Chain, index: Any, accepted: Any) -> Chain:
         longer = chain.jump_reach + _LEARNING_RATE * (accepted - _TARGET_ACCEPT)

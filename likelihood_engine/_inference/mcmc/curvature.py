@@ -5,19 +5,16 @@ directions that this suits worst, by the block Lanczos method (Golub and Underwo
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
 from scipy import optimize
 
-from ... import _distributed
-from ..._posterior import Centring, Density, quick_jit
+from .evaluator import ChainEvaluator, Slope
 from .geometry import Geometry
-from .metric import RANKS, Metric
+from .mass_matrix import RANKS, MassMatrix
 
 _MOST_CLIMBS, _CLIMBING_STEPS = 4, 150
 _PROBES, _BLOCK = 32, 16
@@ -25,65 +22,34 @@ _MOST_DENSE, _MOST_PRODUCTS = 2560, 768
 """Up to the first size the Lanczos basis may be complete. Beyond it, it has at most the second."""
 _GOOD_CONDITION = 4.0
 _COST_OF_A_GRADIENT, _COST_OF_A_STEP, _COST_OF_AN_ENTRY = 3, 2**21, 20
-"""In the units of ``Density.cost``. The last is for an entry of the metric's directions."""
+"""In the units of ``Density.cost``. The last is for an entry of the mass matrix's directions."""
 _SHRINKING = (1.0, 0.5, 0.25)
 """A draw from the normal may lie behind a wall, and is then tried nearer to the maximum."""
 
 
-class Slope(NamedTuple):
-    lp: Any
-    gradient: Any
-    x: Any
-
-
-@functools.partial(quick_jit, effort=0)
-def _slope(density: Density, y: jax.Array, centring: Centring | None) -> Slope:
-    (lp, x), gradient = jax.value_and_grad(density.in_centring, has_aux=True)(y, centring)
-    return Slope(lp, gradient, x)
-
-
-def slope_at(density: Density, y: np.ndarray, centring: Centring | None) -> Slope:
-    """All processes call it together."""
-    arrays = jax.tree.map(lambda a: a.astype(density.likelihood.dtype), (y, centring))
-    found = _distributed.from_leader(jax.device_get(_slope(density, *density.everywhere(arrays))))
-    return Slope(*(np.asarray(a, float) for a in found))
-
-
 def start_from_curvature(
-    density: Density, geometry: Geometry, starts: np.ndarray, random: np.random.Generator
+    evaluator: ChainEvaluator, geometry: Geometry, starts: np.ndarray, random: np.random.Generator
 ) -> tuple[Geometry, np.ndarray, int]:
-    """The geometry, new starts, and the gradients that this took. All processes call it together.
+    """The geometry, new starts, and the gradients that this took.
 
     Where the maximum tells nothing of the posterior, the starts and the coordinates stay as they
-    are, and the metric has room for the directions that the warm-up will find.
+    are, and the mass matrix has room for the directions that the warm-up will find.
     """
-    unit = Metric.unit(len(geometry.moved), RANKS[-1])
-    outcome: list[Any] = [geometry._replace(metric=unit), starts, 0]
-
-    def search(slope: Callable[[Any], Slope], first: Any) -> Any:
-        laplace = _Laplace(slope, geometry, density.cost, random)
-        with np.errstate(all="ignore"):
-            if (found := laplace.starts(starts)) is not None:
-                outcome[:2] = laplace.geometry, found
-        outcome[2] = laplace.calls
-        return first
-
-    first: Any = starts[0].astype(float), geometry.centring
-    _distributed.led(search, lambda both: slope_at(density, *both), first)
-    found, starts, calls = outcome
-    rank, calls = _distributed.gather([len(found.metric.stretches), calls])[0]
-    metric = found.metric if _distributed.is_leader() else Metric.unit(len(geometry.moved), rank)
-    metric, centring, starts = _distributed.from_leader((metric, found.centring, starts))
-    return geometry._replace(metric=metric, centring=centring), starts, calls
+    laplace = _Laplace(evaluator, geometry, random)
+    with np.errstate(all="ignore"):
+        drawn = laplace.starts(starts)
+    if drawn is None:
+        unit = MassMatrix.unit(len(geometry.moved), RANKS[-1])
+        return geometry._replace(mass_matrix=unit), starts, laplace.calls
+    return laplace.geometry, drawn, laplace.calls
 
 
 @dataclasses.dataclass
 class _Laplace:
-    """The normal distribution at a maximum. Only the leading process has one."""
+    """The normal distribution at a maximum."""
 
-    slope: Callable[[Any], Slope]
+    evaluator: ChainEvaluator
     geometry: Geometry
-    cost: float
     random: np.random.Generator
     calls: int = 0
 
@@ -111,13 +77,13 @@ class _Laplace:
 
     def _from(self, x: np.ndarray) -> Callable[[np.ndarray], tuple[Slope, np.ndarray]]:
         """For a whitened step from there, what is found and the whitened gradient."""
-        (_, moved, metric, centring), y = self.geometry, self.geometry.y_of(x).astype(float)
+        (_, moved, mass_matrix, centring), y = self.geometry, self.geometry.y_of(x).astype(float)
 
         def at(z: np.ndarray) -> tuple[Slope, np.ndarray]:
             point, self.calls = y.copy(), self.calls + 1
-            point[moved] += metric.displacement(z, np)
-            found = self.slope((point, centring))
-            return found, metric.whitened_gradients(found.gradient[moved])
+            point[moved] += mass_matrix.displacement(z, np)
+            found = self.evaluator.slope(point, centring)
+            return found, mass_matrix.whitened_gradients(found.gradient[moved])
 
         return at
 
@@ -149,8 +115,10 @@ class _Laplace:
             in_x = self.geometry.gradients_in_x(found.x, found.gradient)
             geometry, y, in_y = self.geometry.recentred(found.x, in_x)
             scales = np.sqrt(y.std(axis=0) / in_y.std(axis=0))[moved]
-            factor = np.where((scales > 0) & (scales < np.inf), scales, geometry.metric.factor)
-            self.geometry = geometry._replace(metric=geometry.metric._replace(factor=factor))
+            factor = np.where((scales > 0) & (scales < np.inf), scales, geometry.mass_matrix.factor)
+            self.geometry = geometry._replace(
+                mass_matrix=geometry.mass_matrix._replace(factor=factor)
+            )
 
     def _find_directions(self, x: np.ndarray) -> bool:
         at, size = self._from(x), len(self.geometry.moved)
@@ -180,9 +148,11 @@ class _Laplace:
         typical = float(np.median(variances) if stop == size else 1 / np.median(rest))
         ranks = [size] if size <= RANKS[-1] else [*RANKS, *[size] * (stop == size)]
         rank = min(ranks, key=lambda rank: self._price(np.log(variances / typical), rank))
-        factor = self.geometry.metric.factor * np.sqrt(typical)
-        metric = Metric.of(factor, basis[:stop].T @ vectors, variances / typical, rank, 1.2)
-        self.geometry = self.geometry._replace(metric=metric)
+        factor = self.geometry.mass_matrix.factor * np.sqrt(typical)
+        mass_matrix = MassMatrix.of(
+            factor, basis[:stop].T @ vectors, variances / typical, rank, 1.2
+        )
+        self.geometry = self.geometry._replace(mass_matrix=mass_matrix)
         return True
 
     def _price(self, departures: np.ndarray, rank: int) -> float:
@@ -190,7 +160,7 @@ class _Laplace:
         left = np.append(departures[np.argsort(-np.abs(departures))[rank:]], [-0.7, 0.7])
         of_metric = _COST_OF_AN_ENTRY * rank * len(self.geometry.moved)
         return np.exp(np.ptp(left) / 2) * (
-            _COST_OF_A_GRADIENT * self.cost + _COST_OF_A_STEP + of_metric
+            _COST_OF_A_GRADIENT * self.evaluator.density.cost + _COST_OF_A_STEP + of_metric
         )
 
     def _drawn_near(self, top: np.ndarray) -> np.ndarray | None:

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .state import Chain
+from .chain import Chain
 
 _SWEEPS, _TARGET_ACCEPT, _LEARNING_RATE = 3, 0.4, 0.15
+"""In one dimension the best rate is about 0.44 (Gelman, Roberts and Gilks, 1996)."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,5 +26,6 @@ class EdgeWalk:
         return chain.position.at[jnp.array(self.coordinates)[edge]].add(step), jnp.log(chance)
 
     def learn(self, chain: Chain, index: Any, accepted: Any) -> Chain:
-        edge, lesson = index % len(self.coordinates), _LEARNING_RATE * (accepted - _TARGET_ACCEPT)
-        return chain._replace(edge_steps=chain.edge_steps.at[edge].add(lesson))
+        edge = index % len(self.coordinates)
+        change = _LEARNING_RATE * (accepted - _TARGET_ACCEPT)
+        return chain._replace(edge_steps=chain.edge_steps.at[edge].add(change))

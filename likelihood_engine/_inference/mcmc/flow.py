@@ -11,7 +11,7 @@ import optax
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from . import metric
+from . import mass_matrix
 
 _TRAINING_POINTS, _TRAINING_BATCH = 4096, 256
 _BLUR = 0.15
@@ -28,14 +28,14 @@ class Flow(NamedTuple):
     @classmethod
     def untrained(cls, points: np.ndarray, layers: int, key: jax.Array) -> "Flow":
         weights = np.asarray(_first_weights(points.shape[1], layers, key))
-        return cls(weights, points.mean(axis=0), metric.unit_factor(points.shape[1]))
+        return cls(weights, points.mean(axis=0), mass_matrix.unit_factor(points.shape[1]))
 
     def trained(self, history: np.ndarray, layers: int, steps: int, key: jax.Array) -> "Flow":
         """Afresh, on ``(iterations, chains, size)``, so that it spans the modes of all chains."""
         # Chain by chain, so that the points held out are whole chains.
         points = history.swapaxes(0, 1).reshape(-1, history.shape[2])
         fresh = Flow.untrained(points, layers, key)
-        factor = metric.fit_factor(points - fresh.center, self.factor).astype(points.dtype)
+        factor = mass_matrix.fit_factor(points - fresh.center, self.factor).astype(points.dtype)
         fresh = fresh._replace(factor=factor)
         points = points[np.linspace(0, len(points) - 1, _TRAINING_POINTS).astype(int)]
         return fresh._replace(weights=np.asarray(_train(layers, steps, fresh, points, key)))
@@ -66,7 +66,7 @@ def _train(layers: int, steps: int, flow: Flow, points: Any, key: jax.Array) -> 
 
     A flow that has learnt a few correlated points by heart has almost all its proposals refused.
     """
-    points = jax.vmap(lambda x: metric.whiten(flow.factor, x - flow.center))(points)
+    points = jax.vmap(lambda x: mass_matrix.whiten(flow.factor, x - flow.center))(points)
     training, held_out = jnp.split(points, [3 * len(points) // 4])
     optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(2e-3))
 

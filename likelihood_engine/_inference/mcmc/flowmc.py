@@ -4,22 +4,22 @@ flowMC is imported only when a step is traced, so that the other samplers work w
 """
 
 import dataclasses
+import functools
 import importlib.metadata
 import re
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..._arguments import whole_number
-from ..._store import states
-from . import metric, schedule, step_size
-from .chains import Chains
+from .chain import Chain, Record
 from .flow import Flow
-from .state import Chain, ChainsState, Shared
+from .kernel import Calls, Shared, Stats, Target
+from .mass_matrix import stretch, whiten
 
 _TARGET_ACCEPT = 0.6
+"""The least at which a fixed trajectory is efficient (Betancourt, Byrne and Girolami, 2014)."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,102 +45,98 @@ class FlowMC:
             whole_number(value, name, least=0 if name == "warmup" else 1)
 
 
-@dataclasses.dataclass
-class FlowState(ChainsState):
-    proposal: Flow | None = None
-
-
-class FlowInfo(NamedTuple):
-    acceptance_rate: Any
-    flow_acceptance_rate: Any
-
-
-class FlowSampler(Chains):
-    settings_type, state_type, schema = FlowMC, FlowState, states.FLOWMC
-    ends_when_tuned = False  # The flow needs the draws of a whole warm-up.
-
-    def __check_init__(self) -> None:
-        """flowMC's kernels change between its versions."""
-        try:
-            found = importlib.metadata.version("flowMC")
-        except importlib.metadata.PackageNotFoundError:
-            found = "none"
-        if not (0, 6, 4) <= tuple(map(int, re.findall(r"\d+", found)[:3])) < (0, 7):
-            raise ImportError(
-                f'sampler="flowmc" needs flowMC from 0.6.4 to below 0.7, and this has {found}. '
-                "Install that, choose another sampler, or give posterior.logpdf to flowMC's own."
-            )
-
-    def untuned(self, points: np.ndarray, key: jax.Array) -> tuple[Chain, metric.Metric, Any]:
-        flow = Flow.untrained(points, self.settings.flow_layers, key)
-        return *super().untuned(points, key)[:2], flow
-
-    def fit_proposal(self, state: ChainsState, key: jax.Array) -> Flow:
-        history = self.geometry(state).y_of(state.recent("position", state.tuned // 2))
-        history, settings = history.astype(self.density.likelihood.dtype), self.settings
-        return state.proposal.trained(history, settings.flow_layers, settings.training_steps, key)
-
-    def gradients_since(self, state: ChainsState, first: int) -> tuple[np.ndarray, np.ndarray]:
-        # flowMC's kernel does not give up its gradients. These cost a sixteenth more, by default.
-        x = state.recent("position", first)
-        return x, np.array(list(map(self.density.gradients, x)))
-
-    def start_gradients(self, points: np.ndarray) -> np.ndarray:
-        return self.density.gradients(points)
-
-    def calls(self, state: ChainsState, draws: int) -> tuple[int, int]:
-        iterations, chains = state.warmup.iterations + draws, len(state.starts)
-        values = (self.settings.global_steps + 1) * iterations * chains
-        if not len(self.moved):
-            return values, 0
-        ends = schedule.window_ends(self.settings.warmup)
-        for_metric = sum(
-            x - schedule.window_start(self.settings.warmup, x) for x in ends if x <= state.tuned
+def require_a_known_flowmc() -> None:
+    """Its kernels change between its versions."""
+    try:
+        version = importlib.metadata.version("flowMC")
+    except importlib.metadata.PackageNotFoundError:
+        version = "none"
+    if not (0, 6, 4) <= tuple(map(int, re.findall(r"\d+", version)[:3])) < (0, 7):
+        raise ImportError(
+            f'sampler="flowmc" needs flowMC from 0.6.4 to below 0.7, and this has {version}. '
+            "Install that, choose another sampler, or give posterior.logpdf to flowMC's own."
         )
-        gradients = (self.settings.leapfrog_steps + 1) * iterations + for_metric
-        return values + iterations * chains, gradients * chains
 
-    def gradient_steps(self, chains: Chain, shared: Shared, keys: jax.Array) -> tuple[Chain, Any]:
-        return self.each_with_its_step_size(self._steps, chains, shared, keys)
 
-    def _steps(self, chain: Chain, shared: Shared, key: jax.Array) -> tuple[Chain, Any, Any]:
-        from flowMC.resource.kernel.NF_proposal import NFProposal
+@dataclasses.dataclass(frozen=True)
+class FlowKernel:
+    """flowMC's own kernels do not give up their gradients, so the chains keep none."""
 
+    settings: FlowMC
+    may_end_early = False  # The flow needs the draws of a whole warm-up.
+    has_superchains = False
+    waits_in_a_batch = False
+
+    def retuned(self, fresh: Chain, before: Chain | None, size: int) -> Chain:
+        return fresh
+
+    def with_a_proposal(self, shared: Shared, points: np.ndarray, key: jax.Array) -> Shared:
+        return shared._replace(flow=Flow.untrained(points, self.settings.flow_layers, key))
+
+    def refitted(
+        self, shared: Shared, history: np.ndarray, window: Record, key: jax.Array
+    ) -> Shared:
+        assert shared.flow
+        layers, steps = self.settings.flow_layers, self.settings.training_steps
+        flow = shared.flow.trained(history[len(history) // 2 :], layers, steps, key)
+        return shared._replace(flow=flow)
+
+    def calls(self, record: Record, size: int) -> Calls:
+        steps = record["lp"].size
+        calls = Calls(values=(self.settings.global_steps + 1) * steps)
+        return calls.plus(steps, (self.settings.leapfrog_steps + 1) * steps) if size else calls
+
+    def step(self, target: Target, chains: Chain, keys: jax.Array) -> tuple[Chain, Stats]:
+        return target.each(functools.partial(self._step, target), chains, keys)
+
+    def _step(self, target: Target, chain: Chain, key: jax.Array) -> tuple[Chain, Stats]:
         for_local, for_global = jax.random.split(key)
-        x, value, accepted = self._local_step(chain, shared, for_local)
-        flow, steps = shared.proposal, self.settings.global_steps
+        step = chain.step_size.current(target.phase.is_warm_up)
+        chain, accepted = self._local_step(target, chain, step, for_local)
+        chain, jumped = self._global_steps(target, chain, for_global)
+        stats = {"step_size": step, "acceptance_rate": accepted, "flow_acceptance_rate": jumped}
+        return target.with_tuned_step(chain, _TARGET_ACCEPT - accepted), stats
 
-        def position(z: jax.Array) -> jax.Array:
-            return flow.center + metric.stretch(flow.factor, z)
-
-        zs, values, jumped = NFProposal(flow.model(self.settings.flow_layers), steps).kernel(
-            for_global,
-            metric.whiten(flow.factor, x - flow.center),
-            value,
-            lambda z, data: data["sampler"].log_density(shared, position(z)),
-            {"sampler": self, "n_steps": steps},
-        )
-        info = FlowInfo(accepted.astype(float), jumped.astype(float).mean())
-        chain = chain._replace(position=jnp.where(jumped.any(), position(zs[-1]), x), lp=values[-1])
-        return chain, _TARGET_ACCEPT - info.acceptance_rate, info
-
-    def _local_step(self, chain: Chain, shared: Shared, key: jax.Array) -> tuple[Any, Any, Any]:
+    def _local_step(
+        self, target: Target, chain: Chain, step: jax.Array, key: jax.Array
+    ) -> tuple[Chain, jax.Array]:
         from flowMC.resource.kernel.HMC import HMC
 
-        size, value = len(self.moved), self.log_density(shared, chain.position)
+        size = len(target.moved)
+        lp = target.log_density(chain.position)
         if size == 0:
-            return chain.position, value, jnp.array(False)
+            return chain._replace(lp=lp), jnp.zeros(())
         for_length, for_step = jax.random.split(key)
         # A fixed length could match a period of the motion, and return to where it began.
         jitter = jax.random.uniform(for_length, minval=0.5)
-        step = jitter * step_size.current(chain.averaging, shared.is_warm_up)
-        z, value, accepted = HMC(jnp.ones(size), step, self.settings.leapfrog_steps - 1).kernel(
+        hamiltonian = HMC(jnp.ones(size), jitter * step, self.settings.leapfrog_steps - 1)
+        z, lp, accepted = hamiltonian.kernel(
             for_step,
             jnp.zeros(size),
-            value,
-            lambda z, data: data["sampler"].log_density(
-                shared, self.shifted(chain, shared.metric, z)
-            ),
-            {"sampler": self},
+            lp,
+            lambda z, data: data["target"].log_density(target.shifted(chain.position, z)),
+            {"target": target},
         )
-        return self.shifted(chain, shared.metric, z), value, accepted
+        chain = chain._replace(position=target.shifted(chain.position, z), lp=lp)
+        return chain, accepted.astype(float)
+
+    def _global_steps(
+        self, target: Target, chain: Chain, key: jax.Array
+    ) -> tuple[Chain, jax.Array]:
+        from flowMC.resource.kernel.NF_proposal import NFProposal
+
+        flow, steps = target.shared.flow, self.settings.global_steps
+        assert flow
+
+        def position(z: jax.Array) -> jax.Array:
+            return flow.center + stretch(flow.factor, z)
+
+        path, lps, jumped = NFProposal(flow.model(self.settings.flow_layers), steps).kernel(
+            key,
+            whiten(flow.factor, chain.position - flow.center),
+            chain.lp,
+            lambda z, data: data["target"].log_density(position(z)),
+            {"target": target, "n_steps": steps},
+        )
+        end = jnp.where(jumped.any(), position(path[-1]), chain.position)
+        return chain._replace(position=end, lp=lps[-1]), jumped.astype(float).mean()

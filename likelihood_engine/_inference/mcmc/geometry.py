@@ -1,6 +1,6 @@
 """The coordinates in which chains move, and what they learn about them from points and gradients.
 
-The prior's own coordinates are ``x``. A centring turns them into ``y``, and there the metric acts.
+The prior's own coordinates are ``x``. A centring turns them into ``y``, and there the mass matrix acts.
 """
 
 import functools
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._posterior import Amplitudes, Centring, Prior, quick_jit
-from .metric import RANKS, Metric, fit_metric, within_chains
+from .mass_matrix import RANKS, MassMatrix, fit_mass_matrix, within_chains
 
 _BATCH, _CLEARLY_LESS = 64, 0.85
 
@@ -25,12 +25,19 @@ class Converted(NamedTuple):
     """The converse."""
 
 
+class Fit(NamedTuple):
+    geometry: "Geometry"
+    misfit_before: float
+    misfit: float
+    """See ``MassMatrix.misfit``."""
+
+
 class Geometry(NamedTuple):
     """Its methods take arrays with the coordinates last, and any axes before them."""
 
     prior: Prior
     moved: np.ndarray
-    metric: Metric
+    mass_matrix: MassMatrix
     centring: Centring | None
 
     def converted(self, x: np.ndarray, gradients: np.ndarray) -> Converted:
@@ -49,6 +56,14 @@ class Geometry(NamedTuple):
     def gradients_in_x(self, x: np.ndarray, in_y: np.ndarray) -> np.ndarray:
         return self.converted(x, in_y).in_x if self.centring else in_y
 
+    def unwhitened(self, x: np.ndarray, whitened: np.ndarray) -> np.ndarray:
+        """The gradients in ``x``, from those that chains have recorded there."""
+        in_y = np.zeros(x.shape)
+        if len(self.moved):
+            rows = self.mass_matrix.unwhitened_gradients(whitened.reshape(-1, len(self.moved)))
+            in_y[..., self.moved] = rows.reshape(whitened.shape)
+        return self.gradients_in_x(x, np.nan_to_num(in_y, posinf=0, neginf=0))
+
     def recentred(
         self, x: np.ndarray, in_x: np.ndarray, are_draws: bool = False
     ) -> tuple["Geometry", Any, Any]:
@@ -60,23 +75,23 @@ class Geometry(NamedTuple):
         centring = self.centring.refitted(flat.amplitudes, flat.in_y, self.prior.is_centred)
         after = self._replace(centring=centring).converted(x, in_x)
         # The fit has noise, and the data may be unlike a normal measurement, as in the empty parts
-        # of a field. With more coordinates than the metric has directions to mend that, the
+        # of a field. With more coordinates than the mass matrix has directions to mend that, the
         # non-centred form may leave the widths freer.
         if are_draws and size > RANKS[-1] and (widths := self.prior.sets_a_width).any():
             other = self._replace(centring=Centring.none(size)).converted(x, in_x)
             if (_stiffness(other, widths) < _CLEARLY_LESS * _stiffness(after, widths)).all():
                 centring, after = Centring.none(size), other
-        # The metric goes on meaning the same steps, at the usual widths of the prior.
+        # The mass matrix goes on meaning the same steps, at the usual widths of the prior.
         variances = np.median(flat.amplitudes.scale, axis=0) ** 2
         ratios = (1 + centring.precision * variances) / (1 + self.centring.precision * variances)
-        factor = (self.metric.factor.T * np.sqrt(ratios[self.moved])).T
-        metric = self.metric._replace(factor=factor)
-        return self._replace(metric=metric, centring=centring), after.y, after.in_y
+        factor = (self.mass_matrix.factor.T * np.sqrt(ratios[self.moved])).T
+        mass_matrix = self.mass_matrix._replace(factor=factor)
+        return self._replace(mass_matrix=mass_matrix, centring=centring), after.y, after.in_y
 
-    def refitted(self, x: np.ndarray, in_x: np.ndarray) -> tuple["Geometry", float, float]:
-        """To ``(draws, chains, size)``. Also the metric's misfit to them, before and after."""
+    def refitted(self, x: np.ndarray, in_x: np.ndarray) -> Fit:
+        """To points of the shape ``(draws, chains, size)``, and the gradients there."""
         if not len(self.moved):
-            return self, 1.0, 1.0
+            return Fit(self, 1.0, 1.0)
         in_x = np.nan_to_num(in_x, posinf=0, neginf=0)
         before = self.converted(x, in_x)[::2] if self.centring else (x, in_x)
         geometry, *after = self.recentred(x, in_x, are_draws=True)
@@ -84,10 +99,12 @@ class Geometry(NamedTuple):
             [within_chains(a[..., self.moved]).reshape(-1, len(self.moved)) for a in pair]
             for pair in (before, after)
         )
-        metric = fit_metric(new[0], np.nan_to_num(new[1], posinf=0, neginf=0), geometry.metric)
-        misfits = self.metric.misfit(*old), metric.misfit(*new)
-        metric = metric.bolder_along(self.prior.sets_a_width[self.moved], new[1])
-        return geometry._replace(metric=metric), *misfits
+        mass_matrix = fit_mass_matrix(
+            new[0], np.nan_to_num(new[1], posinf=0, neginf=0), geometry.mass_matrix
+        )
+        misfits = self.mass_matrix.misfit(*old), mass_matrix.misfit(*new)
+        mass_matrix = mass_matrix.bolder_along(self.prior.sets_a_width[self.moved], new[1])
+        return Fit(geometry._replace(mass_matrix=mass_matrix), *misfits)
 
 
 def _stiffness(found: Converted, chosen: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ none waits for another. BlackJAX is imported only when a step is traced.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,25 @@ import optax
 from jax import lax
 
 from ..._arguments import rate, whole_number
-from ..._store import states
-from . import step_size
-from .chains import Chains
-from .metric import Metric
-from .state import Chain, ChainsState, Shared
+from .chain import Chain, Record, TrajectoryLength
+from .kernel import (
+    Calls,
+    Shared,
+    Stats,
+    Target,
+    of_trajectories,
+    standing_still,
+    with_unknown_gradients,
+)
+from .step_size import StepSize
 
-_FIRST_LENGTH, _DECAY, _BITS = 2.5, 0.5, 24
+_FIRST_LENGTH = 2.5
+"""A little under half of a standard normal's period."""
+_DECAY, _HALTON_BITS = 0.5, 24
+"""These are for BlackJAX, and the first is its default."""
 _ASCENT = optax.rmsprop(0.1, decay=0.95)
-_SUPERCHAINS, _LEAST_IN_A_SUPERCHAIN = range(4, 9), 4
+"""The paper's Adam without momentum, at four times its rate, as a warm-up here is shorter."""
+_LEAST_ACCEPTANCE = 0.05
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,140 +55,149 @@ class HMC:
         rate(self.target_accept, "target_accept")
 
 
-class Tuning(NamedTuple):
-    """Every chain has these numbers as its ``averaging``, in this order."""
+@dataclasses.dataclass(frozen=True)
+class CheesKernel:
+    """Every chain has the same step size and the same trajectory length."""
 
-    log_step: Any
-    mean_log_step: Any
-    updates: Any
-    mean_shortfall: Any
-    log_step_aimed_at: Any
-    log_length: Any
-    """Of the longest trajectory. Each iteration takes a share of it."""
-    mean_square_slope: Any
-    iterations: Any
+    settings: HMC
+    may_end_early = True
+    has_superchains = True
+    waits_in_a_batch = False
 
+    def retuned(self, fresh: Chain, before: Chain | None, size: int) -> Chain:
+        zeros = np.zeros(len(fresh.lp))
+        length = TrajectoryLength(zeros + np.log(_FIRST_LENGTH), zeros, zeros)
+        if before and before.trajectory_length:
+            length = before.trajectory_length._replace(mean_square_slope=zeros)
+        return with_unknown_gradients(fresh, size)._replace(trajectory_length=length)
 
-class HmcInfo(NamedTuple):
-    gradient: Any
-    """At the new position, in whitened coordinates."""
-    energy: Any
-    acceptance_rate: Any
-    diverging: Any
-    n_steps: Any
-    extra_gradients: Any
-    """1 where the gradient at the start was not known."""
-    step_size: Any
+    def with_a_proposal(self, shared: Shared, points: np.ndarray, key: jax.Array) -> Shared:
+        return shared
 
+    def refitted(
+        self, shared: Shared, history: np.ndarray, window: Record, key: jax.Array
+    ) -> Shared:
+        return shared
 
-class HmcSampler(Chains):
-    settings_type, state_type, schema = HMC, ChainsState, states.HMC
+    def calls(self, record: Record, size: int) -> Calls:
+        return of_trajectories(record, size)
 
-    def distinct_starts(self, chains: int) -> int:
-        """Chains that share a start are a superchain, as the nested R-hat needs."""
-        fitting = [
-            x for x in _SUPERCHAINS if not chains % x and chains >= _LEAST_IN_A_SUPERCHAIN * x
-        ]
-        return max(fitting, default=chains)
+    def step(self, target: Target, chains: Chain, keys: jax.Array) -> tuple[Chain, Stats]:
+        from blackjax.mcmc.dynamic_hmc import halton_sequence
 
-    def untuned(self, points: np.ndarray, key: jax.Array) -> tuple[Chain, Metric, Any]:
-        chains, metric, _ = super().untuned(points, key)
-        log_step = step_size.first_log_step(len(self.moved))
-        tuning = Tuning(log_step, log_step, 1, 0, log_step + 1, np.log(_FIRST_LENGTH), 0, 0)
-        unknown = np.full((len(points), len(self.moved)), np.nan)
-        return (
-            chains._replace(averaging=np.tile(tuning, (len(points), 1)), gradient=unknown),
-            metric,
-            None,
+        if not len(target.moved):
+            return standing_still(target, chains, keys)
+        tuning = jax.tree.map(lambda each: each[0], (chains.step_size, chains.trajectory_length))
+        step_size, length = tuning
+        step = step_size.current(target.phase.is_warm_up)
+        most = jnp.minimum(self.settings.max_steps, 2**target.phase.max_depth)
+        share = halton_sequence(length.iterations.astype(int), _HALTON_BITS)
+        steps = jnp.clip(jnp.ceil(share * jnp.exp(length.log_length) / step), 1, most).astype(int)
+        is_known = ~jnp.isnan(jnp.asarray(chains.gradient)).any()
+        end, info = _trajectories(target, chains, step, steps, is_known, keys)
+
+        offsets = (chains.position - chains.position.mean(axis=0))[:, target.moved]
+        before = target.shared.mass_matrix.whitened(offsets, jnp)
+        learnt = self._learnt(step_size, length, share, most, before, info)
+        step_size, length = target.if_warm_up(learnt, tuning)
+
+        def for_each(tree: Any) -> Any:
+            return jax.tree.map(lambda number: jnp.full(len(keys), number), tree)
+
+        chains = chains._replace(
+            position=jax.vmap(target.shifted)(chains.position, end.position),
+            lp=end.logdensity,
+            gradient=end.logdensity_grad,
+            step_size=for_each(step_size),
+            trajectory_length=for_each(length._replace(iterations=length.iterations + 1)),
         )
+        return chains, {
+            "energy": info.energy,
+            "acceptance_rate": info.acceptance_rate,
+            "diverging": info.is_divergent,
+            "n_steps": for_each(steps),
+            "extra_gradients": for_each(1 - is_known.astype(int)),
+            "step_size": for_each(step),
+        }
 
-    def kept_tuning(self, fresh: np.ndarray, old: np.ndarray) -> np.ndarray:
-        before = Tuning(*old.T)
-        kept = Tuning(*fresh.T)._replace(log_length=before.log_length, iterations=before.iterations)
-        return np.transpose(kept)
-
-    def calls(self, state: ChainsState, draws: int) -> tuple[int, int]:
-        if not len(self.moved):
-            return (state.warmup.iterations + draws) * len(state.starts), 0
-        return 0, state.total("n_steps", draws) + state.total("extra_gradients", draws)
-
-    def gradient_steps(self, chains: Chain, shared: Shared, keys: jax.Array) -> tuple[Chain, Any]:
-        from blackjax.mcmc import dynamic_hmc, hmc
-
-        if not len(self.moved):  # The Metropolis steps do all the moving, and need the density.
-            lp = jax.vmap(lambda y: self.log_density(shared, y))(chains.position)
-            return chains._replace(lp=lp), {}
-        tuning, (count, size) = Tuning(*chains.averaging[0]), chains.gradient.shape
-        step = jnp.exp(jnp.where(shared.is_warm_up, tuning.log_step, tuning.mean_log_step))
-        most = jnp.minimum(self.settings.max_steps, 2**shared.deepest)
-        share = dynamic_hmc.halton_sequence(tuning.iterations.astype(int), _BITS)
-        steps = jnp.clip(jnp.ceil(share * jnp.exp(tuning.log_length) / step), 1, most).astype(int)
-
-        def trajectory(is_real: Any, chain: Chain, key: jax.Array) -> tuple[Any, Any]:
-            def log_density(z: jax.Array) -> jax.Array:
-                return self.log_density(shared, self.shifted(chain, shared.metric, z))
-
-            start = hmc.HMCState(jnp.zeros(size), chain.lp, jnp.nan_to_num(chain.gradient))
-            length = is_real * step, jnp.ones(size), jnp.where(is_real, steps, 1)
-            end, info = hmc.build_kernel()(key, start, log_density, *length)
-            lp, gradient = (
-                jnp.where(is_real, getattr(end, name), getattr(info.proposal, name))
-                for name in ("logdensity", "logdensity_grad")
-            )
-            return chain._replace(lp=lp, gradient=gradient), (end.position, info)
-
-        # As in NUTS, an unknown gradient comes from a step of no length in the same loop, so that
-        # the density is compiled only once.
-        is_known = ~jnp.isnan(chains.gradient).any()
-        together = jax.jit(jax.vmap(trajectory, (None, 0, 0)))
-        blank = jax.tree.map(
-            jnp.zeros_like, together.eval_shape(jnp.ones((), int), chains, keys)[1]
-        )
-        passes = is_known.astype(int), jnp.array(2 - shared.is_probe, int)
-        after, (z, info) = lax.fori_loop(
-            *passes, lambda i, x: together(i, x[0], keys), (chains, blank)
-        )
-
-        learnt = self._learnt(
-            tuning, share, most, shared.metric.whitened(self._offsets(chains), jnp), info
-        )
-        tuning = jax.tree.map(
-            lambda new, old: jnp.where(shared.is_warm_up, new, old), learnt, tuning
-        )
-        averaging = jnp.tile(
-            jnp.stack(tuning._replace(iterations=tuning.iterations + 1)), (count, 1)
-        )
-        position = jax.vmap(self.shifted, (0, None, 0))(chains, shared.metric, z)
-        same = (jnp.full(count, x) for x in (steps, 1 - is_known.astype(int), step))
-        record = HmcInfo(
-            after.gradient, info.energy, info.acceptance_rate, info.is_divergent, *same
-        )
-        return after._replace(position=position, averaging=averaging), record._asdict()
-
-    def _offsets(self, chains: Chain) -> jax.Array:
-        return (chains.position - chains.position.mean(axis=0))[:, self.moved]
-
-    def _learnt(self, tuning: Tuning, share: Any, most: Any, z: jax.Array, info: Any) -> Tuning:
-        """After one update of ChEES. ``z`` has the whitened positions before the steps."""
+    def _learnt(
+        self,
+        step_size: StepSize,
+        length: TrajectoryLength,
+        share: jax.Array,
+        most_steps: jax.Array,
+        before: jax.Array,
+        info: Any,
+    ) -> tuple[StepSize, TrajectoryLength]:
+        """After one update of ChEES. ``before`` has the whitened positions before the steps."""
         from blackjax.adaptation.chees_adaptation import base
         from blackjax.optimizers.dual_averaging import DualAveragingState
 
-        target, updates = self.settings.target_accept, tuning.updates
-        begin, update = base(lambda _: share, lambda x: x, _ASCENT, target, _DECAY, most)
-        state = begin(0, jnp.exp(tuning.log_step))
+        target = self.settings.target_accept
+        begin, update = base(lambda _: share, lambda key: key, _ASCENT, target, _DECAY, most_steps)
+        number = step_size.updates + 1  # BlackJAX counts from one.
+        averaging = DualAveragingState(
+            step_size.log_step,
+            step_size.mean_log_step,
+            number,
+            step_size.mean_shortfall,
+            step_size.log_step_aimed_at,
+        )
+        state = begin(0, jnp.exp(step_size.log_step))
         state = state._replace(
-            trajectory_length=jnp.exp(tuning.log_length),
-            log_trajectory_length_moving_average=tuning.log_length,
-            da_state=DualAveragingState(*tuning[:5]),
-            optim_state=optax.tree.set(state.optim_state, nu=tuning.mean_square_slope),
-            step=updates,
+            trajectory_length=jnp.exp(length.log_length),
+            log_trajectory_length_moving_average=length.log_length,
+            da_state=averaging,
+            optim_state=optax.tree.set(state.optim_state, nu=length.mean_square_slope),
+            step=number,
         )
         # BlackJAX leaves chains that diverged out of the mean, and would never shorten the step for
         # them. Here they count as refused, but for no more than a chain that is seldom accepted.
-        accepted = jnp.maximum(info.acceptance_rate, 0.05)
-        ends = jnp.where(info.is_divergent[:, None], 0, jnp.stack(info.proposal[:2]))
-        state = update(state, z + ends[0], ends[1], z, accepted, accepted < 0, jnp.ones(z.shape[1]))
-        slopes = optax.tree.get(state.optim_state, "nu")
-        return Tuning._make(
-            [*state.da_state, jnp.log(state.trajectory_length), slopes, tuning.iterations]
+        accepted = jnp.maximum(info.acceptance_rate, _LEAST_ACCEPTANCE)
+        none_diverged = jnp.zeros_like(info.is_divergent)
+        moves, momenta = jnp.where(info.is_divergent[:, None], 0, jnp.stack(info.proposal[:2]))
+        unit = jnp.ones(before.shape[1])
+        state = update(state, before + moves, momenta, before, accepted, none_diverged, unit)
+        log_step, mean_log_step, _, mean_shortfall, aimed_at = state.da_state
+        slope = optax.tree.get(state.optim_state, "nu")
+        return (
+            StepSize(log_step, mean_log_step, mean_shortfall, number, aimed_at),
+            TrajectoryLength(jnp.log(state.trajectory_length), slope, length.iterations),
         )
+
+
+def _trajectories(
+    target: Target,
+    chains: Chain,
+    step: jax.Array,
+    steps: jax.Array,
+    is_known: jax.Array,
+    keys: jax.Array,
+) -> tuple[Any, Any]:
+    """BlackJAX's state at the end of each, in whitened coordinates from its start, and its info."""
+    from blackjax.mcmc import hmc
+
+    def one(is_real: jax.Array, start: hmc.HMCState, position: jax.Array, key: jax.Array) -> Any:
+        def log_density(z: jax.Array) -> jax.Array:
+            return target.log_density(target.shifted(position, z))
+
+        unit = jnp.ones(len(target.moved))
+        number = jnp.where(is_real, steps, 1)
+        end, info = hmc.build_kernel()(key, start, log_density, is_real * step, unit, number)
+        in_place = start._replace(
+            logdensity=info.proposal.logdensity, logdensity_grad=info.proposal.logdensity_grad
+        )
+        return jax.tree.map(lambda *both: jnp.where(is_real, *both), end, in_place), info
+
+    # As in NUTS, an unknown gradient comes from a step of no length in the same loop, so that the
+    # density is compiled only once.
+    together = jax.jit(jax.vmap(one, (None, 0, 0, 0)))
+    gradients = jnp.where(is_known, jnp.asarray(chains.gradient), 0)
+    starts = hmc.HMCState(jnp.zeros_like(gradients), chains.lp, gradients)
+    _, info = together.eval_shape(jnp.ones((), int), starts, chains.position, keys)
+    return lax.fori_loop(
+        is_known.astype(int),
+        jnp.array(2, int),
+        lambda is_real, last: together(is_real, last[0], chains.position, keys),
+        (starts, jax.tree.map(jnp.zeros_like, info)),
+    )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .state import Chain, Shared
+from .chain import Chain
 
 
 class Move(Protocol):
@@ -30,7 +30,7 @@ def metropolis_steps(
     density: Callable[[jax.Array], jax.Array],
     moves: Sequence[Move],
     chain: Chain,
-    shared: Shared,
+    is_warm_up: jax.Array,
     key: jax.Array,
 ) -> Chain:
     """All the steps of each move in turn. One loop makes them, so the density is compiled once."""
@@ -38,17 +38,22 @@ def metropolis_steps(
 
     def step(number: jax.Array, chain: Chain) -> Chain:
         for_move, for_choice = jax.random.split(jax.random.fold_in(key, number))
-        which, chance = sum(number >= x for x in starts[1:]), jax.random.uniform(for_choice)
+        which = sum(number >= start for start in starts[1:])
 
-        def of_its_move(method: str, *rest: Any) -> Any:
-            calls = (getattr(move, method) for move in moves)
-            own = [functools.partial(f, chain, number - x, *rest) for f, x in zip(calls, starts)]
-            return lax.switch(which, own)
+        def propose(move: Move, start: Any) -> tuple[jax.Array, jax.Array]:
+            return move.propose(chain, number - start, for_move, jax.random.uniform(for_choice))
 
-        proposal, needed = of_its_move("propose", for_move, chance)
-        accepted = needed < (lp := density(proposal)) - chain.lp
-        tuned = of_its_move("learn", accepted.astype(float))
-        return jax.tree.map(functools.partial(jnp.where, shared.is_warm_up), tuned, chain)._replace(
+        def learn(move: Move, start: Any) -> Chain:
+            return move.learn(chain, number - start, accepted.astype(float))
+
+        def of_this_move(function: Callable[[Move, Any], Any]) -> Any:
+            return lax.switch(which, [functools.partial(function, *x) for x in zip(moves, starts)])
+
+        proposal, needed = of_this_move(propose)
+        lp = density(proposal)
+        accepted = needed < lp - chain.lp
+        tuned = jax.tree.map(functools.partial(jnp.where, is_warm_up), of_this_move(learn), chain)
+        return tuned._replace(
             position=jnp.where(accepted, proposal, chain.position),
             lp=jnp.where(accepted, lp, chain.lp),
         )

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .state import Chain
+from .chain import Chain
 
 
 @dataclasses.dataclass(frozen=True)

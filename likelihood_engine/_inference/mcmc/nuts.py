@@ -1,7 +1,8 @@
 """The No-U-Turn sampler (Hoffman and Gelman, 2014), with NumPyro's trajectories."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,17 @@ from jax import lax
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
 from ..._arguments import rate, whole_number
-from ..._store import states
-from . import step_size
-from .chains import Chains
-from .crank_nicolson import MOST_COORDINATES, Jumps
-from .metric import Metric
-from .metropolis import Move
-from .state import Chain, ChainsState, Shared
+from .chain import Chain, Record
+from .crank_nicolson import Jumps
+from .kernel import (
+    Calls,
+    Shared,
+    Stats,
+    Target,
+    of_trajectories,
+    standing_still,
+    with_unknown_gradients,
+)
 
 _ABOVE_ANY_ENERGY = 1e37
 
@@ -41,114 +46,122 @@ class NUTS:
         rate(self.target_accept, "target_accept")
 
 
-@dataclasses.dataclass
-class NutsState(ChainsState):
-    proposal: Jumps | None = None
-
-
 class NutsInfo(NamedTuple):
-    gradient: Any
-    """At the trajectory's end, in whitened coordinates. The metric is learnt from it."""
-    energy: Any
-    acceptance_rate: Any
-    diverging: Any
-    n_steps: Any
-    tree_depth: Any
-    extra_gradients: Any
-    """1 where the gradient at the start was not known."""
-    jumps: Any
+    """What is recorded of a trajectory, under ArviZ's names."""
+
+    energy: jax.Array
+    acceptance_rate: jax.Array
+    diverging: jax.Array
+    n_steps: jax.Array
+    tree_depth: jax.Array
 
 
-class NutsSampler(Chains):
-    settings_type, state_type, schema = NUTS, NutsState, states.NUTS
+class _End(NamedTuple):
+    """Where a trajectory leads, in whitened coordinates from its start."""
 
-    def in_turn(self, chains: int) -> bool:
-        # In a batch every chain waits for the longest trajectory.
-        return not self.density.likelihood.gains_from_a_batch(chains)
+    z: jax.Array
+    lp: jax.Array
+    gradient: jax.Array
+    info: NutsInfo
 
-    def untuned(self, points: np.ndarray, key: jax.Array) -> tuple[Chain, Metric, Any]:
-        (chains, metric, _), (count, size) = super().untuned(points, key), points.shape
-        chains = chains._replace(gradient=np.full((count, len(self.moved)), np.nan))
-        if not len(self.moved) or size > MOST_COORDINATES:
-            return chains, metric, None
-        jumps = Jumps(np.zeros(()), np.zeros(size), np.eye(size))
-        return chains._replace(jump_reach=np.full(count, -1.0)), metric, jumps
 
-    def moves(self, shared: Shared) -> list[Move]:
-        return self.fixed_moves + ([shared.proposal] if shared.proposal else [])
+@dataclasses.dataclass(frozen=True)
+class NutsKernel:
+    settings: NUTS
+    may_end_early = True
+    has_superchains = False
+    waits_in_a_batch = True
 
-    def fit_proposal(self, state: ChainsState, key: jax.Array) -> Jumps | None:
-        if state.proposal is None:
-            return None
-        length = float(state.recent("n_steps", self.window_start(state)).mean())
-        history = self.geometry(state).y_of(state.recent("position", state.tuned // 3))
-        return state.proposal.fitted(history, length)
+    def retuned(self, fresh: Chain, before: Chain | None, size: int) -> Chain:
+        return with_unknown_gradients(fresh, size)
 
-    def calls(self, state: ChainsState, draws: int) -> tuple[int, int]:
-        if not len(self.moved):
-            return (state.warmup.iterations + draws) * len(state.starts), 0
-        gradients = state.total("n_steps", draws) + state.total("extra_gradients", draws)
-        return state.total("jumps", draws), gradients
+    def with_a_proposal(self, shared: Shared, points: np.ndarray, key: jax.Array) -> Shared:
+        if not (shared.mass_matrix.factor.size and shared.mass_matrix.is_dense):
+            return shared
+        return shared._replace(jumps=Jumps.none(points.shape[1]))
 
-    def gradient_steps(self, chains: Chain, shared: Shared, keys: jax.Array) -> tuple[Chain, Any]:
-        return self.each_with_its_step_size(self._trajectory, chains, shared, keys)
+    def refitted(
+        self, shared: Shared, history: np.ndarray, window: Record, key: jax.Array
+    ) -> Shared:
+        assert shared.jumps
+        jumps = shared.jumps.fitted(history[len(history) // 3 :], window["n_steps"].mean())
+        return shared._replace(jumps=jumps)
 
-    def _trajectory(self, chain: Chain, shared: Shared, key: jax.Array) -> tuple[Chain, Any, Any]:
-        if not (size := len(self.moved)):
-            return chain._replace(lp=self.log_density(shared, chain.position)), jnp.zeros(()), None
-        _, leapfrog = velocity_verlet(
-            lambda z: -self.log_density(shared, self.shifted(chain, shared.metric, z)),
-            euclidean_kinetic_energy,
+    def calls(self, record: Record, size: int) -> Calls:
+        return of_trajectories(record, size)
+
+    def step(self, target: Target, chains: Chain, keys: jax.Array) -> tuple[Chain, Stats]:
+        if not len(target.moved):
+            return standing_still(target, chains, keys)
+        return target.each(functools.partial(self._step, target), chains, keys)
+
+    def _step(self, target: Target, chain: Chain, key: jax.Array) -> tuple[Chain, Stats]:
+        step = chain.step_size.current(target.phase.is_warm_up)
+        is_known = ~jnp.isnan(jnp.asarray(chain.gradient)).any()
+        end = self._trajectory(target, chain, step, is_known, key)
+        position = target.shifted(chain.position, end.z)
+        chain = chain._replace(position=position, lp=end.lp, gradient=end.gradient)
+        chain = target.with_tuned_step(
+            chain, self.settings.target_accept - end.info.acceptance_rate
         )
-        for_momentum, for_tree = jax.random.split(key)
-        momentum, depth = jax.random.normal(for_momentum, (size,)), self.settings.max_tree_depth
-        step = step_size.current(chain.averaging, shared.is_warm_up)
+        return chain, end.info._asdict() | {
+            "step_size": step,
+            "extra_gradients": 1 - is_known.astype(int),
+            "jumps": target.shared.jumps.count if target.shared.jumps else jnp.zeros((), int),
+        }
+
+    def _max_depth(self, target: Target, step: jax.Array) -> jax.Array:
         # A standard normal's orbits all have one period. Where a doubling takes a trajectory from
         # just under half of that to just over a whole one, it misses its U-turn again and again
         # (Bou-Rabee and Oberdörster, 2024). So it stops once it has covered half an orbit.
-        enough = jnp.ceil(jnp.log2(1 + np.pi / step)).astype(int)
-        deepest = jnp.minimum(shared.deepest, jnp.where(shared.is_normal, enough, depth))
-        deepest = jnp.clip(deepest, 1, depth)
+        half_an_orbit = jnp.ceil(jnp.log2(1 + np.pi / step)).astype(int)
+        depth = target.phase.max_depth
+        depth = jnp.where(target.shared.is_normal, jnp.minimum(depth, half_an_orbit), depth)
+        return jnp.clip(depth, 1, self.settings.max_tree_depth)
 
-        def trajectory(is_real: jax.Array, carry: Any) -> tuple[Any, Any, NutsInfo]:
-            _, lp, before = carry
+    def _trajectory(
+        self, target: Target, chain: Chain, step: jax.Array, is_known: jax.Array, key: jax.Array
+    ) -> _End:
+        size = len(target.moved)
+        _, leapfrog = velocity_verlet(
+            lambda z: -target.log_density(target.shifted(chain.position, z)),
+            euclidean_kinetic_energy,
+        )
+        for_momentum, for_tree = jax.random.split(key)
+        momentum = jax.random.normal(for_momentum, (size,))
+        depth = self._max_depth(target, step)
+
+        def build(is_real: jax.Array, start: _End) -> _End:
             tree = build_tree(
                 leapfrog,
                 euclidean_kinetic_energy,
-                (jnp.zeros(size), momentum, -lp, -before.gradient),
+                (jnp.zeros(size), momentum, -start.lp, -start.gradient),
                 jnp.ones(size),
                 jnp.where(is_real, step, 0),
                 for_tree,
-                max_tree_depth=(jnp.where(is_real, deepest, 1), depth),
+                max_tree_depth=(jnp.where(is_real, depth, 1), self.settings.max_tree_depth),
             )
             # A gradient that is NaN makes the step diverge, which leaves it in the end that moved.
             at_the_start = tree.z_left_grad + tree.z_right_grad
-            info = before._replace(
-                gradient=-jnp.where(is_real, tree.z_proposal_grad, at_the_start),
+            info = NutsInfo(
                 energy=tree.z_proposal_energy,
                 acceptance_rate=tree.sum_accept_probs / tree.num_proposals,
                 diverging=tree.diverging,
                 n_steps=tree.num_proposals,
                 tree_depth=tree.depth,
             )
-            found = tree.z_proposal, -tree.z_proposal_pe, info
-            return jax.tree.map(lambda new, old: new.astype(old.dtype), found, carry)
+            gradient = -jnp.where(is_real, tree.z_proposal_grad, at_the_start)
+            end = _End(tree.z_proposal, -tree.z_proposal_pe, gradient, info)
+            return jax.tree.map(lambda new, old: new.astype(old.dtype), end, start)
 
         # XLA compiles the gradient again for each place that calls it, and a second place doubles
         # the wait for the first draw. So where the gradient at the start is not known, it comes
         # from this same loop: one step of length zero, from an energy so high that it is taken.
-        is_known = ~jnp.isnan(chain.gradient).any()
         real, whole = jnp.zeros(()), jnp.zeros((), int)
-        start = NutsInfo(
-            jnp.where(is_known, chain.gradient, 0),
-            *(real, real, jnp.array(False), whole, whole),
-            extra_gradients=1 - is_known.astype(int),
-            jumps=shared.proposal.count if shared.proposal else whole,
+        start = _End(
+            z=jnp.zeros(size),
+            lp=jnp.where(is_known, chain.lp, -_ABOVE_ANY_ENERGY),
+            gradient=jnp.where(is_known, jnp.asarray(chain.gradient), 0),
+            info=NutsInfo(real, real, jnp.array(False), whole, whole),
         )
-        carry = jnp.zeros(size), jnp.where(is_known, chain.lp, -_ABOVE_ANY_ENERGY), start
-        z, lp, info = lax.fori_loop(
-            is_known.astype(int), jnp.array(2 - shared.is_probe, int), trajectory, carry
-        )
-        position = self.shifted(chain, shared.metric, z)
-        chain = chain._replace(position=position, lp=lp, gradient=info.gradient)
-        return chain, self.settings.target_accept - info.acceptance_rate, info
+        return lax.fori_loop(is_known.astype(int), jnp.array(2, int), build, start)

@@ -1,44 +1,45 @@
-"""Each chain's step size, learnt by dual averaging (Hoffman and Gelman, 2014)."""
+"""Each chain's step size, learnt by dual averaging (Hoffman and Gelman, 2014, section 3.2)."""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.infer.hmc_util import dual_averaging
 
-from .state import Shared
+_DAMPING, _DAMPING_IF_NORMAL = 0.05, 0.25
+"""The paper's gamma. Its wide swings find a step from far away, but end on one that is too short.
+For a posterior that is nearly normal the first guess is close, so they are damped."""
 
 
-def first_log_step(size: int) -> float:
-    """It suits a standard normal."""
-    return -0.25 * np.log(max(size, 1)) - 0.5
+class StepSize(NamedTuple):
+    log_step: Any
+    mean_log_step: Any
+    """It is the one that is used after the warm-up."""
+    mean_shortfall: Any
+    """Of the acceptance rate."""
+    updates: Any
+    log_step_aimed_at: Any
 
+    @classmethod
+    def fresh(cls, chains: int, size: int) -> "StepSize":
+        """It suits a standard normal, whose step goes as the fourth root (Beskos et al., 2013)."""
+        log_step = np.full(chains, -np.log(max(size, 1)) / 4 - 0.5)
+        return cls(log_step, log_step, np.zeros(chains), np.zeros(chains), log_step + 1)
 
-def fresh(chains: int, size: int) -> np.ndarray:
-    """Each chain's state of dual averaging."""
-    log_step = first_log_step(size)
-    return np.tile([log_step, log_step, 0, 0, log_step + 1], (chains, 1))
+    def current(self, is_warm_up: jax.Array) -> jax.Array:
+        return jnp.exp(jnp.where(is_warm_up, self.log_step, self.mean_log_step))
 
+    def learnt(self, shortfall: jax.Array, is_normal: jax.Array) -> "StepSize":
+        """After an iteration whose acceptance rate fell that far short of the target."""
+        _, update = dual_averaging(gamma=jnp.where(is_normal, _DAMPING_IF_NORMAL, _DAMPING))
+        return StepSize(*update(shortfall, tuple(self)))
 
-def current(averaging: jax.Array, is_warm_up: jax.Array) -> jax.Array:
-    return jnp.exp(jnp.where(is_warm_up, averaging[0], averaging[1]))
+    def pooled(self) -> "StepSize":
+        """With the median for the chains that are near it, as a short tuning is noisy.
 
-
-def learn(averaging: jax.Array, shortfall: jax.Array, shared: Shared) -> jax.Array:
-    """Update one chain, whose acceptance rate fell that far short of the target.
-
-    The usual wide swings find a step from far away, but end on one that is too short. For a
-    posterior that is nearly normal the first guess is close, so they are damped.
-    """
-    damping = jnp.where(shared.is_normal, 0.25, 0.05)
-    updated = dual_averaging(gamma=damping)[1](shortfall, tuple(averaging))
-    return jnp.where(shared.is_warm_up, jnp.stack(updated), averaging)
-
-
-def pooled(averaging: np.ndarray) -> np.ndarray:
-    """After a short warm-up, with the median step size for the chains that are near it.
-
-    A short tuning is noisy. A chain that is far off may be in another mode, and keeps its own.
-    """
-    logs = averaging[:, 1]
-    is_near = np.abs(logs - np.median(logs)) < np.log(2)
-    return np.c_[averaging[:, :1], np.where(is_near, np.median(logs), logs), averaging[:, 2:]]
+        A chain that is far off may be in another mode, and keeps its own.
+        """
+        median = np.median(self.mean_log_step)
+        is_near = np.abs(self.mean_log_step - median) < np.log(2)
+        return self._replace(mean_log_step=np.where(is_near, median, self.mean_log_step))

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 from ..._arguments import whole_number
-from ..._posterior import Density, blame, key_numbers, require_proper
+from ..._posterior import Density, key_numbers, require_proper
 from ..._store import states
 from ..evaluator import Evaluator, Ledger
 from ..protocol import Draws, Progress, Request, Sampler
 from ..weights import resample
-from .stages import NothingUsable, Outcome, SamplingStage, TemperingStage, first_subsets
+from .stages import Outcome, SamplingStage, TemperingStage, first_subsets
 from .state import ParticleState
 from .tempering import FIRST_BATCHES, PriorShare, Tempering
 from .tuning import Context, Tuning
@@ -75,7 +75,7 @@ class ParticleSampler(Sampler[ParticleState]):
         compiling.result()
         # Most draws of a prior can have no likelihood, and would show no change of model.
         points = context.evaluator.lead(lambda: first_subsets(context)[:_IDENTIFYING_POINTS])
-        return state, context.evaluator.shared(points, _IDENTIFYING_POINTS, self.density.prior.size)
+        return state, points
 
     def _context(self, state: ParticleState, key: jax.Array) -> Context:
         state.evaluator = state.evaluator or Evaluator(self.density, state.ledger)
@@ -86,14 +86,11 @@ class ParticleSampler(Sampler[ParticleState]):
     def step(self, state: ParticleState, request: Request) -> ParticleState:
         state.steps += 1
         context = self._context(state, request.key)
-        evaluator = context.evaluator
-        following = evaluator.lead(lambda: state.stage.step(context))
-        nearest = following.nearest if isinstance(following, NothingUsable) else None
-        if evaluator.ask(lambda: nearest is not None):
-            reason = blame(self.density, evaluator.shared(nearest, self.density.prior.size))
-            raise ValueError(f"No part of the prior is usable. At the best point tried, {reason}")
-        if following and not isinstance(following, NothingUsable):
-            state.stage = following
+
+        def take_a_step() -> None:
+            state.stage = state.stage.step(context)
+
+        context.evaluator.lead(take_a_step)
         return state
 
     def progress(self, state: ParticleState, request: Request) -> Progress:
@@ -107,7 +104,7 @@ class ParticleSampler(Sampler[ParticleState]):
                 return True
             return isinstance(stage, SamplingStage) and stage.is_enough(wanted, context)
 
-        finished, label = context.evaluator.ask(lambda: (is_finished(), stage.label(wanted)))
+        finished, label = context.evaluator.lead(lambda: (is_finished(), stage.label(wanted)))
         return Progress(finished, state.ledger.exact + state.ledger.subset, None, label)
 
     def visited(self, state: ParticleState) -> tuple[np.ndarray, np.ndarray]:
@@ -120,29 +117,27 @@ class ParticleSampler(Sampler[ParticleState]):
         return np.zeros((0, self.density.prior.size)), np.zeros(0)
 
     def finish(self, state: ParticleState, request: Request) -> Draws:
-        evaluator, wanted = (
-            self._context(state, request.key).evaluator,
-            request.chains * request.draws,
-        )
-        outcome = evaluator.lead(lambda: state.outcome(wanted))
-        attrs = evaluator.ask(lambda: outcome and _attributes(outcome, state.ledger, wanted))
-        if not attrs:
+        evaluator = self._context(state, request.key).evaluator
+        drawn = evaluator.lead(lambda: self._resampled(state, request))
+        return drawn._replace(recall=evaluator.recall)
+
+    def _resampled(self, state: ParticleState, request: Request) -> Draws:
+        wanted = request.chains * request.draws
+        if not (outcome := state.outcome(wanted)):
             raise RuntimeError(
                 f"The {self.settings.max_calls:,} calls of max_calls ran out before the particles "
                 "reached the posterior. Raise it, and a stored run goes on. With many dimensions, "
                 "use NUTS."
             )
-        table = None
-        if outcome:
-            draws, random = outcome.draws, np.random.default_rng(key_numbers(request.key))
-            chosen = resample(draws.weights, wanted, random)
-            table = np.column_stack([draws.x[chosen], draws.log_density[chosen]])
-        table = evaluator.shared(table, wanted, self.density.prior.size + 1)
+        draws = outcome.draws
+        random = np.random.default_rng(key_numbers(request.key))
         # The points are in the order of their independent draws, so each chain takes a stretch.
         # Repeats stay adjacent, where ArviZ sees them and lowers the effective size.
-        table = table.reshape(request.chains, request.draws, -1).swapaxes(0, 1)
-        table = table.astype(self.density.likelihood.dtype)
-        return Draws(table[..., :-1], {"lp": table[..., -1]}, attrs, evaluator.recall)
+        chosen = resample(draws.weights, wanted, random).reshape(request.chains, request.draws).T
+        dtype = self.density.likelihood.dtype
+        stats = {"lp": draws.log_density[chosen].astype(dtype)}
+        attrs = _attributes(outcome, state.ledger, wanted)
+        return Draws(draws.x[chosen].astype(dtype), stats, attrs)
 
 
 def _attributes(outcome: Outcome, ledger: Ledger, wanted: int) -> dict[str, Any]:
@@ -152,7 +147,6 @@ def _attributes(outcome: Outcome, ledger: Ledger, wanted: int) -> dict[str, Any]
         "efficiency": draws.efficiency,
         "pareto_k": draws.pareto_k,
         "unreached": draws.unreached,
-        "found_by_one_half": findings.found_by_one_half,
         "searched": findings.searched,
         "search_calls": ledger.search,
         "modes_left": findings.has_modes_left,
@@ -183,5 +177,4 @@ def prior_share(density: Density, key: jax.Array) -> tuple[PriorShare, int]:
                 tempering.next_stage(tuning, random)
         return tempering.prior_share() if not tempering.threshold else PriorShare(np.nan, np.nan)
 
-    share = evaluator.lead(lower_the_threshold)
-    return PriorShare(*evaluator.ask(lambda: share)), evaluator.ledger.exact
+    return evaluator.lead(lower_the_threshold), evaluator.ledger.exact

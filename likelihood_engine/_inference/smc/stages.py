@@ -27,8 +27,6 @@ _FIRST_DRAWS = 128
 _MOST_STALLS_ON_SUBSETS = 10
 _NEAR_THE_POSTERIOR = 0.25
 """From this inverse temperature on, the tempering's calls join the training set."""
-_WIDE_SEARCH = 128
-"""So many starts settle a dispute between the two populations."""
 _PILOT_DRAWS, _FAIR_EFFICIENCY = 512, 0.3
 _SOME_SECONDS, _WORK_OF_A_STEP = 2**39, 2**28
 _LEAST_BATCH, _LARGEST_BATCH = 256, 2048
@@ -36,19 +34,11 @@ _AMPLE, _MOST_CALLS_FOR_A_DRAW, _MOST_FOR_A_TAIL = 0.9, 2, 2**16
 _CALLS_FOR_SUBSETS = TRAINING + 2 * HELD_OUT + REVALUED
 
 
-class NothingUsable(NamedTuple):
-    """In place of a stage, if no part of the prior has any likelihood."""
-
-    nearest: np.ndarray
-
-
 class Findings(NamedTuple):
     """What the stages before the adaptation have to report."""
 
     prior_share: PriorShare
     searched: int
-    found_by_one_half: float
-    """The share of the particles that lie in a mode which only their own population found."""
     has_modes_left: bool
 
 
@@ -127,7 +117,7 @@ class TemperingStage:
         particles = context.evaluator.surrogate(points)
         return particles.relative_to(self.start) if self.start else particles
 
-    def step(self, context: Context) -> "Stage | NothingUsable":
+    def step(self, context: Context) -> "Stage":
         tempering, tuning, random = self.tempering, context.tuning.tempering, context.random
         proposed = self._evaluated(tempering.propose(random), context)
         tempering.accept(proposed, tuning, random)
@@ -145,7 +135,8 @@ class TemperingStage:
             return OptimisationStage()
         if tempering.has_stalled:
             particles = tempering.chains.shaped(-1)
-            return NothingUsable(particles.x[np.argmin(particles.distance)])
+            reason = context.evaluator.blame(particles.x[np.argmin(particles.distance)])
+            raise ValueError(f"No part of the prior is usable. At the best point tried, {reason}")
         if context.evaluator.ledger.subset_fit:
             self._keep_subsets_fit(context)
         return self
@@ -165,21 +156,17 @@ class TemperingStage:
             tempering.revalue(self._evaluated(starts, context))
 
     def _with_all_modes(self, training: TrainingSet, context: Context) -> "AdaptationStage":
-        tempering, independent = self.tempering, 2 * context.particles
-        found_by_one = tempering.found_by_one_half(context.evaluator.searching)
-        moved = tempering.moved.shaped(-1)
+        independent = 2 * context.particles
+        moved = self.tempering.moved
         weights = np.full(len(moved.x), 1 / len(moved.x))
         mixture = fit(moved.x, weights, independent, context.tuning.tempering.most_components)
         mixture = with_missed_modes(mixture, moved.x, weights, moved.log_density, independent)
         modes = search.all_modes(moved, mixture.evened(), self.optimised, context)
 
-        has_modes_left = modes.added > context.tuning.search.most_modes
-        is_settled = self.optimised.searched >= _WIDE_SEARCH and not has_modes_left
         findings = Findings(
-            self.prior_share or tempering.prior_share(),
+            self.prior_share or self.tempering.prior_share(),
             self.optimised.searched,
-            0.0 if is_settled else found_by_one,
-            has_modes_left,
+            has_modes_left=modes.added > context.tuning.search.most_modes,
         )
         training = training.joined(*(draws.scaled(independent) for draws in modes.draws))
         return AdaptationStage(Adaptation.start(modes.mixture, training, context), findings)

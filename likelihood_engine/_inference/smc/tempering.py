@@ -1,4 +1,4 @@
-"""From the prior to the posterior, with two populations of particles that share only a schedule.
+"""From the prior to the posterior, through targets that each differ little from the last.
 
 The target is the prior, cut to the points within a ``threshold`` of being usable, times the
 likelihood to the power of the inverse temperature. First the threshold falls to zero, as in subset
@@ -11,8 +11,6 @@ particle for the next stage, as in waste-free SMC (Dau and Chopin, 2022).
 """
 
 import dataclasses
-import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,16 +19,15 @@ from scipy.special import softmax
 from scipy.stats import rankdata
 
 from ..._posterior import COST_OF_A_FAILURE
-from ..particles import Particles, are_parted, joined
+from ..particles import Particles, joined
 from ..proposals.fitting import fit, refine, reweighted, with_missed_modes
-from ..proposals.mixture import Mixture, most_degrees
+from ..proposals.mixture import Mixture
 from ..weights import effective_size, resample
 from .tuning import TemperingTuning
 
 FIRST_BATCHES = 4
 """The independent draws that it begins with, for each chain."""
 _REGROWING_STAGES, _MOST_STALLS = 2, 40
-_PAIRS = 32
 
 
 class PriorShare(NamedTuple):
@@ -42,12 +39,10 @@ class PriorShare(NamedTuple):
 
 @dataclasses.dataclass
 class Tempering:
-    """Arrays have the population first, then the chain, then the step."""
-
     chains: Particles
-    first: Mixture
-    second: Mixture
-    """Each population's own mixture."""
+    """Its arrays have the chain first, and then the step."""
+    mixture: Mixture | None = None
+    """The moves are reversible under it. The first stage fits it."""
     step: float = 0.5
     threshold: float = np.inf
     inverse_temperature: float = 0.0
@@ -67,31 +62,26 @@ class Tempering:
     def start(
         cls, drawn: Particles, tuning: TemperingTuning, random: np.random.Generator
     ) -> "Tempering":
-        unfitted = Mixture(np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0, 0)), np.zeros(0))
-        tempering = cls(drawn.shaped(2, -1, FIRST_BATCHES), unfitted, unfitted)
+        tempering = cls(drawn.shaped(-1, FIRST_BATCHES))
         tempering.next_stage(tuning, random)
         return tempering
 
     @property
-    def mixtures(self) -> tuple[Mixture, Mixture]:
-        return self.first, self.second
-
-    @property
     def steps(self) -> int:
-        return self.chains.x.shape[2] - 1
+        return self.chains.x.shape[1] - 1
 
     @property
     def moved(self) -> Particles:
-        """Each population's particles, without the chains' starts, which hold repeats."""
-        return self.chains.at(np.s_[:, :, 1:]).shaped(2, -1)
+        """Without the chains' starts, which hold repeats."""
+        return self.chains.at(np.s_[:, 1:]).shaped(-1)
 
     def propose(self, random: np.random.Generator) -> np.ndarray:
-        proposals, jumps = [], self._jumps()
-        for mixture, x in zip(self.mixtures, self.chains.x[:, :, -1]):
-            mixture = self._evened(mixture)
-            proposals.append(mixture.crank_nicolson_step(x, self.step, random))
-            proposals[-1][jumps] = mixture.draw(jumps.sum(), random)
-        return np.concatenate(proposals)
+        assert self.mixture
+        mixture = self._evened(self.mixture)
+        proposals = mixture.crank_nicolson_step(self.chains.x[:, -1], self.step, random)
+        jumps = self._jumps()
+        proposals[jumps] = mixture.draw(jumps.sum(), random)
+        return proposals
 
     def _evened(self, mixture: Mixture) -> Mixture:
         """With more weight for its small components, on the way to the posterior.
@@ -102,29 +92,29 @@ class Tempering:
         """
         return mixture if self.inverse_temperature == 1 else mixture.evened()
 
-    def _favour(self, mixture: Mixture, x: np.ndarray) -> np.ndarray:
-        if not mixture.weights.size:
+    def _favour(self, x: np.ndarray) -> np.ndarray:
+        if self.mixture is None:
             return np.zeros(len(x))
-        return self._evened(mixture).log_density(x) - mixture.log_density(x)
+        return self._evened(self.mixture).log_density(x) - self.mixture.log_density(x)
 
     def _jumps(self) -> np.ndarray:
         """The chains whose turn it is to try a fresh draw, which can take them to another mode."""
-        return (np.arange(self.chains.x.shape[1]) + self.steps) % 3 == 0
+        return (np.arange(len(self.chains.x)) + self.steps) % 3 == 0
 
     def accept(
         self, proposed: Particles, tuning: TemperingTuning, random: np.random.Generator
     ) -> None:
-        current, proposed = self.chains.at(np.s_[:, :, -1]), proposed.shaped(2, -1)
-        luck = random.standard_exponential(current.distance.shape)
+        current = self.chains.at(np.s_[:, -1])
+        luck = random.standard_exponential(len(current.x))
         accepted = self._over_mixture(proposed) > self._over_mixture(current) - luck
-        surplus = accepted[:, ~self._jumps()].mean() - tuning.target_accept
+        surplus = accepted[~self._jumps()].mean() - tuning.target_accept
         self.step = float(np.clip(self.step * np.exp(3 * surplus), 1e-9, 1))
         moved = proposed.where(accepted, current)
-        self.chains = joined([self.chains, moved.at(np.s_[:, :, None])], axis=2)
+        self.chains = joined([self.chains, moved.shaped(-1, 1)], axis=1)
 
     def revalue(self, starts: Particles) -> None:
         """Take a new subset's values at the start of a stage, unless they rule a chain out."""
-        starts = starts.shaped(2, -1, 1)
+        starts = starts.shaped(-1, 1)
         self.chains = starts.where(self._target(starts) > -np.inf, self.chains)
 
     def _target(self, particles: Particles) -> np.ndarray:
@@ -137,8 +127,8 @@ class Tempering:
 
     def _over_mixture(self, particles: Particles) -> np.ndarray:
         """Both kinds of move are reversible under the mixture, so this ratio decides."""
-        proposal = [mixture.log_density(x) for mixture, x in zip(self.mixtures, particles.x)]
-        return self._target(particles) - proposal
+        assert self.mixture
+        return self._target(particles) - self.mixture.log_density(particles.x)
 
     def _autocorrelation(self) -> float:
         """The largest correlation of a chain's present with its start, less what may be noise.
@@ -146,14 +136,14 @@ class Tempering:
         It is taken for each coordinate, and for the likelihood within each component. Chains that
         lag behind the temperature in a small mode would lose their weight, and so the mode.
         """
-        ends = self.chains.at(np.s_[:, :, [0, -1]])
-        found = [_correlation(ends.x.reshape(-1, 2, ends.x.shape[-1])).max()]
-        for mixture, x, values in zip(self.mixtures, ends.x, ends.log_likelihood):
-            components = mixture.components_of(x[:, 0])
-            for component in np.unique(components) if self.inverse_temperature else ():
-                ranks = rankdata(values[components == component], axis=0)
-                found.append(_correlation(ranks) - 1 / np.sqrt(len(ranks)))
-        return float(max(found))
+        assert self.mixture
+        ends = self.chains.at(np.s_[:, [0, -1]])
+        correlations = [_correlation(ends.x).max()]
+        components = self.mixture.components_of(ends.x[:, 0])
+        for component in np.unique(components) if self.inverse_temperature else ():
+            ranks = rankdata(ends.log_likelihood[components == component], axis=0)
+            correlations.append(_correlation(ranks) - 1 / np.sqrt(len(ranks)))
+        return float(max(correlations))
 
     def has_mixed(self, tuning: TemperingTuning) -> bool:
         if self.steps >= 8 + self.chains.x.shape[-1] // 2:
@@ -176,74 +166,54 @@ class Tempering:
         kept = min(float(np.exp(self.log_usable - self.log_supported)), 1.0)
         return PriorShare(kept, float(kept * self.share_variance**0.5))
 
-    def _is_near_only_one(self, x: np.ndarray) -> np.ndarray:
-        """Whether each point is near one population and several widths away from the other."""
-        gap = np.abs(self.first.log_density(x) - self.second.log_density(x))
-        return gap > 0.7 * (most_degrees(self.first.size) + self.first.size)
-
-    def found_by_one_half(self, log_density: Callable[[np.ndarray], np.ndarray]) -> float:
-        """The share of the particles that a valley parts from all of the other population's.
-
-        Without a valley, one population has merely lagged behind the other in the same mode.
-        """
-        parted = list[bool]()
-        for ours, theirs in itertools.permutations(map(self.moved.at, (0, 1))):
-            if len(lone := np.flatnonzero(self._is_near_only_one(ours.x))):
-                some = ours.at(lone[:: 1 + len(lone) // _PAIRS])
-                ends = (some.x, some.log_density), (theirs.x, theirs.log_density)
-                parted += list(are_parted(*ends, ours.x.std(axis=0) + 1e-150, log_density))
-        if sum(parted) <= len(parted) / 4:
-            return 0.0
-        return float(self._is_near_only_one(self.moved.shaped(-1).x).mean())
-
     def next_stage(self, tuning: TemperingTuning, random: np.random.Generator) -> None:
-        """Move the target on, and start each population's chains from its own particles."""
-        count, particles = self.chains.x.shape[1], self.chains.shaped(2, -1)
+        """Move the target on, and start the chains from particles that are resampled for it."""
+        count = len(self.chains.x)
+        particles = self.chains.shaped(-1)
         self.stages += 1
         # The draws of the prior are independent. A chain's steps are worth about two.
-        worth = 2 * count if self.first.weights.size else particles.distance.shape[1]
-        log_weights = np.zeros(particles.distance.shape)
-        favours = np.array([self._favour(*pair) for pair in zip(self.mixtures, particles.x)])
+        worth = 2 * count if self.mixture else len(particles.x)
+        log_weights = np.zeros(len(particles.x))
+        favour = self._favour(particles.x)
         if self.repeats:
             self.repeats -= 1
         else:
             if self.threshold:
-                masses = softmax(-favours)
+                masses = softmax(-favour)
                 log_weights = self._lower_threshold(particles.distance, masses, worth, tuning.kept)
-            survivors = np.sum(log_weights == 0, axis=1).min()
-            if survivors < 2 * particles.x.shape[-1] + 8:
-                return self._regrow(particles.shaped(-1), log_weights.ravel(), random)
+            if np.sum(log_weights == 0) < 4 * particles.x.shape[-1] + 16:
+                return self._regrow(particles, log_weights, random)
             if self.threshold == 0:
                 log_weights = self._cool(particles.log_likelihood + log_weights, tuning.kept)
-        starts, mixtures = [], []
-        for half, (x, logs, favour) in enumerate(zip(particles.x, log_weights, favours)):
-            # The shapes are fitted to the favoured particles, and the weights to the true target.
-            # Half way to the new target, more particles count, and show small modes better.
-            weights = softmax(logs / 2)
-            fitted = fit(x, weights, min(effective_size(weights), worth), tuning.most_components)
-            target = self._target(particles.at(half))
-            fitted = with_missed_modes(
-                fitted, x, weights, target, min(effective_size(weights), worth)
-            )
-            weights = softmax(logs)
-            fitted = refine(fitted, x, weights, min(effective_size(weights), worth), steps=1)
-            mixtures.append(reweighted(fitted, x, softmax(logs - favour)))
-            weights = softmax(logs - favour + self._favour(mixtures[-1], x))
-            starts.append(particles.at(np.s_[half, resample(weights, count, random)]))
-        self.chains = joined(starts).shaped(2, count, 1)
-        self.first, self.second = mixtures
+        # The shapes are fitted to the favoured particles, and the weights to the true target.
+        shapes = self._fitted(particles, log_weights, worth, tuning.most_components)
+        self.mixture = reweighted(shapes, particles.x, softmax(log_weights - favour))
+        weights = softmax(log_weights - favour + self._favour(particles.x))
+        self.chains = particles.at(resample(weights, count, random)).shaped(count, 1)
+
+    def _fitted(
+        self, particles: Particles, log_weights: np.ndarray, worth: int, most_components: int
+    ) -> Mixture:
+        # Half way to the new target, more particles count, and show small modes better.
+        weights = softmax(log_weights / 2)
+        independent = min(effective_size(weights), worth)
+        mixture = fit(particles.x, weights, independent, most_components)
+        target = self._target(particles)
+        mixture = with_missed_modes(mixture, particles.x, weights, target, independent)
+        weights = softmax(log_weights)
+        return refine(mixture, particles.x, weights, min(effective_size(weights), worth), steps=1)
 
     def _regrow(
         self, particles: Particles, log_weights: np.ndarray, random: np.random.Generator
     ) -> None:
-        """Too few particles survive to fit a mixture to, so both populations start from them all.
+        """Too few particles survive to fit a mixture to.
 
         They move in short steps under the mixture of the wider target, until they have spread out.
         """
-        count = 2 * self.chains.x.shape[1]
+        count = len(self.chains.x)
         chosen = random.permutation(resample(softmax(log_weights), count, random))
-        self.first = self.second = fit(particles.x, np.ones(len(particles.x)), count, most=1)
-        self.chains = particles.at(chosen).shaped(2, -1, 1)
+        self.mixture = fit(particles.x, np.ones(len(particles.x)), count, most=1)
+        self.chains = particles.at(chosen).shaped(count, 1)
         self.repeats = _REGROWING_STAGES
 
     def _lower_threshold(
@@ -267,18 +237,18 @@ class Tempering:
             self.log_supported = self.log_usable + np.log(supported)
             kept = share / supported
         if threshold < COST_OF_A_FAILURE:
-            self.share_variance += max(1 - kept, 0) / kept / (2 * worth)
+            self.share_variance += max(1 - kept, 0) / kept / worth
         self.threshold = float(threshold)
         self.log_usable += np.log(share)
         return np.where(distance <= threshold, 0.0, -np.inf)
 
     def _cool(self, values: np.ndarray, to_keep: float) -> np.ndarray:
-        """As far as keeps enough of each population's effective size. Gives the log weights."""
-        alive = np.mean(values > -np.inf, axis=1).min()
+        """As far as keeps enough of the effective size. Gives the log weights."""
+        alive = np.mean(values > -np.inf)
 
         def surplus(log_rise: float) -> float:
-            weights = softmax(np.exp(log_rise) * values, axis=1)
-            return min(map(effective_size, weights)) / values.shape[1] - min(to_keep, 0.8 * alive)
+            weights = softmax(np.exp(log_rise) * values)
+            return effective_size(weights) / len(values) - min(to_keep, 0.8 * alive)
 
         rest = np.log1p(-self.inverse_temperature)
         rise = rest if surplus(rest) >= 0 else brentq(surplus, -700.0, rest, xtol=1e-3)

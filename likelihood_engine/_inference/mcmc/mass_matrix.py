@@ -1,4 +1,4 @@
-"""The metric that all chains share: a linear map under which the posterior is nearly N(0, 1)."""
+"""The mass matrix that all chains share: a linear map under which the posterior is nearly N(0, 1)."""
 
 from typing import Any, NamedTuple
 
@@ -8,13 +8,13 @@ import numpy as np
 
 _MOST_DENSE = 64
 RANKS = (64, 256)
-"""The numbers of directions that a metric may have room for, unless it has them all."""
+"""The numbers of directions that a mass matrix may have room for, unless it has them all."""
 _MOST_DRAWS, _FAIR_FIT = 768, 4.0
 _ABSURD = 1e100
 """A coordinate's variance times its gradient's, which is about 1 in the posterior."""
 
 
-class Metric(NamedTuple):
+class MassMatrix(NamedTuple):
     factor: Any
     """A Cholesky factor. With many coordinates it is only the diagonal of one."""
     directions: Any = None
@@ -22,7 +22,7 @@ class Metric(NamedTuple):
     """Along a few orthonormal ``directions``, these correct a diagonal."""
 
     @classmethod
-    def unit(cls, size: int, rank: int = RANKS[0]) -> "Metric":
+    def unit(cls, size: int, rank: int = RANKS[0]) -> "MassMatrix":
         if size <= _MOST_DENSE:
             return cls(unit_factor(size))
         # So few directions cost less than compiling the chains again for another number of them.
@@ -30,13 +30,19 @@ class Metric(NamedTuple):
         return cls(np.ones(size), np.zeros((size, rank)), np.ones(rank))
 
     @classmethod
-    def of(cls, factor: Any, directions: Any, variances: Any, rank: int, least: float) -> "Metric":
+    def of(
+        cls, factor: Any, directions: Any, variances: Any, rank: int, least: float
+    ) -> "MassMatrix":
         """With the directions whose variance is furthest from 1, if by the factor ``least``."""
-        metric, departures = cls.unit(len(factor), rank), np.abs(np.log(variances))
+        mass_matrix, departures = cls.unit(len(factor), rank), np.abs(np.log(variances))
         chosen = np.argsort(-departures)[: min(rank, np.sum(departures > np.log(least)))]
-        metric.directions[:, : len(chosen)] = directions[:, chosen]
-        metric.stretches[: len(chosen)] = np.sqrt(variances[chosen])
-        return metric._replace(factor=factor)
+        mass_matrix.directions[:, : len(chosen)] = directions[:, chosen]
+        mass_matrix.stretches[: len(chosen)] = np.sqrt(variances[chosen])
+        return mass_matrix._replace(factor=factor)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.directions is None
 
     def _stretched(self, rows: Any, power: int, xp: Any) -> Any:
         """``xp`` is NumPy or JAX's."""
@@ -67,7 +73,7 @@ class Metric(NamedTuple):
             return np.linalg.solve(self.factor.T, gradients.T).T
         return self._stretched(gradients, -1, np) / self.factor
 
-    def bolder_along(self, is_chosen: np.ndarray, gradients: np.ndarray) -> "Metric":
+    def bolder_along(self, is_chosen: np.ndarray, gradients: np.ndarray) -> "MassMatrix":
         """With longer steps in a few coordinates whose gradients are noisy, such as a roughness.
 
         The fit halves the difference between their width and what their gradients suggest, so they
@@ -95,7 +101,9 @@ def unit_factor(size: int) -> np.ndarray:
     return np.eye(size) if size <= _MOST_DENSE else np.ones(size)
 
 
-def fit_metric(deviations: np.ndarray, gradients: np.ndarray, previous: Metric) -> Metric:
+def fit_mass_matrix(
+    deviations: np.ndarray, gradients: np.ndarray, previous: MassMatrix
+) -> MassMatrix:
     """From draws, less their chain's mean, and the gradients there.
 
     For a normal posterior the draws' covariance is the inverse of the gradients'. The geometric
@@ -113,22 +121,22 @@ def fit_metric(deviations: np.ndarray, gradients: np.ndarray, previous: Metric) 
     if previous.directions is not None and previous.misfit(deviations, gradients) < _FAIR_FIT:
         return _refined(deviations, gradients, previous)
     scale = _scales(deviations, gradients)
-    start = Metric(scale, np.zeros((len(scale), 0)), np.zeros(0))
+    start = MassMatrix(scale, np.zeros((len(scale), 0)), np.zeros(0))
     variances, directions = _geometric_mean(deviations, gradients, start, 1e-5)
     if previous.directions is None:
         # Far from the posterior the variances can span more digits than their matrix holds, and
         # Cholesky's method then fails. A QR factorisation of its root gives the same factor.
         root = np.eye(len(scale)) + (directions * (np.sqrt(variances) - 1)) @ directions.T
         factor = np.linalg.qr(root)[1].T
-        return Metric(scale[:, None] * factor * np.sign(np.diagonal(factor)))
+        return MassMatrix(scale[:, None] * factor * np.sign(np.diagonal(factor)))
     # The diagonal is a compromise between the widest directions and the rest. Those get their own
     # stretches, so it is scaled to suit the rest.
     typical, rank = np.median(variances), len(previous.stretches)
-    return Metric.of(scale * np.sqrt(typical), directions, variances / typical, rank, 2.0)
+    return MassMatrix.of(scale * np.sqrt(typical), directions, variances / typical, rank, 2.0)
 
 
-def _refined(deviations: np.ndarray, gradients: np.ndarray, previous: Metric) -> Metric:
-    """Few draws in many dimensions know less than a fair metric does, so they only correct it."""
+def _refined(deviations: np.ndarray, gradients: np.ndarray, previous: MassMatrix) -> MassMatrix:
+    """Few draws in many dimensions know less than a fair mass matrix does, so they only correct it."""
     z, slopes = previous.whitened(deviations), previous.whitened_gradients(gradients)
     logs = np.log(scales := _scales(z, slopes))
     common, stiffness = np.median(logs), np.maximum(previous.stretches, 1 / previous.stretches) ** 2
@@ -138,7 +146,7 @@ def _refined(deviations: np.ndarray, gradients: np.ndarray, previous: Metric) ->
     noise = np.median(np.linalg.svdvals(z / scales + slopes * scales)) ** 2 / len(z)
     start = previous._replace(factor=factor)
     variances, directions = _geometric_mean(deviations, gradients, start, max(2 * noise, 1e-5))
-    return Metric.of(factor, directions, variances, len(previous.stretches), 1.4)
+    return MassMatrix.of(factor, directions, variances, len(previous.stretches), 1.4)
 
 
 def _scales(deviations: np.ndarray, gradients: np.ndarray) -> np.ndarray:
@@ -147,7 +155,7 @@ def _scales(deviations: np.ndarray, gradients: np.ndarray) -> np.ndarray:
 
 
 def _geometric_mean(
-    deviations: np.ndarray, gradients: np.ndarray, start: Metric, trust: float
+    deviations: np.ndarray, gradients: np.ndarray, start: MassMatrix, trust: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Its variances and directions, under the diagonal of ``start``, which has that weight."""
     deviations, gradients = deviations / start.factor, gradients * start.factor
