@@ -166,11 +166,13 @@ def joint_field(folder: pathlib.Path) -> Case:
     return case._replace(nuts={"warmup": 300, "max_tree_depth": 6})
 
 
-def field(_: pathlib.Path, bins: int = 100) -> Case:
+def field(_: pathlib.Path, bins: int = 100, events: int = 500, samples: int = 64) -> Case:
     """100 x 100 bins under a free roughness, for 500 events of 64 samples from two clumps."""
     random, edges = np.random.default_rng(0), np.linspace(-5, 5, bins + 1)
-    measured = random.normal(random.choice([-1.5, 1.5], (500, 1)), np.hypot(0.6, 0.3), (500, 2))
-    x, y = random.normal(measured.T[..., None], 0.3, (2, 500, 64))
+    measured = random.normal(
+        random.choice([-1.5, 1.5], (events, 1)), np.hypot(0.6, 0.3), (events, 2)
+    )
+    x, y = random.normal(measured.T[..., None], 0.3, (2, events, samples))
 
     def density(p: Any, s: Any) -> jax.Array:
         return gw.binned((s["x"], s["y"]), (edges, edges), p["heights"])

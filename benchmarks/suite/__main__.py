@@ -40,6 +40,8 @@ def main() -> None:
     add("--limit", type=float, default=600, help="the seconds after which a run is stopped")
     options = parser.parse_args()
 
+    if options.seeds < 1:
+        parser.error("--seeds must be 1 or more.")
     problems = catalogue.problems(options.data, options.generator_seed)
     names = [x for x in problems if any(fnmatch.fnmatch(x, own) for own in options.selection)]
     if not names:

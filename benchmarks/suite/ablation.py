@@ -99,8 +99,8 @@ def main() -> None:
     available = catalogue.for_the_ablation(options.data, options.catalogue)
     names = dict.fromkeys(name for x in chosen for name in x.problems if name in available)
     (options.output.parent / "answers").mkdir(parents=True, exist_ok=True)
+    names = sorted(names, key=lambda name: not name.startswith("large"))  # The longest go first.
     tasks = [functools.partial(_work, name, [x.name for x in chosen], options) for name in names]
-    tasks.reverse()  # The large ones come last in the table, and should begin first.
     jobs.in_processes([(task, None) for task in tasks], options.workers)
     print("Failures are runs that are not right, or are warned of. The last two columns are for an")
     print("effective draw, without the mechanism over with it: the geometric mean, and the range.")

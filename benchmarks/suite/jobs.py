@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from likelihood_engine._inference.mcmc.sampler import ChainSampler
 from likelihood_engine._inference.smc.sampler import ParticleSampler
 
 from . import catalogue, judging, runs
@@ -44,6 +45,11 @@ class Job(NamedTuple):
 def _retune(changes: list[str]) -> None:
     for change in changes:
         stage, name, value = re.split("[.=]", change, maxsplit=2)
+        if stage == "warm_up":
+            ChainSampler.tuning = dataclasses.replace(
+                ChainSampler.tuning, **{name: json.loads(value)}
+            )
+            continue
         tuning = ParticleSampler.tuning
         settings = dataclasses.replace(getattr(tuning, stage), **{name: json.loads(value)})
         ParticleSampler.tuning = dataclasses.replace(tuning, **{stage: settings})

@@ -1,5 +1,6 @@
-"""Problems of hundreds of parameters, and a real catalogue. Only the ablation takes their time."""
+"""Problems for the ablation alone: hundreds of parameters, steep walls, and a real catalogue."""
 
+import dataclasses
 import functools
 import pathlib
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from .generated import normal_hierarchy
 from .problem import Answer, Moments, Problem, of_function, with_logarithms
 
 _CONFIG = pathlib.Path(__file__).parents[2] / "configs" / "gwtc3.toml"
+_DRAWS = 300
 _MEDIANS = {"alpha": 3.52, "beta": 1.48, "mmin": 5.14, "mpp": 33.71, "lamb": 2.88}
 """From a long run of nautilus, as the log evidence is."""
 
@@ -48,14 +50,15 @@ def ridges() -> Problem:
 
     example = {"x": np.zeros(300)}
     posterior = functools.partial(of_function, log_likelihood, {"x": dist.Normal()}, example)
-    return Problem("nuts", posterior, lambda: answer)
+    return Problem("nuts", posterior, lambda: answer, draws=_DRAWS)
 
 
 def groups() -> Problem:
     """A hierarchy of 500, measured from sharply to hardly at all."""
     random = np.random.default_rng(0)
     errors = np.geomspace(0.3, 30, 500)
-    return normal_hierarchy("nuts", random.normal(0, np.hypot(1, errors)), errors, 5.0, 2.5)
+    problem = normal_hierarchy("nuts", random.normal(0, np.hypot(1, errors)), errors, 5.0, 2.5)
+    return dataclasses.replace(problem, draws=_DRAWS)
 
 
 def walk() -> Problem:
@@ -78,17 +81,45 @@ def walk() -> Problem:
         masses = special.softmax(stats.norm.logpdf(y @ modes, 0, spreads).sum(axis=1))
         return Answer({"log rough": Moments.on_a_grid(log_rough, masses)})
 
-    return Problem("nuts", posterior, answer, with_logarithms("rough"))
+    return Problem("nuts", posterior, answer, with_logarithms("rough"), draws=_DRAWS)
+
+
+def walls() -> Problem:
+    """A normal in 13 dimensions, of which three end at a wall as steep as a variance limit's."""
+    x = np.linspace(-8, 2, 4001)
+    walled = Moments.on_a_grid(x, special.softmax(-(x**2) / 2 - 1e3 * np.maximum(x - 0.5, 0) ** 2))
+
+    def log_likelihood(p: Any) -> jax.Array:
+        return -1e3 * jnp.sum(jnp.maximum(p["walled"] - 0.5, 0) ** 2)
+
+    example = {"walled": np.zeros(3), "free": np.zeros(10)}
+    prior = dict.fromkeys(example, dist.Normal())
+    posterior = functools.partial(of_function, log_likelihood, prior, example)
+    return Problem("nuts", posterior, lambda: Answer({"walled": walled, "free": Moments(0, 1)}))
+
+
+def edge() -> Problem:
+    """The top of a uniform population, of which twelve members lie below 0.9."""
+
+    def log_likelihood(p: Any) -> jax.Array:
+        return jnp.where(p["top"] > 0.9, -12 * jnp.log(p["top"]), -jnp.inf)
+
+    example = {"top": 1.0, "free": np.zeros(5)}
+    prior = {"top": dist.LogUniform(0.1, 100.0), "free": dist.Normal()}
+    posterior = functools.partial(of_function, log_likelihood, prior, example)
+    answer = Answer({"log top": Moments(np.log(0.9) + 1 / 12, 1 / 12), "free": Moments(0, 1)})
+    return Problem("nuts", posterior, lambda: answer, with_logarithms("top"))
 
 
 def _of_the_benchmark(case: Callable[[Any], many_parameters.Case]) -> Problem:
     """No answer is known, so only the warnings and the cost judge a run."""
-    return Problem("nuts", case(None).posterior, lambda: Answer({}))
+    return Problem("nuts", case(None).posterior, lambda: Answer({}), draws=_DRAWS)
 
 
 def problems(catalogue: pathlib.Path | None) -> dict[str, Callable[[], Problem]]:
-    made: dict[str, Callable[[], Problem]] = {x.__name__: x for x in (ridges, groups, walk)}
-    small_field = functools.partial(many_parameters.field, bins=32)
+    made: dict[str, Callable[[], Problem]] = {
+        x.__name__: x for x in (ridges, groups, walk, walls, edge)
+    }
+    small_field = functools.partial(many_parameters.field, bins=20, events=200, samples=16)
     made["field"] = functools.partial(_of_the_benchmark, small_field)
-    made["spline"] = functools.partial(_of_the_benchmark, many_parameters.spline)
     return made | ({"gwtc3": functools.partial(gwtc3, catalogue)} if catalogue else {})

@@ -53,7 +53,6 @@ def _named(family: str, names: str) -> list[str]:
 _CURVED = [*_named("hard", "ridges funnel schools"), "generated/hierarchy-0.1"]
 _MIXTURES = _named("generated", "mixture-0.0 mixture-0.1 mixture-0.2 mixture-0.3")
 _MODES = [*_named("hard", "modes egg_box"), *_MIXTURES, "generated/regimes-0.0"]
-_SUBSETS = _named("populations", "tapered selected_power_law two_peaks")
 _TAILS = _named("generated", "heavy_tails-0.0 heavy_tails-0.1")
 _ORDINARY = [*_named("posteriordb", "eight_schools kidiq mesquite seeds"), "generated/bounds-0.0"]
 _LONG_PATHS = [*_named("posteriordb", "gp_pois_regr seeds"), "generated/heavy_tails-0.2"]
@@ -74,6 +73,17 @@ def _of_chains(name: str, problems: list[str], off: Switch) -> Mechanism:
 
 
 MECHANISMS = [
+    _of_particles(
+        "the climbs to maxima",
+        _named("hard", "core_in_a_halo narrow_half"),
+        _retuned("search", most_starts=0),
+    ),
+    Mechanism("the screening", "smc", ["hard/modes"], _retuned("search", most_screened=0)),
+    _of_particles(
+        "tempering from a maximum",
+        ["generated/linear-0.3"],
+        _retuned("search", most_information=float("inf")),
+    ),
     _of_particles("the flow", _CURVED, _retuned("adaptation", uses_flow=False)),
     _of_particles("the triangular map", _CURVED, _retuned("adaptation", uses_triangular_map=False)),
     _of_particles("its refinement", _CURVED, _retuned("adaptation", refines_the_map=False)),
@@ -96,41 +106,40 @@ MECHANISMS = [
     Mechanism(
         "the raking",
         "smc",
-        [*_SUBSETS, "large/gwtc3"],
+        ["large/gwtc3"],
         _replaced("_likelihood.coreset._tilt", lambda _: 1.0),
     ),
-    _of_chains("n the early end of the warm-up", _ORDINARY, _warm_up(most_gain=0)),
-    _of_chains("n pooled step sizes", _ORDINARY, _warm_up(pools_step_sizes=False)),
-    _of_chains("n short early trajectories", _ORDINARY, _warm_up(cuts_trajectories=False)),
+    _of_chains("the early end of the warm-up", _ORDINARY, _warm_up(most_gain=0)),
+    _of_chains("short early trajectories", _ORDINARY, _warm_up(cuts_trajectories=False)),
     _of_chains(
-        "n Crank-Nicolson steps",
-        [*_LONG_PATHS, "populations/tapered"],
+        "Crank-Nicolson steps",
+        [*_LONG_PATHS, "large/walls"],
         _replaced("_inference.mcmc.crank_nicolson._SHORT_TRAJECTORY", float("inf")),
     ),
-    _of_chains("n the start from the curvature", _LARGE, _warm_up(uses_curvature=False)),
-    _of_chains("n the rules for a normal posterior", _LARGE[:3], _warm_up(nearly_normal=0)),
     _of_chains(
-        "n corrections of a fair mass matrix",
+        "Metropolis steps at hard edges",
+        ["large/edge"],
+        _replaced("_posterior.edges._MOST_EDGES", 0),
+    ),
+    _of_chains("the start from the curvature", _LARGE, _warm_up(uses_curvature=False)),
+    _of_chains("the rules for a normal posterior", _LARGE[:3], _warm_up(nearly_normal=0)),
+    _of_chains(
+        "corrections of a fair mass matrix",
         _LARGE,
         _replaced("_inference.mcmc.mass_matrix._FAIR_FIT", 0),
     ),
     _of_chains(
-        "n longer steps in a prior's width",
-        _FIELDS,
-        _replaced("_inference.mcmc.mass_matrix.MassMatrix.bolder_along", _first),
-    ),
-    _of_chains(
-        "n the fit of the centring",
+        "the fit of the centring",
         [*_HIERARCHIES, "large/groups"],
         _replaced("_posterior.centring.Centring.refitted", _first),
     ),
     _of_chains(
-        "n its least precision",
+        "its least precision",
         [*_HIERARCHIES, "large/field"],
         _replaced("_posterior.centring._LEAST_PRECISION", 1e-9),
     ),
     _of_chains(
-        "n its fallback to the non-centred form",
+        "its fallback to the non-centred form",
         _FIELDS,
         _replaced("_inference.mcmc.geometry._CLEARLY_LESS", 0),
     ),

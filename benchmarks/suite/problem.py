@@ -41,6 +41,8 @@ class Problem:
     quantities: Callable[[Draws], Draws] = dict
     """What the answer describes. A mean says little of a heavy tail, so a scale is a logarithm."""
     numpyro_model: Callable[[], None] | None = None
+    draws: int = 1000
+    """Of each chain, as by default."""
 
 
 def of_function(log_likelihood: Callable[[Any], Any], prior: Any, example: Any) -> le.Posterior:

@@ -45,7 +45,9 @@ def run(problem: Problem, sampler: str, seed: int) -> Run:
 
 def _ours(problem: Problem, sampler: str, seed: int) -> tuple[Draws, dict[str, Any]]:
     key = jax.random.key(seed)
-    result = le.sample(problem.posterior(), sampler=sampler, key=key, progress=False)
+    result = le.sample(
+        problem.posterior(), sampler=sampler, key=key, draws=problem.draws, progress=False
+    )
     kept = "log_evidence", "log_evidence_error", "likelihood_calls", "subset_calls", "warmup", "smc"
     facts = {name: result.attrs[name] for name in kept if name in result.attrs}
     if "diverging" in result["sample_stats"]:

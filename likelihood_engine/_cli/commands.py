@@ -27,12 +27,13 @@ from .._store.identity import foreign_part
 from .._store.result import NAME as RESULT
 from .._store.result import data_sets_of, open_result
 from .._store.run import EXPORT, REPORT, amend
+from ..analysis import _pipeline as pipeline
 from ..analysis._comparison import comparison
 from ..analysis._stored_checks import stored_checks
 from ..gw._mock_configs import standard_config
 from ..gw._popsummary import OmissionWarning
-from . import additions
 from .config import Config, parse_config, read_config
+from .curves import further_curves
 from .doctor import examine
 from .problem import build_posterior, start_jax
 from .simulate import write_binaries, write_sources
@@ -62,7 +63,7 @@ def check(arguments: argparse.Namespace) -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     (config, data), folder = _open_config(arguments.config, arguments), arguments.output
-    additions.derived_quantities(config)  # A misspelt one is refused before the run.
+    further = further_curves(config)
     options, posterior = _sampling(config, arguments), build_posterior(config, data)
     _print(posterior if isinstance(posterior.likelihood, dict) else posterior.likelihood)
     paths = {"config": str(arguments.config.resolve()), "data": str(data)}
@@ -70,11 +71,12 @@ def run(arguments: argparse.Namespace) -> int:
     with warnings.catch_warnings(action="ignore", category=diagnostics.ConvergenceWarning):
         result = sample(posterior, output=folder, overwrite=arguments.overwrite, **options)
     if "log_evidence" not in result.attrs and posterior.dim <= _MOST_BRIDGED:
-        result = _stored(folder, *additions.with_evidence(result, posterior))
-    result = _stored(folder, *additions.with_monte_carlo_error(result, posterior))
+        result = _stored(folder, *pipeline.with_evidence(result, posterior))
+    result = _stored(folder, *pipeline.with_monte_carlo_error(result, posterior))
     _print(*summary.summary_lines(result, _truth(config)), f"The draws are in {folder / RESULT}")
     if not arguments.no_report:
-        result = _stored(folder, *additions.with_curves_and_checks(result, posterior, config))
+        for added in pipeline.curves_and_checks(result, posterior, further):
+            result = _stored(folder, *added)
         _write_report(result, folder, config)
     return 0
 
@@ -205,10 +207,11 @@ def _add_from(
             f"{path} gives another {part} than the one that was sampled. Give the run's own "
             "config, and --data if its files have moved."
         )
-    result = _stored(folder, *additions.with_evidence(result, posterior))
-    result = _stored(folder, *additions.with_monte_carlo_error(result, posterior))
+    result = _stored(folder, *pipeline.with_evidence(result, posterior))
+    result = _stored(folder, *pipeline.with_monte_carlo_error(result, posterior))
     if with_checks:
-        _stored(folder, *additions.with_curves_and_checks(result, posterior, config))
+        for added in pipeline.curves_and_checks(result, posterior, further_curves(config)):
+            _stored(folder, *added)
 
 
 def _write_report(result: xr.DataTree, folder: pathlib.Path, config: Config) -> bool:

@@ -40,7 +40,7 @@ def event_columns(
     columns = {name: values[rows] for name, values in columns.items()}
     for name, values in columns.items():
         if not np.isfinite(values).all():
-            where = tuple(np.argwhere(~np.isfinite(values))[0])
+            where = tuple(np.argwhere(~np.isfinite(values))[0].tolist())
             raise ValueError(
                 f"{owner}: {describe(name)} is {values[where]} for event {names[where[0]]!r}. "
                 "Give it a number, or leave the column or the event out."

@@ -1,10 +1,11 @@
 """Events, rows and injections, validated on the host."""
 
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._arguments import positive
 from .._messages import choices
@@ -14,7 +15,7 @@ from .joining import held
 from .labels import Labelled, labelled
 from .names import Owners, event_names
 from .sources import HeldSource, LazySource, Source, are_weights, require_lazy_forms
-from .tables import BARE, Columns, LogWeights, RefPrior, length, split
+from .tables import BARE, Columns, LogWeights, RefPrior, Tabular, length, split
 from .weights import over_weights, totals_of
 
 
@@ -56,12 +57,12 @@ class Events:
 
     def __init__(
         self,
-        samples: Any,
+        samples: Iterable[Tabular] | Mapping[str, Tabular],
         *,
-        log_ref_prior: Any,
-        names: Sequence[Any] | None = None,
-        log_weights: Any = None,
-        event_data: Any = None,
+        log_ref_prior: RefPrior | Sequence[ArrayLike],
+        names: Sequence[str | int] | None = None,
+        log_weights: LogWeights | Sequence[ArrayLike] = None,
+        event_data: Tabular | None = None,
         exact: bool = False,
         ref_prior_columns: Sequence[str] = (),
     ) -> None:
@@ -95,12 +96,12 @@ class Events:
     @classmethod
     def from_padded(
         cls,
-        samples: Any,
+        samples: Tabular,
         *,
-        log_ref_prior: Any,
-        names: Sequence[Any] | None = None,
-        log_weights: Any = None,
-        event_data: Any = None,
+        log_ref_prior: RefPrior | Sequence[ArrayLike],
+        names: Sequence[str | int] | None = None,
+        log_weights: LogWeights | Sequence[ArrayLike] = None,
+        event_data: Tabular | None = None,
         exact: bool = False,
         ref_prior_columns: Sequence[str] = (),
     ) -> Self:
@@ -147,7 +148,7 @@ class Events:
         log_ref_prior: RefPrior,
         names: Sequence[Any] | None = None,
         log_weights: LogWeights = None,
-        event_data: Any = None,
+        event_data: Tabular | None = None,
         exact: bool = False,
         ref_prior_columns: Sequence[str] = (),
     ) -> Self:
@@ -195,7 +196,7 @@ class Rows:
 
     _OWNERS = ("The table of rows",)
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: Tabular) -> None:
         found = labelled(table)
         self._hold(HeldSource(self._OWNERS, [found.table], [0.0]))
         self._labels = found._replace(table=None)
@@ -238,7 +239,7 @@ class Injections:
 
     def __init__(
         self,
-        samples: Any,
+        samples: Tabular,
         *,
         log_ref_prior: RefPrior,
         total: float,

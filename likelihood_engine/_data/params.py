@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -11,6 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._messages import choices, listing
+
+Params: TypeAlias = Any
+"""Any pytree of numbers and arrays, such as a dict, with the structure that the model takes."""
 
 
 class Flat(NamedTuple):
@@ -171,7 +174,7 @@ class Structure:
         )
 
 
-def stack(list_of_params: Sequence[Any]) -> Any:
+def stack(list_of_params: Sequence[Params]) -> Params:
     """Turn a list of parameter objects into the one batched object that ``vmap`` needs."""
     if len(list_of_params) == 0:
         raise ValueError("There is nothing to stack. Give at least one parameter set.")
@@ -192,7 +195,7 @@ def stack(list_of_params: Sequence[Any]) -> Any:
     return jax.tree.map_with_path(join, *list_of_params)
 
 
-def unstack(batch: Any) -> list[Any]:
+def unstack(batch: Params) -> list[Params]:
     """Turn a batched parameter object back into a list."""
     arrays, rest = eqx.partition(batch, eqx.is_array_like)
     sizes = {_leaf_name(p): jnp.shape(x)[:1] for p, x in jax.tree.flatten_with_path(arrays)[0]}

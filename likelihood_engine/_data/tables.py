@@ -6,10 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._messages import choices, column_name, listing
 
 Columns = dict[str, np.ndarray]
+Tabular = ArrayLike | Mapping[str, ArrayLike]
+"""A dict of columns, a DataFrame, a structured array or a plain one."""
 RefPrior = float | np.ndarray | Callable[[Any], Any]
 LogWeights = RefPrior | str | None
 

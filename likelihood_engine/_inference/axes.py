@@ -21,7 +21,9 @@ def axes_of(
     posterior: Posterior, coords: Mapping[str, Any] | None, dims: Mapping[str, Sequence[str]] | None
 ) -> Axes:
     """The user's come first, then columns of labels, and then plates."""
-    density, observed, dims = density_of(posterior), observed_sites_of(posterior), dims or {}
+    density = density_of(posterior)
+    observed = observed_sites_of(posterior)
+    dims = dims or {}
     shapes = {leaf.name: leaf.shape for leaf in density.prior.structure.leaves if leaf.dtype}
     shapes |= {name: site.is_kept.shape for name, site in observed.items()}
     plates = {**plates_of(posterior), **{name: site.plates for name, site in observed.items()}}
@@ -31,19 +33,20 @@ def axes_of(
     indexed = {
         key: x for core in density.likelihood.cores for key, x in core.labelled_axes().items()
     }
-    axes, sizes = Axes({}, {}, observed), dict[str, int]()
+    axes = Axes({}, {}, observed)
+    sizes = dict[str, int]()
     for name in (name for name in dims if name not in shapes):
         raise ValueError(f"dims has {name!r}, which is no parameter. {choices(name, shapes)}")
     for name, shape in shapes.items():
         given = _given_dims(dims, name, shape)
-        own = axes.dims[name] = list[str]()
+        axis_names = axes.dims[name] = list[str]()
         for axis, size in enumerate(shape):
             plate = (plates.get(name) or [None] * len(shape))[axis]
             default, labels = indexed.get((name, axis), (plate, None))
             default = default and stored_name(default)
             if default in taken:  # A variable and its axis cannot have one name.
                 default = f"{default}_dim"
-            if not default or default in own or sizes.get(default, size) != size:
+            if not default or default in axis_names or sizes.get(default, size) != size:
                 ending = "event" if name in observed and len(shape) == 1 else f"dim_{axis}"
                 default = f"{stored_name(name)}_{ending}"
             dim: Any = given[axis] if axis < len(given) else default
@@ -53,7 +56,7 @@ def axes_of(
                     f"dims calls an axis of {name!r} {dim!r}, which names a parameter, is "
                     "reserved, or has another length elsewhere. Give it another name."
                 )
-            own.append(dim)
+            axis_names.append(dim)
             axes.coords.update({} if labels is None else {dim: labels})
     for dim, labels in (coords or {}).items():
         axes.coords[stored_name(dim)] = _given_labels(stored_name(dim), labels, sizes)

@@ -53,7 +53,7 @@ def _entries(variable: xr.DataArray) -> Iterator[tuple[tuple[int, ...], str]]:
     """Each one's index and its name, which has the labels of the axes that have any."""
     labels = [list(map(str, variable[dim].values)) for dim in variable.dims[2:]]
     for index in np.ndindex(variable.shape[2:]):
-        inside = ", ".join(own[place] for own, place in zip(labels, index))
+        inside = ", ".join(axis_labels[place] for axis_labels, place in zip(labels, index))
         yield index, f"{variable.name}[{inside}]" if index else str(variable.name)
 
 
@@ -63,7 +63,9 @@ def summarise(result: xr.DataTree, screened: bool = False) -> list[Estimate]:
     ``screened`` keeps only those that are printed and those that seem to mix worst. For thousands
     of parameters, ArviZ would take longer than the sampler did.
     """
-    estimates, constant, superchains = [], constant_entries(result), superchains_of(result)
+    estimates = []
+    constant = constant_entries(result)
+    superchains = superchains_of(result)
     scalars = {name: x for name, x in scalar_draws(result).items() if name not in constant}
     names = list(scalars)
     if screened and len(rest := names[MOST_PRINTED:]) > MOST_PRINTED:
@@ -81,7 +83,8 @@ def _slowness(draws: np.ndarray) -> float:
     chains, length = draws.shape
     stretches = min(max(16 // chains, 1), length)
     cut = np.ascontiguousarray(draws[:, length % stretches :]).reshape(chains * stretches, -1)
-    levels, some = np.array([0.05, 0.5, 0.95]), np.sort(cut.ravel()[:: 1 + cut.size // 512])
+    levels = np.array([0.05, 0.5, 0.95])
+    some = np.sort(cut.ravel()[:: 1 + cut.size // 512])
     if not some[0] < some[-1]:
         return np.inf
     shares = (cut <= some[(levels * len(some)).astype(int), None, None]).mean(axis=2)
@@ -104,7 +107,8 @@ def mixing(draws: np.ndarray, superchains: int | None = None) -> tuple[float, fl
     if halves.shape[1] < 4 or not np.ptp(draws) > 0:
         return np.nan, np.nan, np.nan
     with np.errstate(all="ignore"):
-        bulk, tail = array_stats.ess(draws), array_stats.ess(draws, method="tail", prob=0.05)
+        bulk = array_stats.ess(draws)
+        tail = array_stats.ess(draws, method="tail", prob=0.05)
         if superchains:
             groups = np.arange(len(draws)) * superchains // len(draws)
             return float(bulk), float(tail), float(array_stats.rhat_nested(draws, groups))
@@ -127,50 +131,52 @@ def constant_entries(result: xr.DataTree) -> set[str]:
 
 
 def _of_particles(result: xr.DataTree) -> list[str]:
-    signs, found = json.loads(result.attrs["smc"]), []
+    signs = json.loads(result.attrs["smc"])
+    reasons = []
     wanted = result["posterior"].sizes["chain"] * result["posterior"].sizes["draw"]
     use_nuts = "or use NUTS, which copes with many dimensions"
     if signs["effective_draws"] < NEARLY_ALL * wanted:
-        found.append(
+        reasons.append(
             f"The calls ran out with {signs['effective_draws']:.0f} of {wanted} effective draws. "
             f"The proposal gives one for every {1 / signs['efficiency']:.3g} calls. Raise "
             f"max_calls, {use_nuts}."
         )
     if signs["pareto_k"] > MOST_PARETO_K:
-        found.append(
+        reasons.append(
             f"The importance weights are heavy-tailed (Pareto k = {signs['pareto_k']:.2f}), so the "
             f"errors are too small and the evidence may be low. Ask for more draws, {use_nuts}."
         )
     if signs["unreached"] > _MOST_UNREACHED:
-        found.append(
+        reasons.append(
             f"The proposal is poor: it does not reach {signs['unreached']:.0%} of the posterior "
             f"that probe chains found, so the draws lack that part. Use more particles, {use_nuts}."
         )
     if signs.get("found_by_one_half", 0) > _MOST_FOUND_BY_ONE:
-        found.append(
+        reasons.append(
             "The two independent halves of the particles disagree: only one found "
             f"{signs['found_by_one_half']:.0%} of the posterior, so both may have missed a mode. "
             f"Use more particles, {use_nuts}."
         )
     if signs.get("modes_left"):
-        found.append(
+        reasons.append(
             "The search found more modes than the proposal has room for, so the draws and the "
             "evidence may lack some. Break the model's symmetry, or narrow the prior."
         )
     if signs.get("nan_calls"):  # Only a result of an earlier release can have any.
-        found.append(
+        reasons.append(
             f"The likelihood was NaN at {signs['nan_calls']:,} points, which count as zero in the "
             "draws and the evidence. Run check to find them."
         )
-    return found
+    return reasons
 
 
 def concerns(result: xr.DataTree, estimates: list[Estimate]) -> list[str]:
     """Each reason not to trust the result, with its remedy."""
-    stats, is_smc = result["sample_stats"], "smc" in result.attrs
-    found = _of_particles(result) if is_smc else []
+    stats = result["sample_stats"]
+    is_smc = "smc" in result.attrs
+    reasons = _of_particles(result) if is_smc else []
     if unmixed := [each.name for each in estimates if not each.r_hat < MOST_R_HAT]:
-        found.append(
+        reasons.append(
             f"{'The nested ' * bool(superchains_of(result))}R-hat is not below {MOST_R_HAT} for "
             f"{listing(unmixed)}: the chains disagree. "
             f"Use {'' if is_smc else 'more warm-up and '}more draws."
@@ -180,7 +186,7 @@ def concerns(result: xr.DataTree, estimates: list[Estimate]) -> list[str]:
         for each in estimates
         if not (each.effective >= _LEAST_EFFECTIVE and each.tail >= _LEAST_EFFECTIVE)
     ]:
-        found.append(
+        reasons.append(
             f"Under {_LEAST_EFFECTIVE} effective draws of {listing(scarce)}, in the bulk or in "
             "the tails. Ask for more draws."
         )
@@ -188,27 +194,27 @@ def concerns(result: xr.DataTree, estimates: list[Estimate]) -> list[str]:
         settings = [data_set.settings for data_set in data_sets_of(result)]
         has_a_cut = any(x["max_variance"] is not None and not x["taper"] for x in settings)
         taper = "taper the variance limit, " * has_a_cut
-        found.append(
+        reasons.append(
             f"{int(stats['diverging'].sum()):,} draws diverged, which is {share:.1%}. Raise "
             f"target_accept, {taper}or use the particle sampler, which needs no gradient."
         )
-    found += json.loads(result.attrs.get("beyond_the_injections", "[]"))
-    found += json.loads(result.attrs.get("log_evidence_warnings", "[]"))
+    reasons += json.loads(result.attrs.get("beyond_the_injections", "[]"))
+    reasons += json.loads(result.attrs.get("log_evidence_warnings", "[]"))
     if error := stored_error(result.attrs):
-        return found + [repr(error)] * (not error.is_acceptable)
+        return reasons + [repr(error)] * (not error.is_acceptable)
     # Without that figure, only the variance can tell.
     for data_set, variance, limit in _variances(result):
         if (
             limit is None
             and (share := float(np.mean(variance > _MOST_VARIANCE))) > _MOST_NEAR_LIMIT
         ):
-            found.append(
+            reasons.append(
                 data_set.about(
                     f"The likelihood's variance exceeds {_MOST_VARIANCE:g} in {share:.0%} of the "
                     "draws, so Monte Carlo noise may shape the result. Add samples or injections."
                 )
             )
-    return found + limit_lines(result)
+    return reasons + limit_lines(result)
 
 
 def _variances(result: xr.DataTree) -> Iterator[tuple[DataSet, np.ndarray, float | None]]:

@@ -139,7 +139,8 @@ class Evaluator:
     @announced
     def misfit(self, points: np.ndarray, inverse_temperature: float) -> float:
         """About the standard deviation of the surrogate's error in the log of the target."""
-        exact, on_subsets = self._exact(points), self._on_subsets(points)
+        exact = self._exact(points)
+        on_subsets = self._on_subsets(points)
         return self._surrogate.misfit(exact, on_subsets, inverse_temperature)
 
     @announced

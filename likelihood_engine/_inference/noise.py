@@ -49,7 +49,8 @@ class MonteCarloError:
             np.sum(x, axis=0) for x in zip(*noises.values())
         )
         in_bits = 1 / (2 * math.log(2))
-        precision, both = np.maximum(variance - covariance, 0) * in_bits, bias.sum(axis=0)
+        precision = np.maximum(variance - covariance, 0) * in_bits
+        both = bias.sum(axis=0)
         accuracy = float(both.var() * in_bits)
         parts = precision + accuracy * bias.var(axis=1) / (bias.var(axis=1).sum() or 1)
         pairs = (tuple(x.tolist()) for x in (parts, np.sqrt(covariance)))
@@ -94,7 +95,8 @@ def with_noise(result: xr.DataTree, noises: Mapping[str, Noise]) -> xr.DataTree:
     """A copy that holds the error, and what a comparison with another run needs."""
     sketches = np.array([noises[data_set.name].sketch for data_set in data_sets_of(result)])
     variables = {"influence": (("likelihood", "source", "half", "bucket"), sketches)}
-    error, copy = MonteCarloError.of(noises), result.copy()
+    error = MonteCarloError.of(noises)
+    copy = result.copy()
     names = {"likelihood": [data_set.name for data_set in data_sets_of(result)]}
     copy[_GROUP] = xr.DataTree(xr.Dataset(variables, names))
     copy.attrs = copy.attrs | {"monte_carlo_error": json.dumps(dataclasses.asdict(error))}

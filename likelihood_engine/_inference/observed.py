@@ -13,15 +13,18 @@ def of_site(name: str, array: np.ndarray, leading: tuple[str, ...], axes: Axes) 
     What is masked is no observation, and is left out. The rest are then listed along one axis,
     whose labels are their places in the plates.
     """
-    is_kept, dims, own_name = axes.observed[name].is_kept, axes.dims[name], stored_name(name)
+    is_kept = axes.observed[name].is_kept
+    dims = axes.dims[name]
+    own_name = stored_name(name)
     rest = [f"{own_name}_dim_{axis}" for axis in range(len(dims), array.ndim - len(leading))]
     labels = [axes.coords.get(dim, np.arange(size)) for dim, size in zip(dims, is_kept.shape)]
     if is_kept.all():
         return xr.DataArray(array, dict(zip(dims, labels)), [*leading, *dims, *rest])
-    places = [own[index] for own, index in zip(labels, np.nonzero(is_kept))]
+    places = [names[index] for names, index in zip(labels, np.nonzero(is_kept))]
     others = (axes.dims[other] for other in axes.observed if other != name)
-    if len(dims) == 1 and not any(dims[0] in own for own in others):
-        dim, kept_labels = dims[0], places[0]
+    if len(dims) == 1 and not any(dims[0] in names for names in others):
+        dim = dims[0]
+        kept_labels = places[0]
     else:
         dim = f"{own_name}_by_{'_and_'.join(dims)}"
         kept_labels = np.array([", ".join(map(str, place)) for place in zip(*places)], str)

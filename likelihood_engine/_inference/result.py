@@ -42,7 +42,8 @@ def require_storable_names(density: Density) -> None:
 def build_result(
     density: Density, drawn: Draws, seed: list[int], attrs: dict[str, Any], axes: Axes | None = None
 ) -> xr.DataTree:
-    axes, (draws, chains) = axes or Axes({}, {}, {}), drawn.position.shape[:2]
+    axes = axes or Axes({}, {}, {})
+    draws, chains = drawn.position.shape[:2]
     data_sets = list(zip(data_sets_in(density.likelihood.settings()), density.likelihood.cores))
     count = sum(core.formula.events for _, core in data_sets)
     count += sum(x.is_kept.size for x in axes.observed.values() if not x.has_a_row_for_each)
@@ -50,10 +51,12 @@ def build_result(
     is_remembered = all(core.is_covered_by("few") for _, core in data_sets) and stride == 1
     drawn = drawn if is_remembered else drawn._replace(recall=None)
     if drawn.recall:
-        found = _stored(drawn.recall(drawn.position.reshape(draws * chains, -1)), data_sets, True)
+        evaluated = _stored(
+            drawn.recall(drawn.position.reshape(draws * chains, -1)), data_sets, True
+        )
     else:
-        found = _at_draws(density, drawn.position, data_sets, stride == 1)
-    values, stats, terms, influences = found
+        evaluated = _at_draws(density, drawn.position, data_sets, stride == 1)
+    values, stats, terms, influences = evaluated
     with_terms = values
     if stride > 1:
         with_terms, _, terms, influences = _at_draws(
@@ -92,10 +95,10 @@ def build_result(
         }
         for name, site in axes.observed.items() if group == "log_likelihood" else ():
             if site.is_kept.any():
-                own = (
+                site_terms = (
                     terms[stored_name(name)] if site.has_a_row_for_each else site.terms(with_terms)
                 )
-                variables[stored_name(name)] = of_site(name, by_chain(own), _DRAWS, axes)
+                variables[stored_name(name)] = of_site(name, by_chain(site_terms), _DRAWS, axes)
         thinned = coords | {"draw": coords["draw"][::stride]}
         groups[group] = xr.Dataset(variables, thinned, {"thinned_by": stride})
     if density.prior.may_have_rounded(drawn.position).any():
@@ -109,20 +112,18 @@ def build_result(
 
 
 def _with_its_noise(result: xr.DataTree, density: Density, drawn: Draws) -> xr.DataTree:
-    product, points = (
-        density.likelihood,
-        drawn.position.swapaxes(0, 1).reshape(-1, density.prior.size),
-    )
+    product = density.likelihood
+    points = drawn.position.swapaxes(0, 1).reshape(-1, density.prior.size)
     points = points[draw_numbers(result, DRAWS)]
-    found = drawn.recall(points) if drawn.recall else density.evaluate(points, "events")
+    evaluation = drawn.recall(points) if drawn.recall else density.evaluate(points, "events")
     noises = dict.fromkeys(product.names, Noise.none(len(points)))
-    for name, core, d in zip(product.names, product.cores, found.diagnostics):
+    for name, core, d in zip(product.names, product.cores, evaluation.diagnostics):
         if core.formula.selection_function is not None and (
             d is None or d.selection_variance.any()
         ):
             return result  # Nothing says how much of such a function's noise the draws share.
         if has_samples(core):
-            noises[name] = noise_of(core, density.sets_of(core, found.values), d)
+            noises[name] = noise_of(core, density.sets_of(core, evaluation.values), d)
     return with_noise(result, noises)
 
 
@@ -133,7 +134,9 @@ def _at_draws(
     points = positions.reshape(-1, density.prior.size)
     distinct, repeats = np.unique(points, axis=0, return_inverse=True)
     evaluations = density.evaluations(distinct, "all" if by_event else "few")
-    repeats, whole, done = repeats.ravel(), None, 0
+    repeats = repeats.ravel()
+    whole = None
+    done = 0
     # Each batch goes straight to its place, since the terms of many rows can take gigabytes.
     for evaluation in evaluations:
         parts, tree = jax.tree.flatten(_stored(evaluation, data_sets, by_event))
@@ -147,7 +150,8 @@ def _at_draws(
 
 def _stored(evaluation: Evaluation, data_sets: list[tuple[DataSet, Core]], by_event: bool) -> Any:
     stats = {f"log_factor_{name}": value for name, value in evaluation.factors.items()}
-    terms, influences = dict[str, Any](), dict[str, Any]()
+    terms = dict[str, Any]()
+    influences = dict[str, Any]()
     for (data_set, _), summary, d in zip(data_sets, evaluation.summaries, evaluation.diagnostics):
         stats[data_set.variable("total_log_likelihood")] = summary.log_likelihood
         stats[data_set.variable("likelihood_variance")] = summary.variance
@@ -170,9 +174,15 @@ def _dataset(
     variables = {}
     for name, array in arrays.items():
         stored = stored_name(name)
-        own = dims.get(name) or [f"{stored}_dim_{i}" for i in range(array.ndim - len(leading))]
-        variables[stored] = (*leading, *own), array, {"site": name} if stored != name else {}
-    used = {dim for own, *_ in variables.values() for dim in own}
+        further_dims = dims.get(name) or [
+            f"{stored}_dim_{i}" for i in range(array.ndim - len(leading))
+        ]
+        variables[stored] = (
+            (*leading, *further_dims),
+            array,
+            {"site": name} if stored != name else {},
+        )
+    used = {dim for further_dims, *_ in variables.values() for dim in further_dims}
     return xr.Dataset(variables, coords | {dim: x for dim, x in labels.items() if dim in used})
 
 

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from .. import _distributed
 from .._arguments import whole_number
+from .._data.params import Params
 from .._posterior import (
     Posterior,
     density_of,
@@ -31,18 +32,18 @@ from .diagnostics import ConvergenceWarning, concerns, summarise
 from .interrupts import deferred_signals, stop_for
 from .protocol import Request, Sampler, State
 from .result import build_result, require_storable_names
-from .samplers import sampler_for
+from .samplers import Settings, sampler_for
 
 
 def sample(
     posterior: Posterior,
     *,
-    sampler: Any = "nuts",
+    sampler: str | Settings = "nuts",
     key: jax.Array,
     chains: int = 4,
     draws: int = 1000,
     hard_edges: Sequence[str] | None = None,
-    initial: Any = None,
+    initial: Params | xr.DataTree | None = None,
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     checkpoint_seconds: float = 60.0,
@@ -72,12 +73,14 @@ def sample(
         dims: The names of each parameter's axes. Plates and columns of labels supply their own.
     """
     with _distributed.failing_together():
-        density, (kind, settings) = density_of(posterior), sampler_for(sampler)
+        density = density_of(posterior)
+        kind, settings = sampler_for(sampler)
         require_storable_names(density)
         axes = axes_of(posterior, coords, dims)
         edges = density.prior.coordinates_of_edges(() if hard_edges is None else hard_edges)
         chosen = kind(density, settings, edges if kind.uses_hard_edges else ())
-        chains, draws = whole_number(chains, "chains", 1), whole_number(draws, "draws", 1)
+        chains = whole_number(chains, "chains", 1)
+        draws = whole_number(draws, "draws", 1)
         if not checkpoint_seconds >= 0:
             raise ValueError(f"checkpoint_seconds is {checkpoint_seconds}. Give zero or more.")
         asked = _asked(chosen, key, chains, initial is not None)
@@ -95,7 +98,8 @@ def sample(
         show = progress and _distributed.is_leader()
         state, seconds = _run(chosen, request, stored, checkpoint_seconds, show)
         drawn = chosen.finish(state, request)
-        points, lp = drawn.position.reshape(chains * draws, -1), drawn.stats["lp"].ravel()
+        points = drawn.position.reshape(chains * draws, -1)
+        lp = drawn.stats["lp"].ravel()
         require_agreement_at(posterior, points[-1:])
         require_no_fault_beside(chosen.density, points, lp, _for_faults(request))
         density.require_enough_digits(drawn.position[-1, 0])
@@ -138,7 +142,8 @@ def _run(
         if stored:
             stored.begin(points)
     require_no_fault_in_the_prior(sampler.density, _for_faults(request))
-    progress, seconds = sampler.progress(state, request), stored.seconds if stored else 0.0
+    progress = sampler.progress(state, request)
+    seconds = stored.seconds if stored else 0.0
     if stored and stored.notice and not progress.is_finished and _distributed.is_leader():
         warnings.warn(stored.notice, stacklevel=3)
     bar = tqdm(

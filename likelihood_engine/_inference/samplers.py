@@ -3,10 +3,14 @@
 from typing import Any
 
 from .._messages import choices
+from .mcmc.flowmc import FlowMC
+from .mcmc.hmc import HMC
+from .mcmc.nuts import NUTS
 from .mcmc.sampler import FlowSampler, HmcSampler, NutsSampler
 from .protocol import Sampler
-from .smc.sampler import ParticleSampler
+from .smc.sampler import SMC, ParticleSampler
 
+Settings = SMC | NUTS | HMC | FlowMC
 SAMPLERS: dict[str, type[Sampler[Any]]] = {
     "nuts": NutsSampler,
     "hmc": HmcSampler,
@@ -15,7 +19,7 @@ SAMPLERS: dict[str, type[Sampler[Any]]] = {
 }
 
 
-def sampler_for(given: Any) -> tuple[type[Sampler[Any]], Any]:
+def sampler_for(given: str | Settings) -> tuple[type[Sampler[Any]], Any]:
     """The sampler and its settings, from its name or from those settings."""
     for name, kind in SAMPLERS.items():
         if isinstance(given, kind.settings_type):

@@ -26,11 +26,14 @@ def selections_of(
     density: Density, values: Arrays, stats: Arrays, random: np.random.Generator
 ) -> Selections:
     """From the parameters and the statistics of all draws. All processes call it together."""
-    found, concerns, product = Selections({}, {}, {}), [], density.likelihood
+    selections = Selections({}, {}, {})
+    concerns = []
+    product = density.likelihood
     for data_set, core in zip(data_sets_in(product.settings()), product.cores):
         if not core.formula.has_selection:
             continue
-        sets, log_xi = density.sets_of(core, values), stats[data_set.variable("log_selection")]
+        sets = density.sets_of(core, values)
+        log_xi = stats[data_set.variable("log_selection")]
         some = np.unique(np.linspace(0, len(log_xi) - 1, _DRAWS_FOR_THE_REACH).astype(int))
         for each in shortfalls(core, chosen_sets(sets, some), log_xi[some]):
             concerns.append(data_set.about(f"{each} {each.remedy}"))
@@ -39,11 +42,13 @@ def selections_of(
             is_taken = data_set.variable("rate") in values
             name = data_set.variable("marginalised_rate" if is_taken else "rate")
             scale, meaning = rate_scale(core.host.plan.tasks[-1], sets, core.formula.has_injections)
-            found.rates[name] = _distributed.from_leader(scale * _factors(core, log_xi, random))
-            found.meanings[name] = _distributed.gather(meaning)[0]
+            selections.rates[name] = _distributed.from_leader(
+                scale * _factors(core, log_xi, random)
+            )
+            selections.meanings[name] = _distributed.gather(meaning)[0]
     if any(core.formula.has_injections for core in product.cores):
-        found.attrs["beyond_the_injections"] = _distributed.gather(json.dumps(concerns))[0]
-    return found
+        selections.attrs["beyond_the_injections"] = _distributed.gather(json.dumps(concerns))[0]
+    return selections
 
 
 def _factors(core: Core, log_xi: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -91,7 +91,9 @@ def evidence_lines(result: xr.DataTree) -> list[str]:
 
 def summary_lines(result: xr.DataTree, truth: dict[str, float]) -> list[str]:
     """What a finished run prints."""
-    estimates, stats, attrs = summarise(result, True), result["sample_stats"], result.attrs
+    estimates = summarise(result, True)
+    stats = result["sample_stats"]
+    attrs = result.attrs
     seconds = attrs["sampling_time"]
     # A parameter that never moved has no effective size, and counts as having no effective draws.
     fewest = np.nan_to_num([each.effective for each in estimates]).min()

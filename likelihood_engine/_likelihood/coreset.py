@@ -39,7 +39,7 @@ class Coresets:
         self._prepared, groups = program.prepare(params), host.catalogue.groups
         means = exact.event_log_likelihood, exact.log_selection[:, None]
         self._log_sums = [np.log(x.normalisers) + mean for x, mean in zip(groups, means)]
-        self._n_eff = exact.event_n_eff, exact.selection_n_eff[:, None]
+        self._n_eff = np.asarray(exact.event_n_eff), np.asarray(exact.selection_n_eff)[:, None]
         # The first few parameter sets decide the chances. Each costs a pass over all samples.
         first = jax.tree.map(
             lambda x: np.resize(x, (PASSES, *x.shape[1:])),

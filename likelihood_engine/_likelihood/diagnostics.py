@@ -56,7 +56,7 @@ class Diagnostics(eqx.Module):
 
         shown = np.sort(np.argsort(variance)[::-1][:_MOST_ROWS])
         rows = [(self.names[i], log_z[i], n_eff[i], variance[i]) for i in shown]
-        if self.log_selection != 0 or np.isfinite(self.selection_n_eff):
+        if self.log_selection != 0 or np.isfinite(float(self.selection_n_eff)):
             selection = (self.log_selection, self.selection_n_eff, self.selection_variance)
             rows.append(("(selection)", *selection))
         width = max(5, *(len(row[0]) for row in rows))

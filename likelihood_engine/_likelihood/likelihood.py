@@ -13,6 +13,7 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from .. import _distributed
 from .._arguments import positive
@@ -26,7 +27,7 @@ from .._data.events import (
     may_overlook_weights,
     require_one_convention,
 )
-from .._data.params import Flat, Structure
+from .._data.params import Flat, Params, Structure
 from .._data.weights import refuse_unused_weights
 from .._engine import (
     Model,
@@ -96,9 +97,9 @@ class Likelihood(eqx.Module):
         self,
         model: Model,
         events: Events | Rows,
-        params: Any,
+        params: Params,
         *,
-        selection: Injections | Callable[[Any], Any] | None = None,
+        selection: Injections | Callable[[Params], ArrayLike] | None = None,
         poisson: bool = False,
         max_variance: float | None = None,
         taper: bool = False,
@@ -137,13 +138,13 @@ class Likelihood(eqx.Module):
         options = formula.settings | {"memory_budget": budget, "kernel": kernel}
         self._core.host.recipe = _Recipe(functions, options, mesh is not None)
 
-    def __call__(self, params: Any) -> jax.Array:
+    def __call__(self, params: Params) -> jax.Array:
         """The log likelihood of one parameter set."""
         if stand_in := _STAND_IN.get():
             return stand_in(self, params)
         return self._core.log_likelihood(params)
 
-    def diagnostics(self, params: Any) -> Diagnostics:
+    def diagnostics(self, params: Params) -> Diagnostics:
         """The likelihood's terms and their variance, by event. Prints as a table."""
         return self._core.named(self._core.unnamed_diagnostics(params))
 

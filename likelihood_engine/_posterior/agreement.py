@@ -47,7 +47,7 @@ class Agreement:
         if self.is_known:
             return points
         try:
-            starts = find_starts(density, jax.random.key(0), _POINTS, np.zeros_like)[0]
+            starts = find_starts(density, [0, 0], _POINTS, np.zeros_like)[0]
         except ValueError:  # The user may yet give a starting point, at which it is judged.
             return np.concatenate([points, 3 * points, 10 * points])
         self.require_at(density, starts)
@@ -59,14 +59,15 @@ class Agreement:
         self._compiling.result()
         for x in () if self.is_known else points:
             values, ours = jax.device_get(_ours(density, density.everywhere(x.astype(dtype))))
-            found, expected = _flat(ours), _flat(jax.device_get(self._theirs(values)))
+            computed = _flat(ours)
+            expected = _flat(jax.device_get(self._theirs(values)))
             if not _distributed.gather(bool(np.isfinite(expected).all()))[0]:
                 continue
-            scales = np.full(len(found), 1 + np.abs(expected[1:]).max())
+            scales = np.full(len(computed), 1 + np.abs(expected[1:]).max())
             scales[0] = 1 + abs(expected[0])
             allowed = scales * (1e-7 if dtype == np.float64 else 1e-2)
-            if not _distributed.gather(bool((np.abs(found - expected) <= allowed).all()))[0]:
-                raise ValueError(self._message(found[0], expected[0]))
+            if not _distributed.gather(bool((np.abs(computed - expected) <= allowed).all()))[0]:
+                raise ValueError(self._message(computed[0], expected[0]))
             self._theirs = None  # It holds a copy of the data.
             return
 
@@ -88,7 +89,8 @@ def _flat(arrays: list[Any]) -> np.ndarray:
 
 @functools.partial(quick_jit, effort=0)
 def _ours(density: Density, x: jax.Array) -> tuple[Any, list[jax.Array]]:
-    prior, names = density.prior, density.likelihood.structure.as_tree()
+    prior = density.prior
+    names = density.likelihood.structure.as_tree()
     params = prior.constrain(x)[0]
 
     def total(values: dict[str, jax.Array]) -> jax.Array:

@@ -8,7 +8,8 @@ from .density import Density
 
 
 def blame(density: Density, point: np.ndarray) -> str:
-    product, evaluation = density.likelihood, density.at(point)
+    product = density.likelihood
+    evaluation = density.at(point)
     for name, core, d in zip(product.names, product.cores, evaluation.diagnostics):
         if reason := _of_likelihood(core, d):
             return f"in {name!r}, {reason}" if product.is_joint else reason
@@ -25,14 +26,16 @@ def _of_likelihood(core: Core, d: Diagnostics) -> str | None:
         names = listing(d.names[index] for index in np.flatnonzero(chosen).tolist())
         return f"the {core.noun} {names}"
 
-    log_z, terms, limit = d.event_log_likelihood, added_terms(d), core.formula.max_variance
+    log_z = np.asarray(d.event_log_likelihood)
+    terms = added_terms(d)
+    limit = core.formula.max_variance
     if np.isnan(log_z).any():
         where = which(np.isnan(log_z))
         return f"the model is NaN or +inf in {where}. Return -inf outside its support."
     if (empty := np.isneginf(log_z) & ~np.isfinite(terms)).any():
         problem = "the model is -inf" if core.has_rows else "no sample has weight"
         return f"{problem} in {which(empty)}. Widen the prior, or leave them out."
-    if not np.isfinite(d.log_selection):
+    if not np.isfinite(float(d.log_selection)):
         return f"the log of the selection is {d.log_selection}. Check that it covers the model."
     if not np.isfinite(terms).all():
         where = which(~np.isfinite(terms))

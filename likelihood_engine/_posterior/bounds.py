@@ -59,37 +59,37 @@ def constrained(law: dist.Distribution, free: jax.Array) -> tuple[jax.Array, jax
 
 def drawn(law: dist.Distribution, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """The coordinates of a draw, which have that shape."""
-    own = _unwrapped(law)
-    if isinstance(own, Imputed):
-        is_missing = _spread(own.is_missing, len(shape))
+    inner = _unwrapped(law)
+    if isinstance(inner, Imputed):
+        is_missing = _spread(inner.is_missing, len(shape))
         return jnp.where(
-            is_missing, drawn(own.base_dist, key, shape), jax.random.normal(key, shape)
+            is_missing, drawn(inner.base_dist, key, shape), jax.random.normal(key, shape)
         )
-    if _is_transformed(own):
-        base = taken_apart(own)[0]
+    if _is_transformed(inner):
+        base = taken_apart(inner)[0]
         batch = law.shape()[: len(law.shape()) - base.event_dim]
         return drawn(base.expand(batch), key, shape)
-    if isinstance(own, dist.LogNormal):
-        return own.base_dist.expand(shape).sample(key)
-    if betas := _as_betas(own):
+    if isinstance(inner, dist.LogNormal):
+        return inner.base_dist.expand(shape).sample(key)
+    if betas := _as_betas(inner):
         first, second, slope, offset = betas
         pair = jnp.stack([jnp.broadcast_to(x, shape) for x in (first, second)])
         logs = jax.random.loggamma(key, pair)
         return (logs[0] - logs[1] - offset) / slope
     free = coordinates_of(law).transform.inv(law.sample(key))
-    if not _may_diverge(own):
+    if not _may_diverge(inner):
         return free
     # Beyond the last value that has digits the coordinate's density is an exponential.
-    nearest, outwards = _within_digits(own, free)
-    one_out, two_out = (_near_bounds(own, nearest + x * outwards)[1] for x in (1, 2))
+    nearest, outwards = _within_digits(inner, free)
+    one_out, two_out = (_near_bounds(inner, nearest + x * outwards)[1] for x in (1, 2))
     beyond = jax.random.exponential(jax.random.fold_in(key, 1), shape) / (one_out - two_out)
     return nearest + outwards * jnp.where((beyond > 0) & (beyond < jnp.inf), beyond, 0)
 
 
 def is_partly_flat(law: dist.Distribution) -> bool:
     """Whether a mask may leave some entries with no density, though ``sample`` gives them one."""
-    own = _unwrapped(law)
-    return isinstance(own, dist.MaskedDistribution) and not isinstance(own, Imputed)
+    inner = _unwrapped(law)
+    return isinstance(inner, dist.MaskedDistribution) and not isinstance(inner, Imputed)
 
 
 def _constrained(law: dist.Distribution, free: jax.Array, axes: int) -> tuple[jax.Array, jax.Array]:
@@ -98,20 +98,20 @@ def _constrained(law: dist.Distribution, free: jax.Array, axes: int) -> tuple[ja
     def summed(logs: Any) -> jax.Array:
         return jnp.sum(logs, tuple(range(axes, jnp.ndim(logs))))
 
-    own = _unwrapped(law)
-    if isinstance(own, Imputed):
-        rank = own.is_missing.ndim
-        value, logs = _constrained(own.base_dist, free, rank)
+    inner = _unwrapped(law)
+    if isinstance(inner, Imputed):
+        rank = inner.is_missing.ndim
+        value, logs = _constrained(inner.base_dist, free, rank)
         unused = norm.logpdf(free).sum(tuple(range(rank, free.ndim)))
-        return value, summed(jnp.where(own.is_missing, logs, unused))
-    if _is_transformed(own):
-        base, steps = taken_apart(own)
+        return value, summed(jnp.where(inner.is_missing, logs, unused))
+    if _is_transformed(inner):
+        base, steps = taken_apart(inner)
         value, logs = _constrained(base, free, axes)
         return transforms.ComposeTransform(steps)(value), logs
-    if isinstance(own, dist.LogNormal):
-        return jnp.exp(_within_digits(own, free)[0]), summed(own.base_dist.log_prob(free))
+    if isinstance(inner, dist.LogNormal):
+        return jnp.exp(_within_digits(inner, free)[0]), summed(inner.base_dist.log_prob(free))
     transform = coordinates_of(law).transform
-    if betas := _as_betas(own):
+    if betas := _as_betas(inner):
         first, second, slope, offset = betas
         logits = slope * free + offset
         logs = first * jax.nn.log_sigmoid(logits) + second * jax.nn.log_sigmoid(-logits)
@@ -119,8 +119,8 @@ def _constrained(law: dist.Distribution, free: jax.Array, axes: int) -> tuple[ja
         within = jnp.clip(logits, -widest if slope != 1 else _least_logarithm(free), widest)
         value = transform((within - offset) / slope)
         return value, summed(logs + np.log(slope) - betaln(first, second))
-    if _may_diverge(own):
-        value, logs = _near_bounds(own, free)
+    if _may_diverge(inner):
+        value, logs = _near_bounds(inner, free)
         return value, summed(logs)
     value = transform(free)
     return value, summed(law.log_prob(value)) + summed(transform.log_abs_det_jacobian(free, value))
@@ -188,7 +188,8 @@ def _within_digits(law: dist.Distribution, free: jax.Array) -> tuple[jax.Array, 
 
     The second array is -1 or 1 where ``free`` lies below or above those, and otherwise 0.
     """
-    support, least = support_of(law), _least_logarithm(free)
+    support = support_of(law)
+    least = _least_logarithm(free)
 
     def log_gap(size: Any) -> jax.Array:
         gap = _ROUNDINGS * jnp.finfo(free.dtype).eps * jnp.abs(lax.stop_gradient(size))
@@ -202,7 +203,8 @@ def _within_digits(law: dist.Distribution, free: jax.Array) -> tuple[jax.Array, 
         is_lower = isinstance(support, constraints.greater_than)
         low = log_gap(1.0 * (support.lower_bound if is_lower else support.upper_bound))
         high = jnp.asarray(-least, free.dtype)
-    is_below, is_above = free < low, free > high
+    is_below = free < low
+    is_above = free > high
     nearest = jnp.where(is_below, low, jnp.where(is_above, high, free))
     return nearest, is_above.astype(free.dtype) - is_below
 
@@ -211,10 +213,12 @@ def _near_bounds(law: dist.Distribution, free: jax.Array) -> tuple[jax.Array, ja
     """The values and each one's log density, which goes on towards a bound as the same power."""
     transform = coordinates_of(law).transform
     nearest, outwards = _within_digits(law, free)
-    value, inner = transform(nearest), transform(nearest - _BASELINE * outwards)
+    value = transform(nearest)
+    inner = transform(nearest - _BASELINE * outwards)
     # A value has been rounded, so its own coordinate is not quite the one that it was made from.
     at_value, at_inner = lax.stop_gradient((transform.inv(value), transform.inv(inner)))
-    logs, is_beyond = law.log_prob(value), outwards != 0
+    logs = law.log_prob(value)
+    is_beyond = outwards != 0
     rise = jnp.where(is_beyond & jnp.isfinite(logs), logs - law.log_prob(inner), 0)
     slope = rise / jnp.where(is_beyond, at_value - at_inner, 1)
     logs += slope * jnp.where(is_beyond, free - at_value, 0)

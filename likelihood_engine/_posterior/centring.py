@@ -56,7 +56,8 @@ def _(law: dist.ExpandedDistribution | dist.Independent) -> Modes | None:
 
 @modes_of.register
 def _(law: dist.Normal | dist.LogNormal) -> Modes:
-    loc, scale = law.loc, law.scale
+    loc = law.loc
+    scale = law.scale
     return Modes(loc, scale, lambda z: loc + scale * z, lambda x: (x - loc) / scale, jnp.log(scale))
 
 
@@ -96,7 +97,8 @@ def _from_waves(z: jax.Array) -> jax.Array:
     if (whole := (z.shape[-1] - 1) // _BLOCK) == 0:
         return _cosines(z, True)
     waves, blocks, last = jnp.split(z, [whole + 1, whole * _BLOCK + 1], axis=-1)
-    means, blocks = _from_waves(waves), blocks.reshape(*z.shape[:-1], whole, _BLOCK - 1)
+    means = _from_waves(waves)
+    blocks = blocks.reshape(*z.shape[:-1], whole, _BLOCK - 1)
     blocks = _cosines(jnp.append(means[..., :-1, None], blocks, axis=-1), True)
     last = _cosines(jnp.append(means[..., -1:], last, axis=-1), True)
     return jnp.append(blocks.reshape(*z.shape[:-1], -1), last, axis=-1)
@@ -123,15 +125,19 @@ class Centring(NamedTuple):
     def refitted(self, at: Amplitudes, gradients: np.ndarray, is_used: np.ndarray) -> "Centring":
         """A straight line through the data's slopes. The gradients are in the present form."""
         narrowing = 1 + self.precision * at.scale**2
-        values, weights = at.loc + at.scale * at.z, at.scale**2 / narrowing + 1e-300
+        values = at.loc + at.scale * at.z
+        weights = at.scale**2 / narrowing + 1e-300
         slopes = (gradients * np.sqrt(narrowing) + at.z) / at.scale
         mean = functools.partial(np.average, axis=0, weights=weights)
-        value, slope = mean(values), mean(slopes)
+        value = mean(values)
+        slope = mean(slopes)
         with np.errstate(all="ignore"):
             precision = -mean((values - value) * (slopes - slope)) / mean((values - value) ** 2)
             precision = np.fmax(precision, _LEAST_PRECISION * slope**2)
-            found = np.array([value + slope / precision, precision])
-        return Centring(*np.where(is_used & np.isfinite(found).all(axis=0), found, self))
+            measurement = np.array([value + slope / precision, precision])
+        return Centring(
+            *np.where(is_used & np.isfinite(measurement).all(axis=0), measurement, self)
+        )
 
 
 class Hierarchy:
@@ -145,20 +151,23 @@ class Hierarchy:
     """
 
     def __init__(self, entries: Entries, part: Part, vector: Any, examples: dict[str, Any]) -> None:
-        self._entries, self._part, self.names = entries, part, set[str]()
+        self._entries = entries
+        self._part = part
+        self.names = set[str]()
 
         def moments(*values: jax.Array) -> dict[str, Any]:
             def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
                 if modes := modes_of(law):
-                    found[leaf.name] = modes.loc, modes.scale
+                    moments_of[leaf.name] = modes.loc, modes.scale
                     self.names |= {leaf.name} if modes.always_helps else set()
                 return dict(zip(examples, values))[leaf.name]
 
-            found: dict[str, Any] = {}
+            moments_of: dict[str, Any] = {}
             entries.visit(choose)
-            return found
+            return moments_of
 
-        behind, self.setting_widths = freeze(moments, *examples.values()).inputs_used(), set[str]()
+        behind = freeze(moments, *examples.values()).inputs_used()
+        self.setting_widths = set[str]()
         for name, (of_loc, of_scale) in behind.items():
             self.names |= {name} if of_loc or of_scale else set()
             self.setting_widths |= {list(examples)[index] for index in of_scale}
@@ -170,21 +179,23 @@ class Hierarchy:
 
     def _mapped(self, is_inverse: bool, vector: jax.Array, *centring: jax.Array) -> Any:
         """The other vector, the log Jacobian of the way to the prior's, and the ``Amplitudes``."""
-        rows, terms = [], []
+        rows = []
+        terms = []
 
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
             given, value, precision = (self._part(x, leaf) for x in (vector, *centring))
-            found, at = given, Amplitudes(0.0, 1.0, 0.0)
+            mapped = given
+            at = Amplitudes(0.0, 1.0, 0.0)
             if leaf.name in self.names and (modes := modes_of(law)):
                 narrowing = jnp.sqrt(1 + precision * modes.scale**2)
                 mean = precision * modes.scale * (value - modes.loc) / narrowing**2
                 z = modes.to_z(given) if is_inverse else mean + given / narrowing
-                found = (z - mean) * narrowing if is_inverse else modes.to_coordinates(z)
+                mapped = (z - mean) * narrowing if is_inverse else modes.to_coordinates(z)
                 terms.append(jnp.sum(modes.log_jacobian - jnp.log(narrowing)))
                 at = Amplitudes(modes.loc, modes.scale, z)
-            rows.append([jnp.broadcast_to(x, given.shape).ravel() for x in (found, *at)])
-            return constrained(law, given if is_inverse else found)[0]
+            rows.append([jnp.broadcast_to(x, given.shape).ravel() for x in (mapped, *at)])
+            return constrained(law, given if is_inverse else mapped)[0]
 
         self._entries.visit(choose)
-        found, *at = map(jnp.concatenate, zip(*rows))
-        return found, sum(terms), Amplitudes(*at)
+        mapped, *at = map(jnp.concatenate, zip(*rows))
+        return mapped, sum(terms), Amplitudes(*at)

@@ -68,10 +68,10 @@ class Density(eqx.Module):
     def fingerprints(self) -> dict[str, str | None]:
         """A hash of each of the user's functions."""
         product = self.likelihood
-        found: dict[str, Any] = {f"factor/{name}": x.fingerprint for name, x in product.factors}
+        hashes: dict[str, Any] = {f"factor/{name}": x.fingerprint for name, x in product.factors}
         for name, core in zip(product.names, product.cores):
-            found |= product.keyed(name, core.fingerprints())
-        return found | {"prior": self.prior.density_fingerprint}
+            hashes |= product.keyed(name, core.fingerprints())
+        return hashes | {"prior": self.prior.density_fingerprint}
 
     def require_enough_digits(self, point: np.ndarray) -> None:
         """In float32, refuse samples whose rounding matters at that point of the posterior."""
@@ -117,7 +117,8 @@ class Density(eqx.Module):
 
     def evaluations(self, points: np.ndarray, detail: Detail = "few") -> Iterator[Evaluation]:
         """Everything about each of the points, on the host, a batch at a time."""
-        cores, (details, size) = self.likelihood.cores, self._planned(detail)
+        cores = self.likelihood.cores
+        details, size = self._planned(detail)
         for start in range(0, len(points), size):
             batch = points[start : start + size]
             padded = self.everywhere(np.resize(batch, (size, self.prior.size)))
@@ -186,10 +187,13 @@ def _power_of_two_within(most: float) -> int:
 @functools.partial(quick_jit, effort=1, static_argnums=2)
 def _evaluate(density: Density, points: jax.Array, details: tuple[bool, ...]) -> Evaluation:
     def one(x: jax.Array) -> Evaluation:
-        (params, log_prior), product = density.prior.constrain(x), density.likelihood
-        found = [x.summary(product.own(x, params), each) for x, each in zip(product.cores, details)]
-        summaries, diagnostics = [own[0] for own in found], [own[1] for own in found]
-        factors, values = product.log_factors(params), density.prior.structure.by_name(params)
+        params, log_prior = density.prior.constrain(x)
+        product = density.likelihood
+        pairs = [x.summary(product.own(x, params), each) for x, each in zip(product.cores, details)]
+        summaries = [pair[0] for pair in pairs]
+        diagnostics = [pair[1] for pair in pairs]
+        factors = product.log_factors(params)
+        values = density.prior.structure.by_name(params)
         total = sum(
             [*(x.log_likelihood for x in summaries), *factors.values()], jnp.zeros((), x.dtype)
         )

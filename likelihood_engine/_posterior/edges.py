@@ -80,8 +80,8 @@ class EdgeSearch:
             variance = summary.variance.reshape(values.shape)
             limit = core.formula.max_variance or np.inf
             is_free &= ~((variance > limit) & (variance < np.inf)).any(axis=0)
-        found = is_free & (has_steps | self.with_walls & at_a_wall.any(axis=0))
-        return _distributed.gather(bool(found.any()))[0]
+        has_an_edge = is_free & (has_steps | self.with_walls & at_a_wall.any(axis=0))
+        return _distributed.gather(bool(has_an_edge.any()))[0]
 
 
 def hard_edges_near(

@@ -55,7 +55,8 @@ class Entries:
         """All parameters by name, where ``choose`` gives the value of each that is sampled."""
         values: list[Any] = [None] * len(self._entries)
         for index in self._order:
-            leaf, entry = self.structure.leaves[index], self._entries[index]
+            leaf = self.structure.leaves[index]
+            entry = self._entries[index]
             if leaf.dtype is None:
                 values[index] = leaf.value
                 continue

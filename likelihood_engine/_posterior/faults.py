@@ -75,7 +75,8 @@ def _border(density: Density, inside: np.ndarray, outside: np.ndarray) -> np.nda
     for _ in range(_HALVINGS):
         middle = (inside + outside) / 2
         at_fault = is_faulty(density.evaluate(middle))[:, None]
-        inside, outside = np.where(at_fault, inside, middle), np.where(at_fault, middle, outside)
+        inside = np.where(at_fault, inside, middle)
+        outside = np.where(at_fault, middle, outside)
     return inside
 
 
@@ -102,8 +103,8 @@ def _culprit(
         if not np.isnan(evaluation.summaries[index].log_likelihood[0]):
             continue
         lead = f"In {name!r}: " * product.is_joint
-        if found := core.faulty_sample(product.own(core, params)):
-            return lead + found[0], found[1]
+        if culprit := core.faulty_sample(product.own(core, params)):
+            return lead + culprit[0], culprit[1]
         d = density.at(point).diagnostics[index]
         if core.formula.event_term and d.log_selection < np.inf:
             owner = core.catalogue.owner(int(np.argmax(np.isnan(added_terms(d)))))

@@ -42,24 +42,28 @@ def distance_from_usable(density: Density, evaluation: Evaluation) -> np.ndarray
 
 
 def find_starts(
-    density: Density, key: jax.Array, chains: int, gradients: Gradients | None = None
+    density: Density, seed: list[int], chains: int, gradients: Gradients | None = None
 ) -> tuple[np.ndarray, int]:
     """Try candidates, and go on from the best by differential evolution until enough are usable.
 
-    Returns the points and the number that were tried. A sampler that has compiled the gradient
+    Returns the points and the number that were tried. A caller that has compiled the gradient
     already gives its own ``gradients``.
     """
     gradients = gradients or density.gradients
-    random = np.random.default_rng(key_numbers(key))
+    random = np.random.default_rng(seed)
     points = np.zeros((0, density.prior.size), density.likelihood.dtype)
-    distance, score, tried, rough = np.zeros(0), np.zeros(0), 0, None
+    distance = np.zeros(0)
+    score = np.zeros(0)
+    tried = 0
+    rough = None
     for round_ in range(_ROUNDS):
         if round_ % 4:
             parents = points[: max(_PARENTS, np.sum(distance == 0))]
             new = _offspring(parents, _plausible_draws(density, BATCH, random), random)
         else:
             new = _candidates(density, max(2 * chains, BATCH), random)
-        evaluation, tried = density.evaluate(new), tried + len(new)
+        evaluation = density.evaluate(new)
+        tried = tried + len(new)
         points = np.concatenate([points, new])
         distance = np.concatenate([distance, distance_from_usable(density, evaluation)])
         score = np.concatenate([score, evaluation.log_density])
@@ -67,7 +71,9 @@ def find_starts(
         # A distribution's sample method may give one point again and again.
         first = np.unique(points[order], axis=0, return_index=True)[1]
         best = order[np.sort(first)][: 4 * max(chains, BATCH)]
-        points, distance, score = points[best], distance[best], score[best]
+        points = points[best]
+        distance = distance[best]
+        score = score[best]
         if np.sum(distance == 0) >= chains:
             chosen = _far_apart(points[distance == 0][: max(2 * chains, _SHORTLIST)], chains)
             finite = np.isfinite(gradients(points[chosen])).all(axis=1)
@@ -118,7 +124,8 @@ def _far_apart(points: np.ndarray, count: int) -> np.ndarray:
     R-hat can show a second mode only if some chain starts on its slopes.
     """
     scaled = points / np.maximum(np.ptp(points, axis=0), np.finfo(points.dtype).tiny)
-    chosen, nearest = [0], np.full(len(points), np.inf)
+    chosen = [0]
+    nearest = np.full(len(points), np.inf)
     for _ in range(count - 1):
         nearest = np.minimum(nearest, np.sum((scaled - scaled[chosen[-1]]) ** 2, axis=1))
         chosen.append(int(np.argmax(nearest)))

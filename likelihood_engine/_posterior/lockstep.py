@@ -23,8 +23,10 @@ def leaders(mesh: Mesh, x: jax.Array) -> jax.Array:
     first = [device.process_index for device in mesh.devices.flat].index(0)
 
     def shared(x: jax.Array) -> jax.Array:
-        own = jnp.where(lax.axis_index(mesh.axis_names) == first, x, jnp.zeros_like(x))
-        summed = lax.psum(own.astype(jnp.int32) if x.dtype == bool else own, mesh.axis_names)
+        contribution = jnp.where(lax.axis_index(mesh.axis_names) == first, x, jnp.zeros_like(x))
+        summed = lax.psum(
+            contribution.astype(jnp.int32) if x.dtype == bool else contribution, mesh.axis_names
+        )
         return summed.astype(x.dtype)
 
     everywhere = PartitionSpec()
@@ -72,7 +74,8 @@ def _apply(mesh: Mesh, equation: Any, operands: list[Any]) -> list[Any]:
         body = jax.jit(lambda *x: [*map(then, _evaluate(mesh, closed, *x))])
         return jax.make_jaxpr(body)(*closed.in_avals)
 
-    primitive, params = equation.primitive, dict(equation.params)
+    primitive = equation.primitive
+    params = dict(equation.params)
     match primitive.name if _exchanges(equation) else None:
         case "jit":
             return _evaluate(mesh, params["jaxpr"], *operands)

@@ -31,12 +31,10 @@ def with_free_coordinates(
                 return None
             if (step := site["infer"].get("_scan_current_index")) is None:
                 return None
-            transform, own = (
-                dist.biject_to(site["fn"].support),
-                jnp.asarray(free[site["name"]])[step],
-            )
-            value = transform(own)
-            logs = transform.log_abs_det_jacobian(own, value)
+            transform = dist.biject_to(site["fn"].support)
+            coordinates = jnp.asarray(free[site["name"]])[step]
+            value = transform(coordinates)
+            logs = transform.log_abs_det_jacobian(coordinates, value)
             # A plate would repeat a sum, so each entry of the batch has its own.
             batch_axes = value.ndim - site["fn"].event_dim
             logs = jnp.sum(logs, tuple(range(batch_axes, jnp.ndim(logs))))

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import warnings
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from scipy import optimize
 
 from .. import _distributed
 from .._arguments import whole_number
+from .._data.params import Params
 from .._messages import listing
 from .density import Density
 from .faults import require_no_fault_in_the_prior
@@ -27,7 +27,7 @@ _STATIONARY = 0.05
 
 @dataclasses.dataclass(frozen=True)
 class Maximum:
-    params: Any
+    params: Params
     log_density: float
     """The log likelihood plus the log prior of the parameters themselves, with no Jacobian."""
     names: tuple[str, ...]
@@ -52,7 +52,9 @@ def maximise(posterior: Posterior, *, key: jax.Array, starts: int = 4) -> Maximu
         return np.array([np.where(np.isfinite(f), g, np.nan) for f, g in map(objective, points)])
 
     require_no_fault_in_the_prior(density, np.random.default_rng(key_numbers(key)))
-    points = find_starts(density, key, whole_number(starts, "starts", least=1), gradients)[0]
+    points = find_starts(
+        density, key_numbers(key), whole_number(starts, "starts", least=1), gradients
+    )[0]
     ends = _distributed.lead(
         objective, lambda: [_descend(objective, x) for x in points.astype(float)]
     )
@@ -71,7 +73,8 @@ def maximise(posterior: Posterior, *, key: jax.Array, starts: int = 4) -> Maximu
     shapes = {leaf.name: leaf.shape for leaf in density.prior.structure.leaves}
     entries = [(name, index) for name in places for index in np.ndindex(shapes[name])]
     lost = np.array([name in stuck for name, _ in entries]) & (jacobian[:, ~free] != 0).any(axis=1)
-    covariance[lost], covariance[:, lost] = np.nan, np.nan
+    covariance[lost] = np.nan
+    covariance[:, lost] = np.nan
     if stuck and _distributed.is_leader():
         warnings.warn(
             f"The posterior has no smooth peak in {listing(stuck)}: its maximum is on a bound, a "
@@ -100,10 +103,10 @@ class _Objective:
 def _polish(objective: _Objective, x: np.ndarray) -> np.ndarray:
     options = {"adaptive": True, "xatol": 1e-8, "fatol": 1e-8}
     for _ in range(3):
-        found = optimize.minimize(
+        minimum = optimize.minimize(
             lambda x: objective(x)[0], x, method="Nelder-Mead", options=options
         )
-        x = _descend(objective, found.x)
+        x = _descend(objective, minimum.x)
     return x
 
 
@@ -113,14 +116,15 @@ def _descend(objective: _Objective, x: np.ndarray) -> np.ndarray:
     for _ in range(20):
         # The line search can back away from a high wall, but not from an infinite one.
         def walled(x: np.ndarray, wall: float = value + 1 + abs(value)) -> tuple[float, np.ndarray]:
-            found, gradient = objective(x)
-            return (found if found < np.inf else wall), gradient
+            there, gradient = objective(x)
+            return (there if there < np.inf else wall), gradient
 
         options = {"ftol": 1e-15, "gtol": 1e-9, "maxcor": 30, "maxiter": 2000}
         end = optimize.minimize(walled, x, jac=True, method="L-BFGS-B", options=options).x
         gain = value - objective(end)[0]
         if gain > 0:
-            x, value = end, value - gain
+            x = end
+            value = value - gain
         if not gain > 1e-6:
             break
     return x

@@ -47,14 +47,15 @@ class _Term(NamedTuple):
 def convert(model: Callable[[], Any]) -> Converted:
     sites = Sites(model)
     structure = Structure.from_tree(sites.latent)
-    agreement, traced = Agreement(sites.model, structure), _Traced(sites)
+    agreement = Agreement(sites.model, structure)
+    traced = _Traced(sites)
     parts: dict[str, Any] = {name: likelihood for name, (likelihood, _) in traced.calls.items()}
     adapters = {stored_name(name): adapter for name, (_, adapter) in traced.calls.items()}
     account = [f"{listing(sites.latent)}: latent, so the prior"]
     account += [f"{name}: its own {likelihood!r}" for name, likelihood in parts.items()]
     observed = traced.observed()
-    for site, own in observed.items():
-        refuse_missing(site, own)
+    for site, observations in observed.items():
+        refuse_missing(site, observations)
     for site, term in traced.terms.items():
         # A factor that holds a likelihood may add something else to it, or nothing.
         name = f"rest of {site}" if site in parts else site
@@ -79,8 +80,8 @@ def convert(model: Callable[[], Any]) -> Converted:
     tried = agreement.require_somewhere(density)
     if not agreement.is_known:
         values = density.evaluate(tried.astype(product.dtype)).values
-        for site, own in observed.items():
-            refuse_unusable(site, own, values)
+        for site, observations in observed.items():
+            refuse_unusable(site, observations, values)
     likelihoods = {name: x for name, x in parts.items() if isinstance(x, Likelihood)}
     return Converted(density, likelihoods, sites.dims, observed, agreement, account)
 
@@ -95,7 +96,8 @@ class _Traced:
     """
 
     def __init__(self, sites: Sites) -> None:
-        self._sites, self.factors = sites, set[str]()
+        self._sites = sites
+        self.factors = set[str]()
         self._plates: dict[str, list[str | None]] = {}
         self._event_dims: dict[str, int] = {}
         self._example = {n: np.full(leaf.shape, 0.5) for n, leaf in sorted(sites.latent.items())}
@@ -128,7 +130,9 @@ class _Traced:
         return site["is_observed"] or self._is_in_a_loop(site["name"]) or site["scale"] is not None
 
     def _term(self, name: str, site: dict[str, Any]) -> _Term:
-        law, value, scale = site["fn"], site["value"], site["scale"]
+        law = site["fn"]
+        value = site["value"]
+        scale = site["scale"]
         logs = law.log_prob(value)
         if self._is_in_a_loop(name):
             logs = jnp.where(law.support(value), logs, -jnp.inf)
@@ -172,7 +176,7 @@ class _Traced:
         return likelihood, f"its terms are independent, so a {likelihood!r}"
 
     def observed(self) -> dict[str, Observed]:
-        found = {}
+        sites = {}
         for name, (logs, value, is_kept) in self.terms.items():
             if self._is_of_the_prior(name) or name in self.calls:
                 continue
@@ -183,8 +187,8 @@ class _Traced:
                 event_shape = data.shape[data.ndim - self._event_dims[name] :]
                 data = np.broadcast_to(data, logs.shape + event_shape)
             function = functools.partial(self._value_of, logs)
-            found[name] = Observed(self._plates[name], mask, data, function, False)
-        return found
+            sites[name] = Observed(self._plates[name], mask, data, function, False)
+        return sites
 
     def _if_data(self, value: Any) -> np.ndarray | None:
         """One of the function's values, unless it changes with the parameters."""
@@ -193,7 +197,8 @@ class _Traced:
         # All that comes out of a loop seems to depend on them.
         program = quick_jit(functools.partial(self._value_of, value), effort=0)
         other = {name: x / 2 for name, x in self._example.items()}
-        first, second = np.asarray(program(self._example)), np.asarray(program(other))
+        first = np.asarray(program(self._example))
+        second = np.asarray(program(other))
         return first if np.array_equal(first, second, equal_nan=first.dtype.kind == "f") else None
 
 

@@ -51,9 +51,9 @@ def _are_at(prior: Prior, points: np.ndarray, values: Mapping[str, np.ndarray]) 
     """A result's coordinates mean other values under another prior, or once it has been edited."""
     if points.shape != (*next(iter(values.values())).shape[:2], prior.size):
         return False
-    found = _mapped(_by_name, prior, 2, jnp.asarray(points, float))
+    mapped = _mapped(_by_name, prior, 2, jnp.asarray(points, float))
     tolerance = np.sqrt(np.finfo(points.dtype).eps)
-    return all(np.allclose(found[name], x, tolerance, 0) for name, x in values.items())
+    return all(np.allclose(mapped[name], x, tolerance, 0) for name, x in values.items())
 
 
 def _by_name(prior: Prior, x: jax.Array) -> Named:

@@ -5,8 +5,8 @@ import functools
 import inspect
 import pickle
 import types
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ import numpy as np
 from numpyro.distributions import Distribution
 
 from .._arguments import whole_number
-from .._data.params import Structure
+from .._data.params import Params, Structure
 from .._engine import offer_all_cores
 from .._likelihood import Likelihood, core_of
 from .._messages import listing
@@ -30,6 +30,9 @@ from .prior import Prior
 from .product import Product, by_name
 from .sites import SiteEntries, as_a_prior
 
+Factor: TypeAlias = Likelihood | Callable[[Params], jax.typing.ArrayLike]
+Priors: TypeAlias = Distribution | Callable[..., Any] | Params
+"""One prior, a NumPyro model, or a pytree of priors that is like the parameters."""
 _DATA_KEY = "likelihood"
 
 
@@ -52,9 +55,14 @@ class Posterior:
     _converted: Converted | None = None
 
     def __init__(
-        self, likelihood: Any, prior: Any, *, hyperparameters: Mapping[str, Any] | None = None
+        self,
+        likelihood: Likelihood | Sequence[Factor] | Mapping[str, Factor],
+        prior: Priors,
+        *,
+        hyperparameters: Mapping[str, Priors] | None = None,
     ) -> None:
-        named, hyperparameters = by_name(likelihood), hyperparameters or {}
+        named = by_name(likelihood)
+        hyperparameters = hyperparameters or {}
         self._likelihoods = {n: x for n, x in named.items() if isinstance(x, Likelihood)}
         self._is_alone = isinstance(likelihood, Likelihood)
         with _precision_of(self._likelihoods):
@@ -92,11 +100,13 @@ class Posterior:
         if not callable(model):
             raise TypeError(f"model is a {type(model).__name__}. Give a NumPyro model's function.")
         offer_all_cores()
-        built, bound = object.__new__(cls), functools.partial(model, *args, **kwargs)
+        built = object.__new__(cls)
+        bound = functools.partial(model, *args, **kwargs)
         built._functions = Snapshot(bound)
         with jax.set_mesh(None):
             built._converted = converted = convert(bound)
-        built._density, built._likelihoods = converted.density, converted.likelihoods
+        built._density = converted.density
+        built._likelihoods = converted.likelihoods
         built._plates = converted.dims
         built._is_alone = len(built._likelihoods) < 2
         return built
@@ -136,9 +146,9 @@ class Posterior:
     def initial(self, key: jax.Array, chains: int) -> jax.Array:
         """``(chains, dim)`` points with finite value and gradient, within the variance limit."""
         count = whole_number(chains, "chains", least=1)
-        return jnp.asarray(find_starts(self._density, key, count)[0])
+        return jnp.asarray(find_starts(self._density, key_numbers(key), count)[0])
 
-    def to_params(self, x: jax.Array) -> Any:
+    def to_params(self, x: jax.Array) -> Params:
         """The parameters at ``x``, which may have leading batch axes.
 
         Here and below, any hyperparameters are further entries of the parameters' dict.
@@ -146,30 +156,30 @@ class Posterior:
         """
         return points.to_params(self._density.prior, x)
 
-    def from_params(self, params: Any) -> jax.Array:
+    def from_params(self, params: Params) -> jax.Array:
         """The inverse of ``to_params``. The parameters may have leading batch axes."""
         return points.from_params(self._density.prior, params)
 
-    def log_likelihood(self, params: Any) -> jax.Array:
+    def log_likelihood(self, params: Params) -> jax.Array:
         """The sum of all the log likelihoods and factors, for one set of parameters."""
         product = self._density.likelihood
         if product.hyperparameters and isinstance(params, Mapping):
             params = dict.fromkeys(product.hyperparameters) | dict(params)
         return product.log_likelihood(params)
 
-    def log_prior(self, params: Any) -> jax.Array:
+    def log_prior(self, params: Params) -> jax.Array:
         """The log prior density of the parameters themselves, with no Jacobian.
 
         It is ``-inf`` outside the prior's support. The parameters may have leading batch axes.
         """
         return points.log_prior(self._density.prior, params)
 
-    def sample_prior(self, key: jax.Array, n: int) -> Any:
+    def sample_prior(self, key: jax.Array, n: int) -> Params:
         """``n`` draws from the prior, as parameters with a leading axis."""
         key_numbers(key)
         return points.sample_prior(self._density.prior, key, whole_number(n, "n", least=1))
 
-    def from_unit_cube(self, u: jax.Array) -> Any:
+    def from_unit_cube(self, u: jax.Array) -> Params:
         """The parameters for ``dim`` numbers in [0, 1]. Uniform numbers give draws of the prior.
 
         This is what nested samplers call the prior transform. ``u`` may have leading batch axes.

@@ -36,7 +36,8 @@ class Prior:
     """
 
     def __init__(self, structure: Structure, entries: Entries) -> None:
-        self.structure, self.entries = structure, entries
+        self.structure = structure
+        self.entries = entries
         self.places: dict[str, slice] = {}
         """Where each sampled parameter is in the vector."""
         self.size = 0
@@ -179,7 +180,8 @@ class Prior:
         if not any(self.is_probit):
             return x
         # The nearer bound's share keeps its digits, where the farther one's would round to 1.
-        size, far = jnp.abs(x), 2 * _FARTHEST
+        size = jnp.abs(x)
+        far = 2 * _FARTHEST
         probits = -ndtri(jax.nn.sigmoid(-jnp.minimum(size, far)))
         # Further out that share underflows, and the normal's tail is exp(-z^2 / 2) / (2.5 z).
         twice = 2 * jnp.maximum(size, far)
@@ -198,7 +200,8 @@ class Prior:
     def _measure(self, leaf: Leaf, law: dist.Distribution) -> jax.Array:
         transform, support = coordinates_of(law)
         self._shapes[leaf.name] = shape = transform.inverse_shape(leaf.shape)
-        start, self.size = self.size, self.size + math.prod(shape)
+        start = self.size
+        self.size = self.size + math.prod(shape)
         self.places[leaf.name] = slice(start, self.size)
         is_unbounded = isinstance(support, _REAL) and not is_narrower_than_declared(law)
         is_bounded = isinstance(support, dist.constraints.interval | CIRCLE)
@@ -225,7 +228,8 @@ class Prior:
         return entries.visit(choose), sum(terms, jnp.zeros(()))
 
     def _inverted(self, entries: Entries, values: Named) -> tuple[jax.Array, jax.Array]:
-        parts, terms = [], []
+        parts = []
+        terms = []
 
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
             value = values[leaf.name]
@@ -237,18 +241,20 @@ class Prior:
         return jnp.concatenate(parts), jnp.stack(terms)
 
     def _drawn(self, entries: Entries, words: jax.Array) -> jax.Array:
-        key, parts = jax.random.wrap_key_data(words, impl="threefry2x32"), list[jax.Array]()
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        parts = list[jax.Array]()
         # Each separate use of the generator is a loop of its own for XLA to compile.
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(self.places)))
 
         def choose(leaf: Leaf, law: dist.Distribution) -> jax.Array:
-            own, shape = keys[len(parts)], self._shapes[leaf.name]
+            part_key = keys[len(parts)]
+            shape = self._shapes[leaf.name]
             try:
-                parts.append(drawn(law, own, shape))
+                parts.append(drawn(law, part_key, shape))
                 self.improper += [leaf.name] * is_partly_flat(law)
             except NotImplementedError:
                 self.improper.append(leaf.name)
-                parts.append(jax.random.uniform(own, shape, minval=-2, maxval=2))
+                parts.append(jax.random.uniform(part_key, shape, minval=-2, maxval=2))
             return constrained(law, parts[-1])[0]
 
         entries.visit(choose)

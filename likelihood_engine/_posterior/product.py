@@ -79,7 +79,8 @@ class Product(eqx.Module):
             raise ValueError(
                 f"{listing(cores)} were built in different precisions. Set jax_enable_x64 first."
             )
-        common, placed = structure or _common_structure(cores), list(cores.values())
+        common = structure or _common_structure(cores)
+        placed = list(cores.values())
         if len(placed) > 1:
             largest = max(placed, key=lambda core: (core.mesh.size, core.host.plan.work))
             placed = [core.beside(largest) for core in placed]

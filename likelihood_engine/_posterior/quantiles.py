@@ -69,9 +69,9 @@ def _bisect(law: dist.Distribution, u: jax.Array) -> jax.Array:
     widest = jnp.full_like(u, _WIDEST)
     value = constrain(jnp.sinh(lax.fori_loop(0, 64, halve, (-widest, widest))[1]))
     # Comparisons have no derivative. This step of Newton's adds nothing but the right one.
-    found = lax.stop_gradient(value)
-    step = jnp.nan_to_num((u - law.cdf(found)) / lax.stop_gradient(jnp.exp(law.log_prob(found))))
-    return found + (step - lax.stop_gradient(step))
+    root = lax.stop_gradient(value)
+    step = jnp.nan_to_num((u - law.cdf(root)) / lax.stop_gradient(jnp.exp(law.log_prob(root))))
+    return root + (step - lax.stop_gradient(step))
 
 
 def _integrate(law: dist.Distribution, u: jax.Array) -> jax.Array:
@@ -90,6 +90,8 @@ def _integrate(law: dist.Distribution, u: jax.Array) -> jax.Array:
         mass = jax.nn.softmax(jnp.where(log_mass < jnp.inf, log_mass, -jnp.inf), axis=0)
         below = jnp.concatenate([jnp.zeros_like(mass[:1]), jnp.cumsum(mass, axis=0)])
         table = jnp.moveaxis(below, 0, -1), jnp.moveaxis(edges, 0, -1)
-        low, high = interpolate(0.1, *table), interpolate(0.9, *table)
-        centre, width = (low + high) / 2, (high - low) / 2
+        low = interpolate(0.1, *table)
+        high = interpolate(0.9, *table)
+        centre = (low + high) / 2
+        width = (high - low) / 2
     return constrain(interpolate(u, *table))

@@ -34,12 +34,12 @@ class Run(NamedTuple):
 
     def derived(self) -> dict[str, Any]:
         """The deterministic sites, and any further parameters of those likelihoods."""
-        found = {n: x["value"] for n, x in self.sites.items() if x["type"] == "deterministic"}
-        found |= {name: self.sites[name]["value"] for name in self.mapped}
+        values = {n: x["value"] for n, x in self.sites.items() if x["type"] == "deterministic"}
+        values |= {name: self.sites[name]["value"] for name in self.mapped}
         for _, likelihood, params in self.calls:
-            own = core_of(likelihood).structure.by_name(params)
-            found = {name: x for name, x in own.items() if name not in self.sites} | found
-        return found
+            given = core_of(likelihood).structure.by_name(params)
+            values = {name: x for name, x in given.items() if name not in self.sites} | values
+        return values
 
 
 class _Enough(Exception):
@@ -60,10 +60,12 @@ class Sites:
     """
 
     def __init__(self, model: Callable[[], Any]) -> None:
-        self.model, self.mapped = model, set[str]()
+        self.model = model
+        self.mapped = set[str]()
         derived = jax.eval_shape(self._survey)
         if unbounded := self._settle_bounds_in_loops():
-            self.model, self.mapped = with_free_coordinates(model, unbounded), set(unbounded)
+            self.model = with_free_coordinates(model, unbounded)
+            self.mapped = set(unbounded)
             derived = jax.eval_shape(self._survey)
             self._settle_bounds_in_loops()
         if not self.latent:
@@ -78,7 +80,8 @@ class Sites:
 
     def run(self, values: Mapping[str, Any], choose: Any = None, seed: Any = 0) -> Run:
         """``choose`` gives the value of each other latent site, from the site."""
-        calls, trace = list[Any](), handlers.trace()
+        calls = list[Any]()
+        trace = handlers.trace()
 
         def noted(likelihood: Likelihood, params: Any) -> jax.Array:
             calls.append((len(trace.trace), likelihood, params))
@@ -88,7 +91,8 @@ class Sites:
             is_open = self._is_latent(site) and site["name"] not in values
             return choose(site) if choose and is_open else None
 
-        returned, outermost = None, handlers.substitute(substitute_fn=chosen)
+        returned = None
+        outermost = handlers.substitute(substitute_fn=chosen)
         with contextlib.suppress(_Enough), standing_in(noted), trace, outermost:
             returned = handlers.substitute(handlers.seed(self.model, seed), values)()
         return Run(trace.trace, returned, calls, self.mapped)
@@ -113,7 +117,8 @@ class Sites:
         return {n: jnp.asarray(x) for n, x in run.derived().items() if eqx.is_array_like(x)}
 
     def _note_latent(self, name: str, site: dict[str, Any]) -> None:
-        law, shape = site["fn"], jnp.shape(site["value"])
+        law = site["fn"]
+        shape = jnp.shape(site["value"])
         if law.is_discrete:
             raise ValueError(
                 f"The latent site {name!r} is discrete, and the samplers are continuous. Sum it "
@@ -138,7 +143,8 @@ class Sites:
 
         if not self._with_traced_bounds:
             return {}
-        program, varying = quick_jit(supports, effort=0), {}
+        program = quick_jit(supports, effort=0)
+        varying = {}
         first, second = (jax.device_get(program(jax.random.key(seed))) for seed in (0, 1))
         for name, support in first.items():
             shape = self.latent[name].shape
@@ -178,7 +184,9 @@ class SiteEntries(Entries):
     def __init__(
         self, structure: Structure, sites: Sites, rest: Callable[[Run], dict[str, Any]] | None
     ) -> None:
-        self.structure, self._sites, self._rest = structure, sites, rest
+        self.structure = structure
+        self._sites = sites
+        self._rest = rest
 
     def visit(self, choose: Callable[[Leaf, dist.Distribution], jax.Array]) -> dict[str, jax.Array]:
         latent = self._sites.latent
@@ -204,7 +212,8 @@ class SiteEntries(Entries):
 
 def as_a_prior(model: Callable[[], Any], wanted: Structure) -> tuple[Sites, dict[str, Leaf], Any]:
     """For a model that returns such parameters: its sites, the hyperparameters, and ``rest``."""
-    sites, names = Sites(model), {leaf.name for leaf in wanted.leaves}
+    sites = Sites(model)
+    names = {leaf.name for leaf in wanted.leaves}
 
     def rest(run: Run) -> dict[str, Any]:
         for name in (n for n, x in run.sites.items() if x["type"] == "sample"):

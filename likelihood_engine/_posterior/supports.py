@@ -112,7 +112,9 @@ def coordinates_of(law: dist.Distribution) -> Coordinates:
 
 
 def is_inside(law: dist.Distribution, value: Any) -> jax.Array:
-    (base, steps), inside = taken_apart(law), jnp.array(True)
+    base, steps = taken_apart(law)
+    inside = jnp.array(True)
     for step in reversed(steps):
-        inside, value = inside & jnp.all(step.codomain(value)), step.inv(value)
+        inside = inside & jnp.all(step.codomain(value))
+        value = step.inv(value)
     return inside & jnp.all(support_of(base)(value))

@@ -26,7 +26,8 @@ class Surrogate:
     """All processes use it together."""
 
     def __init__(self, density: Density) -> None:
-        self._density, cores = density, density.likelihood.cores
+        self._density = density
+        cores = density.likelihood.cores
         self._options = [
             core.subset_sizes() if core.work() >= _WORTH_A_SUBSET else [] for core in cores
         ]
@@ -81,17 +82,18 @@ class Surrogate:
                 batches.append((tables, factors, log_prior))
                 # JAX does not wait for the devices, so the host keeps only so far ahead of them.
                 jax.block_until_ready(batches[-_MOST_IN_FLIGHT : 1 - _MOST_IN_FLIGHT])
-        found = jax.tree.map(
+        joined = jax.tree.map(
             lambda *x: np.concatenate(list(map(_distributed.to_host, x)))[: len(points)], *batches
         )
-        columns, factors, log_prior = _distributed.from_leader(found)
+        columns, factors, log_prior = _distributed.from_leader(joined)
         summaries = [Summary(*x.T) for x in columns]
         with np.errstate(invalid="ignore"):
             total = sum([*(x.log_likelihood for x in summaries), *factors.values()])
         return Evaluation(total, summaries, [], factors, log_prior, {})
 
     def _summaries(self, index: int, params: Any) -> jax.Array:
-        program, subset = self._programs[index], self._subsets[index]
+        program = self._programs[index]
+        subset = self._subsets[index]
         if not (program and subset):
             return _exact_summaries(self._density.likelihood.cores[index], params)
         return program.summaries(params, program.prepare(params), subset)
@@ -133,20 +135,25 @@ class Surrogate:
             params, tests = (self._constrained(x)[0] for x in np.split(points, [-HELD_OUT]))
             each = zip(params, training.diagnostics, tests, held.summaries)
             self.sizes = tuple(
-                self._smallest(index, own, inverse_temperature, strictness)
+                self._smallest(index, evaluated, inverse_temperature, strictness)
                 if self._options[index]
                 else None
-                for index, own in enumerate(each)
+                for index, evaluated in enumerate(each)
             )
 
-    def _smallest(self, index: int, own: Any, inverse_temperature: float, strictness: int) -> Any:
+    def _smallest(
+        self, index: int, evaluated: Any, inverse_temperature: float, strictness: int
+    ) -> Any:
         """Give one likelihood its subset, and return the sizes of that."""
-        (params, diagnostics, tests, exact), core = own, self._density.likelihood.cores[index]
-        coresets, options = core.coresets(params, diagnostics), self._options[index]
+        params, diagnostics, tests, exact = evaluated
+        core = self._density.likelihood.cores[index]
+        coresets = core.coresets(params, diagnostics)
+        options = self._options[index]
         for sizes in options:
             self._subsets[index] = subset = coresets.subset(sizes)
             table = _distributed.to_host(self._summaries(index, tests))[:HELD_OUT]
-            on_subsets, allowed = Summary(*_distributed.from_leader(table).T), MOST_MISFIT
+            on_subsets = Summary(*_distributed.from_leader(table).T)
+            allowed = MOST_MISFIT
             if strictness and sizes != options[-1]:
                 # A misfit wastes its square's share of the exact calls, and each of those needs a
                 # few candidates. Twice the samples pay while the first loss is the larger.
@@ -189,7 +196,8 @@ def _margin(core: Core, exact: Summary, on_subsets: Summary) -> float:
 @functools.partial(quick_jit, effort=0)
 def _constrained(density: Density, points: jax.Array) -> Any:
     def one(x: jax.Array) -> Any:
-        (params, log_prior), product = density.prior.constrain(x), density.likelihood
+        params, log_prior = density.prior.constrain(x)
+        product = density.likelihood
         flat = [core.structure.flatten(product.own(core, params)) for core in product.cores]
         return flat, log_prior, product.log_factors(params)
 
@@ -198,5 +206,5 @@ def _constrained(density: Density, points: jax.Array) -> Any:
 
 @quick_jit
 def _exact_summaries(core: Core, params: Any) -> jax.Array:
-    found = jax.vmap(lambda one: core.summary(core.structure.unflatten(one), False)[0])(params)
-    return jax.numpy.stack(found, axis=1)
+    summaries = jax.vmap(lambda one: core.summary(core.structure.unflatten(one), False)[0])(params)
+    return jax.numpy.stack(summaries, axis=1)

@@ -156,8 +156,8 @@ def _chains(old: Arrays, facts: dict[str, Any]) -> Arrays:
     steps = tuning * len(latest)
     edges = old["chains/edge_steps"].shape[1] if "chains/edge_steps" in old else 0
     values = old["calls_to_start"] + 3 * edges * steps + np.sum(warmup.get("jumps", 0))
-    gradients = old.get("gradients_to_start", 0)
-    gradients += sum(np.sum(warmup.get(name, 0)) for name in ("n_steps", "extra_gradients"))
+    gradients = int(old.get("gradients_to_start", 0))
+    gradients += sum(int(np.sum(warmup.get(x, 0))) for x in ("n_steps", "extra_gradients"))
     if facts["sampler"] == "FlowMC":
         values += (facts["global_steps"] + 1) * steps
         gradients += (facts["leapfrog_steps"] + 1) * steps * (edges < latest.shape[1])

@@ -65,7 +65,7 @@ CHAINS: Schema = {
     },
     "stage": OneOf(
         start={"points": "chain coordinate", "are_given": _NUMBER},
-        warm_up={**_TUNED, **_numbers("length", "is_tuned"), "record": _RECORD | _GRADIENTS},
+        warm_up={**_TUNED, **_numbers("length", "is_tuned"), "record": {**_RECORD, **_GRADIENTS}},
         sampling=_TUNED,
     ),
 }

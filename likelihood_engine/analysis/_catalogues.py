@@ -18,12 +18,14 @@ def drawn_columns(
 ) -> dict[str, np.ndarray]:
     """For each draw of the population, one sample of each event, and then as many injections."""
     catalogue = core_of(likelihood).catalogue
-    events, ends = len(catalogue.events), np.cumsum(catalogue.counts)
+    events = len(catalogue.events)
+    ends = np.cumsum(catalogue.counts)
     tables = np.append(np.arange(events), np.full(events if catalogue.injections else 0, events))
     picks = []
     for params in parameter_draws(likelihood, result, draws, other_likelihood):
         running = np.append(0, np.cumsum(normalised_weights(likelihood, params)))
-        low, high = running[(ends - catalogue.counts)[tables]], running[ends[tables]]
+        low = running[(ends - catalogue.counts)[tables]]
+        high = running[ends[tables]]
         chosen = np.searchsorted(running[1:], random.uniform(low, high))
         picks.append(np.clip(chosen, (ends - catalogue.counts)[tables], ends[tables] - 1))
     return {name: values[np.array(picks)] for name, values in used_columns(likelihood).items()}
@@ -42,7 +44,8 @@ def catalogues_from(
     """The ``events`` and any ``injections`` in their scalar columns, if there are such."""
     if not (scalar := {name: x for name, x in drawn.items() if x.ndim == 2}):
         return None
-    table, catalogue = np.array(list(scalar.values()), float).T, core_of(likelihood).catalogue
+    table = np.array(list(scalar.values()), float).T
+    catalogue = core_of(likelihood).catalogue
     parts = zip(["events", "injections"], np.split(table, len(catalogue.groups)))
     variables = {name: (("member", "sample", "column"), x) for name, x in parts}
     names = [name or "sample" for name in scalar]

@@ -70,18 +70,20 @@ def check(posterior: Posterior, *, key: jax.Array, hard_edges: Sequence[str] = (
     density = density_of(posterior)
     known = density.prior.coordinates_of_edges(hard_edges)
     draws = density.prior_draws(_PRIOR_DRAWS, np.random.default_rng(key_numbers(key)))
-    product, findings = density.likelihood, list[Finding]()
+    product = density.likelihood
+    findings = list[Finding]()
     evaluation = density.evaluate(draws, "events")
     likelihoods = likelihoods_of(posterior)
     for index, (name, core) in enumerate(zip(product.names, product.cores)):
-        summary, d = evaluation.summaries[index], evaluation.diagnostics[index]
-        own = [Finding("ok", repr(likelihoods[name]))]
-        own += [_support(summary, d), *_variance(core, summary, d)]
-        own += _reach(density, index, evaluation)
-        findings += [_named(density, name, finding) for finding in own]
+        summary = evaluation.summaries[index]
+        d = evaluation.diagnostics[index]
+        about_it = [Finding("ok", repr(likelihoods[name]))]
+        about_it += [_support(summary, d), *_variance(core, summary, d)]
+        about_it += _reach(density, index, evaluation)
+        findings += [_named(density, name, finding) for finding in about_it]
     findings.append(_faults(density, draws, evaluation))
     try:
-        starts = find_starts(density, key, _POINTS)[0]
+        starts = find_starts(density, key_numbers(key), _POINTS)[0]
         density.require_enough_digits(starts[0])
     except ValueError as error:
         message, _, remedy = str(error).rpartition(". ")
@@ -107,18 +109,18 @@ def _agreements(density: Density, points: np.ndarray) -> Iterator[Finding]:
 
 
 def _agreement(core: Core, sets: list[Any]) -> Finding:
-    if not any(found := _distributed.gather(_described(core, sets))):
+    if not any(faults := _distributed.gather(_described(core, sets))):
         message = "The engine agrees with the plain model on real samples, in value and gradient."
         return Finding("ok", message)
     remedy = "If the model, or an array that it uses, has changed, build the likelihood again."
     if core.host.plan.kernel != "portable":
         remedy += ' Otherwise set kernel="portable" (in a config, under [compute]), and report it.'
-    return Finding("stop", next(filter(None, found)), remedy)
+    return Finding("stop", next(filter(None, faults)), remedy)
 
 
 def _described(core: Core, sets: list[Any]) -> str | None:
-    found = core.disagreement(sets)
-    return found and f"{found[0]}, for {values_of(core.structure.by_name(found[1]))}."
+    fault = core.disagreement(sets)
+    return fault and f"{fault[0]}, for {values_of(core.structure.by_name(fault[1]))}."
 
 
 def _faults(density: Density, draws: np.ndarray, evaluation: Evaluation) -> Finding:
@@ -148,7 +150,8 @@ def _support(summary: Summary, d: Diagnostics | None) -> Finding:
 
 
 def _variance(core: Core, summary: Summary, d: Diagnostics | None) -> Iterator[Finding]:
-    limit, variance = core.formula.max_variance, summary.variance
+    limit = core.formula.max_variance
+    variance = summary.variance
     finite = np.flatnonzero(np.isfinite(variance) & (variance > 0))
     if core.formula.is_exact and not finite.size:
         yield Finding("ok", "The sums are exact, so there is no Monte Carlo variance.")
@@ -178,17 +181,19 @@ def _variance(core: Core, summary: Summary, d: Diagnostics | None) -> Iterator[F
 
 def _reach(density: Density, index: int, evaluation: Evaluation) -> list[Finding]:
     """Whether the injections cover the population, at the draws that fit best and at the rest."""
-    core, summary = density.likelihood.cores[index], evaluation.summaries[index]
+    core = density.likelihood.cores[index]
+    summary = evaluation.summaries[index]
     if not core.formula.has_injections:
         return []
-    sets, usable = density.sets_of(core, evaluation.values), np.isfinite(summary.unlimited)
+    sets = density.sets_of(core, evaluation.values)
+    usable = np.isfinite(summary.unlimited)
     ranked = np.argsort(-summary.unlimited)[: usable.sum()]
     for level, where, chosen in [
         ("stop", "That is at the prior's draws that fit best.", ranked[:_BEST_DRAWS]),
         ("warning", "That is on average over the prior, and may not hold where it fits.", ranked),
     ]:
-        found = shortfalls(core, chosen_sets(sets, chosen), summary.log_selection[chosen])
-        if findings := [Finding(level, f"{each} {where}", each.remedy) for each in found]:
+        lacks = shortfalls(core, chosen_sets(sets, chosen), summary.log_selection[chosen])
+        if findings := [Finding(level, f"{each} {where}", each.remedy) for each in lacks]:
             return findings
     return [Finding("ok", "The population stays within the range of the injections.")]
 
@@ -212,7 +217,8 @@ def _edges(
 
 
 def _speed(density: Density, starts: np.ndarray) -> Finding:
-    points, seconds = density.everywhere(starts), []
+    points = density.everywhere(starts)
+    seconds = []
     program = density.compiled_gradients(points)
     for _ in range(3):
         began = time.perf_counter()

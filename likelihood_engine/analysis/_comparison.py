@@ -58,7 +58,8 @@ def comparison(results: Mapping[str, xr.DataTree]) -> str:
     ]
     remarks = []
     for name in sorted(scores, key=lambda name: -(known or totals).get(name, -np.inf)):
-        cells, result = [name, *["-"] * 5], results[name]
+        cells = [name, *["-"] * 5]
+        result = results[name]
         if name in known:
             error, parts = summary.evidence_error(result)
             cells[1] = f"{known[name]:.2f} +- {error:.2f}"
@@ -123,7 +124,8 @@ def _total(by_event: np.ndarray) -> str:
 
 
 def _run_notes(name: str, result: xr.DataTree, score: np.ndarray | None) -> list[str]:
-    command, notes = f"likelihood-engine report {shlex.quote(name)} --config CONFIG.toml", []
+    command = f"likelihood-engine report {shlex.quote(name)} --config CONFIG.toml"
+    notes = []
     adding = "config" in result.attrs and f"This adds it, from the run's own config: {command}"
     if "log_evidence" not in result.attrs:
         remedy = adding or 'Use le.evidence, or sampler="smc".'
@@ -139,7 +141,7 @@ def _run_notes(name: str, result: xr.DataTree, score: np.ndarray | None) -> list
     if score is None:
         notes += [f"{name} has too few draws in its log_likelihood for leave-one-out scores."]
     elif (heavy := score[1] > diagnostics.MOST_PARETO_K).any():
-        names = [found[0] for x in _with_terms(result) if (found := terms_of(result, x))]
+        names = [stored[0] for x in _with_terms(result) if (stored := terms_of(result, x))]
         events = listing(np.concatenate(names)[heavy].tolist())
         notes += [
             f"{name}: the leave-one-out scores of {events} are unreliable (Pareto k above "

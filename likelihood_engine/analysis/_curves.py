@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from .._data.tables import BARE, Columns, describe
 from .._engine import freeze
@@ -34,9 +35,9 @@ class Curve(NamedTuple):
         """The lower edge, the median and the upper edge of a pointwise credible band."""
         return _band(self.density, probability)
 
-    def at(self, x: Any) -> np.ndarray:
+    def at(self, x: ArrayLike) -> np.ndarray:
         """For each draw, the density there."""
-        return np.array([np.interp(x, self.x, row) for row in self.density])
+        return np.array([np.interp(np.asarray(x), self.x, row) for row in self.density])
 
     def integral(self, low: float = -np.inf, high: float = np.inf) -> np.ndarray:
         """For each draw, the area between two values."""
@@ -45,10 +46,10 @@ class Curve(NamedTuple):
         edges, running = _running(self)
         return np.array([np.diff(np.interp([low, high], edges, row))[0] for row in running])
 
-    def percentile(self, percent: Any) -> np.ndarray:
+    def percentile(self, percent: ArrayLike) -> np.ndarray:
         """For each draw, the value below which that percentage of the population lies."""
         if not np.all((np.asarray(percent) > 0) & (np.asarray(percent) < 100)):
-            raise ValueError(f"percent is {percent}. Give a number between 0 and 100.")
+            raise ValueError(f"percent is {percent!s}. Give a number between 0 and 100.")
         edges, running = _running(self)
         return np.array(
             [np.interp(np.asarray(percent) / 100 * row[-1], row, edges) for row in running]
@@ -95,11 +96,12 @@ def marginals_of(
     other_likelihood: bool = False,
 ) -> Marginals:
     require_events(likelihood, "A population curve")
-    core, ranges = core_of(likelihood), ranges or {}
+    core = core_of(likelihood)
+    ranges = ranges or {}
     sets = parameter_draws(likelihood, result, draws, other_likelihood)
-    if own := [name for name in core.columns if name in core.catalogue.groups[0].data]:
+    if per_event := [name for name in core.columns if name in core.catalogue.groups[0].data]:
         raise NotApplicable(
-            f"There are no population curves, as each event has its own {listing(own)}."
+            f"There are no population curves, as each event has its own {listing(per_event)}."
         )
     columns = used_columns(likelihood)
     if lacking := [name for name in core.columns if name not in columns]:
@@ -240,7 +242,8 @@ def with_curves(
     ``labels`` has the column and the quantity of each curve that is no plain density.
     """
     known = stored_labels(result) | dict(labels or {})
-    variables, coords = {}, dict[str, Any]()
+    variables = {}
+    coords = dict[str, Any]()
     # A name may hold a slash, as dR/dq does, and the name of a variable in a file may not.
     for index, (name, curve) in enumerate((stored_curves(result) | dict(curves)).items()):
         attrs = {"long_name": name} | dict(zip(("column", "quantity"), known.get(name, ())))

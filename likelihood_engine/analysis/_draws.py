@@ -21,16 +21,18 @@ def data_sets_of_likelihood(likelihood: Likelihood, result: xr.DataTree) -> list
     """
     if "settings" not in result.attrs or "sample_stats" not in result:
         return []
-    core, points = core_of(likelihood), _parameter_sets(likelihood, result, _BATCH)
-    values, chosen = np.asarray(_log_likelihoods(core, points)), draw_numbers(result, _BATCH)
+    core = core_of(likelihood)
+    points = _parameter_sets(likelihood, result, _BATCH)
+    values = np.asarray(_log_likelihoods(core, points))
+    chosen = draw_numbers(result, _BATCH)
 
     def agrees(data_set: DataSet) -> bool:
         stored = np.ravel(result["sample_stats"][data_set.variable("total_log_likelihood")])[chosen]
         tolerance = 1e-8 if stored.dtype == core.dtype == np.float64 else 1e-3
         return _distributed.gather(bool(np.allclose(values, stored, tolerance, tolerance)))[0]
 
-    if found := list(filter(agrees, data_sets_of(result))):
-        return found
+    if matches := list(filter(agrees, data_sets_of(result))):
+        return matches
     raise ValueError(
         "The result came from another likelihood: the model, the data or the settings differ. Give "
         "the one that was sampled. To apply these draws to another on purpose, give "
@@ -68,7 +70,8 @@ def posterior_draws(result: xr.DataTree) -> dict[str, np.ndarray]:
 def _parameter_sets(likelihood: Likelihood, result: xr.DataTree, draws: int) -> list[Any]:
     if not isinstance(result, xr.DataTree) or "posterior" not in result:
         raise TypeError("This needs a result. Give what sample or io.read_result returned.")
-    structure, sampled = core_of(likelihood).structure, result["posterior"]
+    structure = core_of(likelihood).structure
+    sampled = result["posterior"]
     fixed = result["constant_data"].data_vars if "constant_data" in result else {}
     total = sampled.sizes["chain"] * sampled.sizes["draw"]
     picks = draw_numbers(result, draws)

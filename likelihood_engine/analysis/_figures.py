@@ -7,7 +7,7 @@ one, which is the ``figure`` attribute of any of the axes.
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -16,6 +16,9 @@ from .._inference.diagnostics import scalar_draws
 from .._messages import choices
 from ._curves import Curve, Surface
 from ._predictive import Prediction
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _BLUE, _ORANGE = "#1f6fb2", "#d9730d"
 
@@ -56,7 +59,7 @@ def plot_corner(
     names: Sequence[str] | None = None,
     *,
     truth: Mapping[str, float] | None = None,
-    figure: Any = None,
+    figure: "Figure | None" = None,
 ) -> np.ndarray:
     """The 50% and 90% regions of those parameters, or of the first eight. The axes are a square."""
     with warnings.catch_warnings():
@@ -64,9 +67,10 @@ def plot_corner(
         warnings.filterwarnings("ignore", category=FutureWarning, module="arviz")
         import corner
 
-    draws, truth = _chosen(result, names, 8), truth or {}
+    draws = _chosen(result, names, 8)
+    truth = truth or {}
     side = max(5, 1.35 * len(draws))
-    figure = corner.corner(
+    drawn = corner.corner(
         np.stack([values.ravel() for values in draws.values()], axis=1),
         labels=list(map(_label, draws)),
         truths=[truth.get(name) for name in draws],
@@ -79,11 +83,11 @@ def plot_corner(
         max_n_ticks=3,
         quiet=True,
     )
-    return np.reshape(figure.axes, (len(draws), -1))
+    return np.reshape(drawn.axes, (len(draws), -1))
 
 
 def plot_traces(
-    result: xr.DataTree, names: Sequence[str] | None = None, *, figure: Any = None
+    result: xr.DataTree, names: Sequence[str] | None = None, *, figure: "Figure | None" = None
 ) -> np.ndarray:
     """Those parameters, or the first 24, along the chains."""
     draws = _chosen(result, names, 24)
@@ -101,7 +105,7 @@ def plot_curves(
     curves: Mapping[str, Curve],
     *,
     labels: Mapping[str, tuple[str, str]] | None = None,
-    figure: Any = None,
+    figure: "Figure | None" = None,
 ) -> np.ndarray:
     """Each curve's median and 90% band. ``labels`` has those of a curve's two axes."""
     axes = _panels(figure, len(curves))
@@ -124,10 +128,11 @@ def plot_curves(
 
 
 def plot_surface(
-    surface: Surface, labels: tuple[str, str] = ("x", "y"), *, figure: Any = None
+    surface: Surface, labels: tuple[str, str] = ("x", "y"), *, figure: "Figure | None" = None
 ) -> Any:
     """The median of a joint density, on a logarithmic scale of colour."""
-    (panel,), median = _panels(figure, 1, height=4.5), surface.band()[1]
+    (panel,) = _panels(figure, 1, height=4.5)
+    median = surface.band()[1]
     shown = np.ma.masked_less_equal(median, 1e-5 * median.max()).T
     panel.figure.colorbar(
         panel.pcolormesh(surface.x, surface.y, shown, norm="log"), label="density"
@@ -136,7 +141,9 @@ def plot_surface(
     return panel
 
 
-def plot_predictive(predictions: Mapping[str, Prediction], *, figure: Any = None) -> np.ndarray:
+def plot_predictive(
+    predictions: Mapping[str, Prediction], *, figure: "Figure | None" = None
+) -> np.ndarray:
     """The 90% bands of the observed and the predicted catalogues of ``predictive_check``."""
     axes = _panels(figure, len(predictions))
     for panel, (name, prediction) in zip(axes, predictions.items()):

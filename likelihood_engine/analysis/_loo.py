@@ -27,13 +27,13 @@ def leave_one_out(
     result: xr.DataTree, name: str, events: list[str] | None = None
 ) -> np.ndarray | None:
     """The events' scores and their Pareto k, as two rows, if the result has enough for them."""
-    if (found := terms_of(result, name)) is None or found[1][0].size < _LEAST_DRAWS:
+    if (stored := terms_of(result, name)) is None or stored[1][0].size < _LEAST_DRAWS:
         return None
-    names, terms = found
+    names, terms = stored
     if events is not None:
         terms = terms[pd.Index(names).get_indexer(pd.Index(events))]
     scores = []
-    for values in (own.astype(np.float64) for own in terms):
+    for values in (of_one.astype(np.float64) for of_one in terms):
         try:
             with warnings.catch_warnings(action="ignore"):  # The caller reports a large k.
                 scores.append(array_stats.loo(values)[:2])

@@ -33,7 +33,8 @@ _NEGLIGIBLE, _FAR, _CROWD, _LINES = 1e-5, 2, 16, 32
 
 def spread(unit: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Points with the same probability in each bin, and the log of their density."""
-    bins, widths = len(edges) - 1, np.diff(edges)
+    bins = len(edges) - 1
+    widths = np.diff(edges)
     which = np.minimum(unit * bins, bins - 1).astype(int)
     return edges[which] + (unit * bins - which) * widths[which], -np.log(bins * widths[which])
 
@@ -57,7 +58,9 @@ class Marginals:
         columns: Columns,
         ranges: Mapping[str, tuple[float, float]],
     ) -> None:
-        self._core, self.sets, self._rough = core, sets, sets[:: -(-len(sets) // _ROUGH_DRAWS)]
+        self._core = core
+        self.sets = sets
+        self._rough = sets[:: -(-len(sets) // _ROUGH_DRAWS)]
         self._example = {n: x[0] for n, x in core.catalogue.read(0, 0, 1).items()}
         rows = np.linspace(0, len(next(iter(columns.values()))) - 1, _TRIED).astype(int)
         tried = {
@@ -69,7 +72,8 @@ class Marginals:
             name: x[np.argmax(np.nan_to_num(least, nan=-np.inf))] for name, x in tried.items()
         }
         has_weight = np.isfinite(least)
-        self._groups, self._ties = [list(columns)], set[tuple[str, str]]()
+        self._groups = [list(columns)]
+        self._ties = set[tuple[str, str]]()
         self._alive = {name: x[has_weight] for name, x in tried.items()}
         self._conditionals: dict[tuple[str, str], np.ndarray] | None = None
         if has_weight.any():
@@ -86,8 +90,8 @@ class Marginals:
         self.edges = {name: _first_edges(x, *limits[name]) for name, x in columns.items()}
         # With several tied columns, a tail can need them all to move at once, which no line does.
         for name in (name for name in tangled if name in sides):
-            own = _sides(columns[name], functools.partial(self._marginal, name))
-            ends = limits[name] + _limits(own, held[name])
+            of_marginal = _sides(columns[name], functools.partial(self._marginal, name))
+            ends = limits[name] + _limits(of_marginal, held[name])
             self.edges[name] = _first_edges(columns[name], min(ends), max(ends))
         # Selection puts the samples far from the population, so rough passes find where it is.
         for _ in range(2):
@@ -108,7 +112,8 @@ class Marginals:
             n: np.broadcast_to(table.get(n, x), (*shape, *np.shape(x))) for n, x in fixed.items()
         }
         # Batches of a few set shapes share their compiled programs.
-        size, parts = _SINGLES if shape[1] == 1 else min(_LARGEST_BATCH // shape[1], 2 * BINS), []
+        size = _SINGLES if shape[1] == 1 else min(_LARGEST_BATCH // shape[1], 2 * BINS)
+        parts = []
         for start in range(0, shape[0], size):
             rows = np.minimum(np.arange(start, start + size), shape[0] - 1)
             batch = {name: values[rows] for name, values in whole.items()}
@@ -122,7 +127,8 @@ class Marginals:
 
     def _tied(self, alive: Columns) -> list[list[str]]:
         """Two columns are tied if a change in one alters what a change in the other does."""
-        names, random = list(alive), np.random.default_rng(0)
+        names = list(alive)
+        random = np.random.default_rng(0)
         first, second = random.integers(len(alive[names[0]]), size=(2, _PAIRS))
         pairs = list(itertools.combinations(range(len(names)), 2))
         if not pairs:
@@ -133,7 +139,8 @@ class Marginals:
             for index, name in enumerate(names)
         }
         corners = self._at(points, self._rough).reshape(-1, len(pairs), 4, _PAIRS)
-        straight, crossed = corners[:, :, 0] + corners[:, :, 3], corners[:, :, 1] + corners[:, :, 2]
+        straight = corners[:, :, 0] + corners[:, :, 3]
+        crossed = corners[:, :, 1] + corners[:, :, 2]
         tolerance = 1e3 * np.finfo(self._core.dtype).eps
         is_tied = ~np.isclose(straight, crossed, tolerance, tolerance).all(axis=(0, 2))
         self._ties = {(names[i], names[j]) for (i, j), tied in zip(pairs, is_tied) if tied}
@@ -154,7 +161,7 @@ class Marginals:
         others = {n: np.append(known[n][picks], self._anchor[n]) for n in group if n != name}
         lines = len(picks) + 1 if others else 1
         points = {name: np.tile(x, lines)} | {
-            n: np.repeat(own, len(x)) for n, own in others.items()
+            n: np.repeat(others_values, len(x)) for n, others_values in others.items()
         }
         return self._at(points, self.sets).reshape(-1, len(x))
 
@@ -194,7 +201,8 @@ class Marginals:
         unit = qmc.Sobol(len(free), seed=0).random(count).T if len(free) > 1 else [midpoints(count)]
         # Each column is drawn given an earlier one that it is tied to, the most tied first.
         free.sort(key=lambda name: -sum(name in tie for tie in self._ties))
-        points, drawn = {}, dict[str, np.ndarray]()
+        points = {}
+        drawn = dict[str, np.ndarray]()
         for name, u in zip(free, unit):
             parent = next((x for x in drawn if {(x, name), (name, x)} & self._ties), None)
             log_tilt = 0.0
@@ -231,7 +239,8 @@ class Marginals:
             )
             self._conditionals[name, parent] = shares / shares.sum(axis=1, keepdims=True)
         shares = self._conditionals[name, parent][(of_parent * _PARENT_BINS).astype(int)]
-        running, rows = np.cumsum(shares, axis=1), np.arange(len(u))
+        running = np.cumsum(shares, axis=1)
+        rows = np.arange(len(u))
         which = np.minimum((running <= u[:, None]).sum(axis=1), _PARENT_BINS - 1)
         within = np.clip(1 - (running[rows, which] - u) / shares[rows, which], 0, 1 - 1e-9)
         return (which + within) / _PARENT_BINS, np.log(_PARENT_BINS * shares[rows, which])
@@ -294,7 +303,8 @@ class _Side(NamedTuple):
 
 
 def _sides(values: np.ndarray, log_densities: Callable[[np.ndarray], np.ndarray]) -> list[_Side]:
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     reach = (high - low) * np.geomspace(1e3, 1e-4, _BEYOND)
     x = np.concatenate([low - reach, np.linspace(low, high, 224), high + reach[::-1]])
     logs = np.nan_to_num(log_densities(x), nan=-np.inf, neginf=-np.inf) + np.log(np.gradient(x))
@@ -320,7 +330,8 @@ def _limits(sides: list[_Side], held: list[bool]) -> tuple[float, float]:
 
 def _ends_sharply(distances: np.ndarray) -> bool:
     """At an even density, eight times the samples reach eight times as far. In a tail, less."""
-    near, distances = max(len(distances) // 500, _CROWD), np.sort(distances)
+    near = max(len(distances) // 500, _CROWD)
+    distances = np.sort(distances)
     return len(distances) > 8 * near and distances[8 * near] > 4 * distances[near]
 
 

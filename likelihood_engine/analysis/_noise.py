@@ -30,10 +30,10 @@ def by_data_set(likelihood: Likelihoods | None, result: xr.DataTree) -> Mapping[
     """``posterior.likelihood`` or a part of it, under the names that the result has for them."""
     named: dict[str, Likelihood] = {}
     given = likelihood.values() if isinstance(likelihood, Mapping) else [likelihood]
-    for own in (x for x in given if x is not None):
+    for one in (x for x in given if x is not None):
         # Two parts of a joint analysis may be the very same likelihood.
-        free = [x.name for x in data_sets_of_likelihood(own, result) if x.name not in named]
-        named |= dict.fromkeys(free[:1], own)
+        free = [x.name for x in data_sets_of_likelihood(one, result) if x.name not in named]
+        named |= dict.fromkeys(free[:1], one)
     return named
 
 

@@ -54,7 +54,8 @@ def predictions_from(
             "A selection function does not say which sources are detectable. Give Injections."
         )
     catalogue = core_of(likelihood).catalogue
-    events, draws = len(catalogue.events), max(map(len, drawn.values()), default=1)
+    events = len(catalogue.events)
+    draws = max(map(len, drawn.values()), default=1)
     if catalogue.injections is not None:
         return {name: Prediction(x[:, :events], x[:, events:]) for name, x in drawn.items()}
 

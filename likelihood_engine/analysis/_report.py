@@ -61,7 +61,9 @@ def _section(
     likelihood: Likelihood | None, data_set: DataSet, result: xr.DataTree
 ) -> dict[str, Any]:
     """One likelihood's figures. What the result lacks is computed, in which all processes join."""
-    prefix, checks, notes = data_set.curve(""), stored_checks(result, data_set), []
+    prefix = data_set.curve("")
+    checks = stored_checks(result, data_set)
+    notes = []
     curves = {
         n.removeprefix(prefix): x for n, x in stored_curves(result).items() if n.startswith(prefix)
     }
@@ -118,7 +120,8 @@ def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[
 
 
 def _image(axes: np.ndarray) -> dict[str, Any]:
-    buffer, figure = io.BytesIO(), axes.flat[0].figure
+    buffer = io.BytesIO()
+    figure = axes.flat[0].figure
     figure.savefig(buffer, format="png", dpi=130, bbox_inches="tight")
     return {
         "png": base64.b64encode(buffer.getvalue()).decode(),
@@ -138,8 +141,8 @@ def _events(result: xr.DataTree, data_set: DataSet, advice: xr.Dataset | None) -
     shown = (np.asarray(values[:_MOST_EVENTS]).tolist() for values in columns.values())
     rows = [dict(zip(columns, values)) for values in zip(*shown)]
     names = [row["name"] for row in rows if row["name"] != INJECTIONS]
-    found = leave_one_out(result, data_set.name, names)
-    scores = {} if found is None else dict(zip(names, found.T.tolist()))
+    left_out = leave_one_out(result, data_set.name, names)
+    scores = {} if left_out is None else dict(zip(names, left_out.T.tolist()))
     return {
         "events": [row | {"score": scores.get(row["name"])} for row in rows],
         "event_count": len(columns["name"]),

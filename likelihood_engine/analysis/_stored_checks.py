@@ -43,10 +43,11 @@ def checks_of(
     drawn = drawn_columns(likelihood, result, random, draws if is_small else _PREDICTED)
     some = {name: x[:: -(-len(x) // _PREDICTED)] for name, x in drawn.items()}
     try:
-        found = predictions_from(some, likelihood, result, random)
+        by_column = predictions_from(some, likelihood, result, random)
     except NotApplicable as error:
-        found, notes = {}, [*notes, str(error)]
-    scalar = [(name, x) for name, x in found.items() if x.observed.ndim == 2][:MOST_PANELS]
+        by_column = {}
+        notes = [*notes, str(error)]
+    scalar = [(name, x) for name, x in by_column.items() if x.observed.ndim == 2][:MOST_PANELS]
     predictions = {name: Prediction(*map(_quantiles, x)) for name, x in scalar}
     catalogues = catalogues_from(drawn, likelihood, result) if is_small else None
     return Checks(variance_advice(likelihood, result), predictions, notes, catalogues)

@@ -31,7 +31,8 @@ def reweighted_samples(
     points = parameter_draws(likelihood, result, draws, other_likelihood)
     catalogue = core_of(likelihood).catalogue
     totals = np.asarray(sum(normalised_weights(likelihood, params) for params in points))
-    source, events = catalogue.groups[0].source, {}
+    source = catalogue.groups[0].source
+    events = {}
     for index, (name, weights) in enumerate(
         zip(catalogue.names, np.split(totals, source.starts[1:]))
     ):

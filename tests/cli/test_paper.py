@@ -75,7 +75,7 @@ def run(config, folder, *flags):
 def test_the_release_config_gives_a_file_that_the_lvks_scripts_can_read(
     release, capsys, monkeypatch
 ):
-    monkeypatch.setattr("likelihood_engine._cli.additions._CURVE_DRAWS", 4)
+    monkeypatch.setattr("likelihood_engine.analysis._pipeline._CURVE_DRAWS", 4)
     truth = standard_config("gwtc4").partition("[truth]")[2].partition("\n[")[0]
     fixed = re.sub(r"(?m)^(lamb|beta) = .*$", "", truth)
     status, file = run(f"{RELEASE.read_text()}draws = 150\n[fixed]{fixed}", release)
@@ -114,7 +114,7 @@ def test_the_release_config_gives_a_file_that_the_lvks_scripts_can_read(
 def test_a_model_that_derives_its_spin_gets_curves_and_what_is_left_out_is_said(
     release, capsys, monkeypatch
 ):
-    monkeypatch.setattr("likelihood_engine._cli.additions._CURVE_DRAWS", 2)
+    monkeypatch.setattr("likelihood_engine.analysis._pipeline._CURVE_DRAWS", 2)
     monkeypatch.setattr("likelihood_engine.analysis._marginals._MOST_POINTS", 1024)
     (release / "spin.py").write_text(SPIN_MODEL)
     config = (

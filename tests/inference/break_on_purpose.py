@@ -41,7 +41,7 @@ FAULTS = [
     ),
     (
         "NUTS stale gradient",
-        MCMC + "ensemble.py",
+        MCMC + "transition.py",
         "jnp.where(is_still,",
         "jnp.where(True,",
         "test_jumps.py::test_the_gradient_that_a_chain_keeps_is_the_one_where_it_is",
@@ -56,8 +56,8 @@ FAULTS = [
     (
         "HMC's step",
         MCMC + "hmc.py",
-        "(chains, shared.metric, z)",
-        "(chains, shared.metric, 0.9 * z)",
+        "(chains.position, end.position)",
+        "(chains.position, 0.9 * end.position)",
         "test_centring.py::test_schools_with_poor_sharp_and_mixed_measurements[hmc]",
     ),
     (
@@ -84,8 +84,8 @@ FAULTS = [
     (
         "Metropolis acceptance",
         MCMC + "metropolis.py",
-        "needed < (lp",
-        "needed - 0.5 < (lp",
+        "needed < lp",
+        "needed - 0.5 < lp",
         f"{KNOWN}[nuts]",
     ),
     (
@@ -98,15 +98,15 @@ FAULTS = [
     (
         "flow's whitening",
         MCMC + "flowmc.py",
-        "whiten(flow.factor, x - flow.center)",
-        "whiten(flow.factor, x - flow.center) / 2",
+        "whiten(flow.factor, chain.position - flow.center)",
+        "whiten(flow.factor, chain.position - flow.center) / 2",
         f"{KNOWN}[flowmc]",
     ),
     (
         "flowMC's local target",
         MCMC + "flowmc.py",
-        "shared.metric, z)\n            ),",
-        "shared.metric, 1.2 * z)\n            ) + z[0],",
+        "(chain.position, z)),",
+        "(chain.position, 1.2 * z)) + z[0],",
         f"{KNOWN}[flowmc]",
     ),
     (
@@ -155,8 +155,8 @@ FAULTS = [
     (
         "SMC tempering's acceptance",
         SMC + "tempering.py",
-        "self._target(particles) - proposal",
-        "self._target(particles) - 0 * np.array(proposal)",
+        "- self.mixture.log_density(particles.x)",
+        "",
         "test_smc.py::test_the_particles_keep_to_their_target_under_a_mixture_that_fits_it_badly",
     ),
     (

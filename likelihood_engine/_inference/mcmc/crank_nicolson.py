@@ -1,7 +1,7 @@
 """Jumps under a learnt Student-t distribution, for posteriors with walls.
 
 A turn-on or a variance limit forces NUTS to take small steps, and its trajectories grow long even
-under a good mass matrix. A step that needs no gradient does not feel a wall until it lands behind it.
+under a good mass matrix. A step with no gradient does not feel a wall until it lands behind it.
 
 These are preconditioned Crank-Nicolson steps (Cotter et al., 2013). They leave the Student-t
 distribution invariant, so where that fits they go far, and elsewhere they shrink to a random walk.
@@ -44,7 +44,8 @@ class Jumps(NamedTuple):
         is_known = len(points) >= _LEAST_DRAWS_FOR_EACH_COORDINATE * points.shape[1]
         if trajectory_length < _SHORT_TRAJECTORY or not is_known:
             return self._replace(number=np.zeros(()))
-        number, center = min(trajectory_length * 2 // 3, _MOST_JUMPS), points.mean(axis=0)
+        number = min(trajectory_length * 2 // 3, _MOST_JUMPS)
+        center = points.mean(axis=0)
         return Jumps(np.array(number), center, mass_matrix.fit_factor(points - center, self.factor))
 
     def propose(self, chain: Chain, index: Any, key: jax.Array, chance: Any) -> tuple[Any, Any]:

@@ -55,7 +55,8 @@ class _Laplace:
 
     def starts(self, points: np.ndarray) -> np.ndarray | None:
         """A draw near the maximum that each leads to, or None if that is of no use."""
-        prior, moved = self.geometry.prior, self.geometry.moved
+        prior = self.geometry.prior
+        moved = self.geometry.moved
         # A prior's width has no maximum until the centring has been fitted, so it is held at first.
         top = self._climbed(points[0], ~prior.sets_a_width[moved])
         for _ in range(2):
@@ -66,35 +67,39 @@ class _Laplace:
             return None
         # Several climbs may reach several modes, which R-hat can then tell apart.
         is_new = np.append(True, (points[1:] != points[:-1]).any(axis=1))
-        distinct, drawn = points[is_new], list[Any]()
+        distinct = points[is_new]
+        drawn = list[Any]()
         for group in np.array_split(distinct, min(len(distinct), _MOST_CLIMBS)):
             top = self._climbed(group[0] if drawn else top)
             drawn += [self._drawn_near(top) for _ in group]
         if 2 * sum(x is None for x in drawn) > len(drawn):
             return None
-        found = np.array([old if new is None else new for old, new in zip(distinct, drawn)])
-        return found[np.cumsum(is_new) - 1].astype(points.dtype)
+        chosen = np.array([old if new is None else new for old, new in zip(distinct, drawn)])
+        return chosen[np.cumsum(is_new) - 1].astype(points.dtype)
 
     def _from(self, x: np.ndarray) -> Callable[[np.ndarray], tuple[Slope, np.ndarray]]:
         """For a whitened step from there, what is found and the whitened gradient."""
-        (_, moved, mass_matrix, centring), y = self.geometry, self.geometry.y_of(x).astype(float)
+        _, moved, mass_matrix, centring = self.geometry
+        y = self.geometry.y_of(x).astype(float)
 
         def at(z: np.ndarray) -> tuple[Slope, np.ndarray]:
-            point, self.calls = y.copy(), self.calls + 1
+            point = y.copy()
+            self.calls = self.calls + 1
             point[moved] += mass_matrix.displacement(z, np)
-            found = self.evaluator.slope(point, centring)
-            return found, mass_matrix.whitened_gradients(found.gradient[moved])
+            slope = self.evaluator.slope(point, centring)
+            return slope, mass_matrix.whitened_gradients(slope.gradient[moved])
 
         return at
 
     def _climbed(self, x: np.ndarray, is_free: Any = True) -> np.ndarray:
-        at, origin = self._from(x), np.zeros(len(self.geometry.moved))
+        at = self._from(x)
+        origin = np.zeros(len(self.geometry.moved))
         first = float(at(origin)[0].lp)
 
         def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
-            found, gradient = at(z)
-            if np.isfinite(found.lp) and np.isfinite(gradient).all():
-                return first - float(found.lp), -gradient * is_free
+            slope, gradient = at(z)
+            if np.isfinite(slope.lp) and np.isfinite(gradient).all():
+                return first - float(slope.lp), -gradient * is_free
             return 1 + abs(first), origin  # A line search can back away from a wall of some height.
 
         options = {"maxfun": _CLIMBING_STEPS, "gtol": 0.02, "ftol": 1e-9}
@@ -108,12 +113,13 @@ class _Laplace:
 
     def _equilibrate(self, x: np.ndarray) -> None:
         """Fit the centring, and scale the coordinates to give the Hessian's rows one length."""
-        at, moved = self._from(x), self.geometry.moved
+        at = self._from(x)
+        moved = self.geometry.moved
         steps = self._short * self.random.choice([-1.0, 1.0], (_PROBES, len(moved)))
-        found = Slope(*map(np.array, zip(*(at(z)[0] for z in steps))))
-        if np.isfinite(found.lp).all() and np.isfinite(found.gradient).all():
-            in_x = self.geometry.gradients_in_x(found.x, found.gradient)
-            geometry, y, in_y = self.geometry.recentred(found.x, in_x)
+        slopes = Slope(*map(np.array, zip(*(at(z)[0] for z in steps))))
+        if np.isfinite(slopes.lp).all() and np.isfinite(slopes.gradient).all():
+            in_x = self.geometry.gradients_in_x(slopes.x, slopes.gradient)
+            geometry, y, in_y = self.geometry.recentred(slopes.x, in_x)
             scales = np.sqrt(y.std(axis=0) / in_y.std(axis=0))[moved]
             factor = np.where((scales > 0) & (scales < np.inf), scales, geometry.mass_matrix.factor)
             self.geometry = geometry._replace(
@@ -121,10 +127,13 @@ class _Laplace:
             )
 
     def _find_directions(self, x: np.ndarray) -> bool:
-        at, size = self._from(x), len(self.geometry.moved)
-        here, most = at(np.zeros(size))[1], size if size <= _MOST_DENSE else _MOST_PRODUCTS
+        at = self._from(x)
+        size = len(self.geometry.moved)
+        here = at(np.zeros(size))[1]
+        most = size if size <= _MOST_DENSE else _MOST_PRODUCTS
         basis, products = np.zeros((2, most, size))
-        block, step = self.random.standard_normal((_BLOCK, size)), self._short * size**0.25
+        block = self.random.standard_normal((_BLOCK, size))
+        step = self._short * size**0.25
         for start, stop in itertools.pairwise([*range(0, most, _BLOCK), most]):
             # The noise supplies new directions where the products have none left.
             block = block + 1e-6 * self.random.standard_normal(block.shape)
@@ -168,7 +177,7 @@ class _Laplace:
         at = self._from(top)
         for share in _SHRINKING:
             z = share * self.random.standard_normal(len(self.geometry.moved))
-            found, gradient = at(z)
-            if np.isfinite(found.lp) and np.sum((gradient + z) ** 2) < np.sum(z**2):
-                return found.x
+            slope, gradient = at(z)
+            if np.isfinite(slope.lp) and np.sum((gradient + z) ** 2) < np.sum(z**2):
+                return slope.x
         return None

@@ -1,4 +1,4 @@
-"""The chains' calls of the devices. The warm-up runs in the leading process, which announces each."""
+"""The chains' calls of the devices. The leading process announces each, and the others join in."""
 
 import concurrent.futures
 import functools
@@ -58,13 +58,13 @@ class ChainEvaluator:
 
     @announced
     def starts(
-        self, words: list[int], count: int, given: np.ndarray | None, needs_gradients: bool
+        self, seed: list[int], count: int, given: np.ndarray | None, needs_gradients: bool
     ) -> tuple[np.ndarray, int]:
         """Usable points, and the number that were tried."""
         gradients = self.density.gradients if needs_gradients else np.zeros_like
         if given is not None:
             return require_usable(self.density, given, gradients), len(given)
-        return find_starts(self.density, np.array(words, np.uint32), count, gradients)
+        return find_starts(self.density, seed, count, gradients)
 
     @announced
     def hard_edges(

@@ -82,7 +82,8 @@ def _train(layers: int, steps: int, flow: Flow, points: Any, key: jax.Array) -> 
         batch += _BLUR * jax.random.normal(for_noise, batch.shape)
         gradient, loss = jax.grad(losses, has_aux=True)(weights, batch)
         updates, moments = optimiser.update(jnp.nan_to_num(gradient), moments)
-        best, least = jnp.where(loss < least, weights, best), jnp.fmin(loss, least)
+        best = jnp.where(loss < least, weights, best)
+        least = jnp.fmin(loss, least)
         return (weights + updates, moments, best, least), None
 
     weights = flow.weights

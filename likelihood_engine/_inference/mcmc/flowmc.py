@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import re
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -63,9 +64,9 @@ class FlowKernel:
     """flowMC's own kernels do not give up their gradients, so the chains keep none."""
 
     settings: FlowMC
-    may_end_early = False  # The flow needs the draws of a whole warm-up.
-    has_superchains = False
-    waits_in_a_batch = False
+    may_end_early: ClassVar[bool] = False  # The flow needs the draws of a whole warm-up.
+    has_superchains: ClassVar[bool] = False
+    waits_in_a_batch: ClassVar[bool] = False
 
     def retuned(self, fresh: Chain, before: Chain | None, size: int) -> Chain:
         return fresh
@@ -77,7 +78,8 @@ class FlowKernel:
         self, shared: Shared, history: np.ndarray, window: Record, key: jax.Array
     ) -> Shared:
         assert shared.flow
-        layers, steps = self.settings.flow_layers, self.settings.training_steps
+        layers = self.settings.flow_layers
+        steps = self.settings.training_steps
         flow = shared.flow.trained(history[len(history) // 2 :], layers, steps, key)
         return shared._replace(flow=flow)
 
@@ -125,7 +127,8 @@ class FlowKernel:
     ) -> tuple[Chain, jax.Array]:
         from flowMC.resource.kernel.NF_proposal import NFProposal
 
-        flow, steps = target.shared.flow, self.settings.global_steps
+        flow = target.shared.flow
+        steps = self.settings.global_steps
         assert flow
 
         def position(z: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """The coordinates in which chains move, and what they learn about them from points and gradients.
 
-The prior's own coordinates are ``x``. A centring turns them into ``y``, and there the mass matrix acts.
+The prior's coordinates are ``x``. A centring turns them into ``y``, where the mass matrix acts.
 """
 
 import functools
@@ -41,7 +41,8 @@ class Geometry(NamedTuple):
     centring: Centring | None
 
     def converted(self, x: np.ndarray, gradients: np.ndarray) -> Converted:
-        flat, parts = np.reshape([x, gradients], (2, -1, x.shape[-1])), []
+        flat = np.reshape([x, gradients], (2, -1, x.shape[-1]))
+        parts = []
         for start in range(0, flat.shape[1], _BATCH):
             batch = flat[:, np.minimum(start + np.arange(_BATCH), flat.shape[1] - 1)]
             arrays = jax.tree.map(lambda a: a.astype(self.prior.dtype), (self.centring, *batch))
@@ -62,7 +63,8 @@ class Geometry(NamedTuple):
         if len(self.moved):
             rows = self.mass_matrix.unwhitened_gradients(whitened.reshape(-1, len(self.moved)))
             in_y[..., self.moved] = rows.reshape(whitened.shape)
-        return self.gradients_in_x(x, np.nan_to_num(in_y, posinf=0, neginf=0))
+        in_y[~np.isfinite(in_y)] = 0
+        return self.gradients_in_x(x, in_y)
 
     def recentred(
         self, x: np.ndarray, in_x: np.ndarray, are_draws: bool = False
@@ -70,7 +72,8 @@ class Geometry(NamedTuple):
         """With a centring that suits those points. Also their ``y``, and the gradients in that."""
         if not self.centring:
             return self, x, in_x
-        before, size = self.converted(x, in_x), self.prior.size
+        before = self.converted(x, in_x)
+        size = self.prior.size
         flat = jax.tree.map(lambda a: a.reshape(-1, size), before)
         centring = self.centring.refitted(flat.amplitudes, flat.in_y, self.prior.is_centred)
         after = self._replace(centring=centring).converted(x, in_x)
@@ -80,7 +83,8 @@ class Geometry(NamedTuple):
         if are_draws and size > RANKS[-1] and (widths := self.prior.sets_a_width).any():
             other = self._replace(centring=Centring.none(size)).converted(x, in_x)
             if (_stiffness(other, widths) < _CLEARLY_LESS * _stiffness(after, widths)).all():
-                centring, after = Centring.none(size), other
+                centring = Centring.none(size)
+                after = other
         # The mass matrix goes on meaning the same steps, at the usual widths of the prior.
         variances = np.median(flat.amplitudes.scale, axis=0) ** 2
         ratios = (1 + centring.precision * variances) / (1 + self.centring.precision * variances)
@@ -103,13 +107,12 @@ class Geometry(NamedTuple):
             new[0], np.nan_to_num(new[1], posinf=0, neginf=0), geometry.mass_matrix
         )
         misfits = self.mass_matrix.misfit(*old), mass_matrix.misfit(*new)
-        mass_matrix = mass_matrix.bolder_along(self.prior.sets_a_width[self.moved], new[1])
         return Fit(geometry._replace(mass_matrix=mass_matrix), *misfits)
 
 
-def _stiffness(found: Converted, chosen: np.ndarray) -> np.ndarray:
+def _stiffness(converted: Converted, chosen: np.ndarray) -> np.ndarray:
     """The more a coordinate is tied to the others, the more its gradient varies."""
-    return found.in_y[..., chosen].reshape(-1, chosen.sum()).std(axis=0)
+    return converted.in_y[..., chosen].reshape(-1, chosen.sum()).std(axis=0)
 
 
 @functools.partial(quick_jit, effort=0, static_argnums=0)

@@ -5,7 +5,7 @@ none waits for another. BlackJAX is imported only when a step is traced.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -60,9 +60,9 @@ class CheesKernel:
     """Every chain has the same step size and the same trajectory length."""
 
     settings: HMC
-    may_end_early = True
-    has_superchains = True
-    waits_in_a_batch = False
+    may_end_early: ClassVar[bool] = True
+    has_superchains: ClassVar[bool] = True
+    waits_in_a_batch: ClassVar[bool] = False
 
     def retuned(self, fresh: Chain, before: Chain | None, size: int) -> Chain:
         zeros = np.zeros(len(fresh.lp))

@@ -1,7 +1,7 @@
 """What a run asks of NUTS, HMC or flowMC, and what it gives them to work with."""
 
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import equinox as eqx
 import jax
@@ -94,6 +94,8 @@ class Kernel(Protocol):
     has_superchains: ClassVar[bool]
     waits_in_a_batch: ClassVar[bool]
     """Whether its chains take unequal numbers of steps."""
+
+    def __init__(self, settings: Any) -> None: ...
 
     def retuned(self, fresh: Chain, before: Chain | None, size: int) -> Chain:
         """Those chains with its own fields, for a new mass matrix of that size."""

@@ -1,4 +1,4 @@
-"""The mass matrix that all chains share: a linear map under which the posterior is nearly N(0, 1)."""
+"""The mass matrix of all chains, as a linear map under which the posterior is nearly N(0, 1)."""
 
 from typing import Any, NamedTuple
 
@@ -34,7 +34,8 @@ class MassMatrix(NamedTuple):
         cls, factor: Any, directions: Any, variances: Any, rank: int, least: float
     ) -> "MassMatrix":
         """With the directions whose variance is furthest from 1, if by the factor ``least``."""
-        mass_matrix, departures = cls.unit(len(factor), rank), np.abs(np.log(variances))
+        mass_matrix = cls.unit(len(factor), rank)
+        departures = np.abs(np.log(variances))
         chosen = np.argsort(-departures)[: min(rank, np.sum(departures > np.log(least)))]
         mass_matrix.directions[:, : len(chosen)] = directions[:, chosen]
         mass_matrix.stretches[: len(chosen)] = np.sqrt(variances[chosen])
@@ -73,26 +74,11 @@ class MassMatrix(NamedTuple):
             return np.linalg.solve(self.factor.T, gradients.T).T
         return self._stretched(gradients, -1, np) / self.factor
 
-    def bolder_along(self, is_chosen: np.ndarray, gradients: np.ndarray) -> "MassMatrix":
-        """With longer steps in a few coordinates whose gradients are noisy, such as a roughness.
-
-        The fit halves the difference between their width and what their gradients suggest, so they
-        mix slowly. The step size follows the sum of the fourth powers of all the whitened slopes,
-        and among thousands a few steep ones hardly count.
-        """
-        if self.directions is None or not is_chosen.any():
-            return self
-        along = np.sqrt(1 + self.directions[is_chosen] ** 2 @ (self.stretches**2 - 1))
-        slopes = gradients[:, is_chosen].std(axis=0) * self.factor[is_chosen] * along
-        steepest, factor = (len(is_chosen) / (8 * is_chosen.sum())) ** 0.25, self.factor.copy()
-        with np.errstate(all="ignore"):
-            factor[is_chosen] *= np.fmax(np.minimum(1.25 * slopes, steepest / slopes), 1)
-        return self._replace(factor=factor)
-
     @np.errstate(all="ignore")
     def misfit(self, deviations: np.ndarray, gradients: np.ndarray) -> float:
         """It is 1 if whitened gradients point straight back, as a standard normal's do, or more."""
-        z, slopes = self.whitened(deviations), self.whitened_gradients(gradients)
+        z = self.whitened(deviations)
+        slopes = self.whitened_gradients(gradients)
         squares = [np.sum(a * b, axis=1) for a, b in [(z, z), (slopes, slopes), (z, slopes)]]
         return float(np.median(squares[0] * squares[1] / squares[2] ** 2))
 
@@ -131,15 +117,18 @@ def fit_mass_matrix(
         return MassMatrix(scale[:, None] * factor * np.sign(np.diagonal(factor)))
     # The diagonal is a compromise between the widest directions and the rest. Those get their own
     # stretches, so it is scaled to suit the rest.
-    typical, rank = np.median(variances), len(previous.stretches)
+    typical = np.median(variances)
+    rank = len(previous.stretches)
     return MassMatrix.of(scale * np.sqrt(typical), directions, variances / typical, rank, 2.0)
 
 
 def _refined(deviations: np.ndarray, gradients: np.ndarray, previous: MassMatrix) -> MassMatrix:
-    """Few draws in many dimensions know less than a fair mass matrix does, so they only correct it."""
-    z, slopes = previous.whitened(deviations), previous.whitened_gradients(gradients)
+    """Few draws in many dimensions know less than a fair mass matrix, so they only correct it."""
+    z = previous.whitened(deviations)
+    slopes = previous.whitened_gradients(gradients)
     logs = np.log(scales := _scales(z, slopes))
-    common, stiffness = np.median(logs), np.maximum(previous.stretches, 1 / previous.stretches) ** 2
+    common = np.median(logs)
+    stiffness = np.maximum(previous.stretches, 1 / previous.stretches) ** 2
     # A change of the diagonal turns the directions, and a narrow ridge can bear little of that.
     leak = np.max((logs - common) ** 2 @ previous.directions**2 * stiffness)
     factor = previous.factor * np.exp(common + (logs - common) / np.sqrt(1 + 2 * leak))
@@ -158,15 +147,18 @@ def _geometric_mean(
     deviations: np.ndarray, gradients: np.ndarray, start: MassMatrix, trust: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Its variances and directions, under the diagonal of ``start``, which has that weight."""
-    deviations, gradients = deviations / start.factor, gradients * start.factor
+    deviations = deviations / start.factor
+    gradients = gradients * start.factor
     known = start.directions[:, start.stretches != 1].T
     basis = np.linalg.qr(np.concatenate([deviations, gradients, known]).T)[0]
-    along, unit = basis.T @ start.directions, np.eye(basis.shape[1])
+    along = basis.T @ start.directions
+    unit = np.eye(basis.shape[1])
     of_draws, of_gradients = (
         rows.T @ rows / len(rows) + trust * (unit + along * (start.stretches**power - 1) @ along.T)
         for rows, power in [(deviations @ basis, 2), (gradients @ basis, -2)]
     )
-    root, inverse_root = _power(of_gradients, 0.5), _power(of_gradients, -0.5)
+    root = _power(of_gradients, 0.5)
+    inverse_root = _power(of_gradients, -0.5)
     variances, vectors = np.linalg.eigh(
         inverse_root @ _power(root @ of_draws @ root, 0.5) @ inverse_root
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,9 +68,9 @@ class _End(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class NutsKernel:
     settings: NUTS
-    may_end_early = True
-    has_superchains = False
-    waits_in_a_batch = True
+    may_end_early: ClassVar[bool] = True
+    has_superchains: ClassVar[bool] = False
+    waits_in_a_batch: ClassVar[bool] = True
 
     def retuned(self, fresh: Chain, before: Chain | None, size: int) -> Chain:
         return with_unknown_gradients(fresh, size)
@@ -157,7 +157,8 @@ class NutsKernel:
         # XLA compiles the gradient again for each place that calls it, and a second place doubles
         # the wait for the first draw. So where the gradient at the start is not known, it comes
         # from this same loop: one step of length zero, from an energy so high that it is taken.
-        real, whole = jnp.zeros(()), jnp.zeros((), int)
+        real = jnp.zeros(())
+        whole = jnp.zeros((), int)
         start = _End(
             z=jnp.zeros(size),
             lp=jnp.where(is_known, chain.lp, -_ABOVE_ANY_ENERGY),

@@ -1,8 +1,7 @@
 """NUTS, HMC and flowMC as the run loop sees them. They differ only in their kernel."""
 
 import json
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -23,13 +22,14 @@ _NOT_IN_THE_RESULT = ("position", "extra_gradients", "jumps")
 
 
 class ChainSampler(Sampler[ChainsState]):
-    state_type, schema = ChainsState, states.CHAINS
+    state_type = ChainsState
+    schema = states.CHAINS
     uses_hard_edges = True
-    kernel_type: ClassVar[Callable[[Any], Kernel]]
+    kernel_type: ClassVar[type[Kernel]]
     tuning: ClassVar[WarmUpTuning] = WarmUpTuning()
 
     def _context(self, state: ChainsState, request: Request) -> Context:
-        kernel = type(self).kernel_type(self.settings)
+        kernel = self.kernel_type(self.settings)
         state.evaluator = state.evaluator or ChainEvaluator(self.density, kernel)
         schedule = Schedule(self.settings.warmup, self.tuning)
         return Context(state.evaluator, kernel, schedule, request, self.hard_edges, state.run)
@@ -59,12 +59,16 @@ class ChainSampler(Sampler[ChainsState]):
         return self._context(state, request).evaluator.lead(lambda: self._progress(state, request))
 
     def _progress(self, state: ChainsState, request: Request) -> Progress:
-        stage, drawn = state.stage, state.run.draws.iterations
-        label, warmup, done = "warm-up", self.settings.warmup, state.run.warmup + drawn
+        stage = state.stage
+        drawn = state.run.draws.iterations
+        label = "warm-up"
+        warmup = self.settings.warmup
+        done = state.run.warmup + drawn
         if isinstance(stage, WarmUpStage):
             warmup = stage.length
         elif isinstance(stage, SamplingStage):
-            label, warmup = "sampling", state.run.warmup
+            label = "sampling"
+            warmup = state.run.warmup
         if divergences := state.run.draws.total("diverging"):
             label += f", {divergences:,} divergent"
         return Progress(drawn >= request.draws, done, warmup + request.draws, label)
@@ -85,7 +89,8 @@ class ChainSampler(Sampler[ChainsState]):
 
 
 def _draws(context: Context) -> Draws:
-    run, request = context.run, context.request
+    run = context.run
+    request = context.request
     kept = run.draws.part(0, request.draws)
     calls = run.calls.plus(*context.calls_of(kept))
     attrs = {
@@ -103,15 +108,18 @@ def _draws(context: Context) -> Draws:
 
 
 class NutsSampler(ChainSampler):
-    settings_type, kernel_type = NUTS, NutsKernel
+    settings_type = NUTS
+    kernel_type = NutsKernel
 
 
 class HmcSampler(ChainSampler):
-    settings_type, kernel_type = HMC, CheesKernel
+    settings_type = HMC
+    kernel_type = CheesKernel
 
 
 class FlowSampler(ChainSampler):
-    settings_type, kernel_type = FlowMC, FlowKernel
+    settings_type = FlowMC
+    kernel_type = FlowKernel
 
     def __check_init__(self) -> None:
         require_a_known_flowmc()

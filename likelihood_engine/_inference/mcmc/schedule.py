@@ -25,7 +25,6 @@ class WarmUpTuning:
     """A misfit of the mass matrix."""
     uses_curvature: bool = True
     cuts_trajectories: bool = True
-    pools_step_sizes: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

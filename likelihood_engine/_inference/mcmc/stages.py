@@ -22,7 +22,8 @@ class StartStage:
     """Whether they come from the user or from an earlier release's run, and so are to be kept."""
 
     def step(self, context: Context) -> "Stage":
-        geometry, points = context.first_geometry, self.points
+        geometry = context.first_geometry
+        points = self.points
         schedule = context.schedule
         # A dense mass matrix is quickly learnt from draws, and needs no other program compiled.
         if context.has_many_coordinates and schedule.longest and schedule.tuning.uses_curvature:
@@ -52,7 +53,8 @@ class WarmUpStage:
     record: Record = dataclasses.field(default_factory=Record)
 
     def step(self, context: Context) -> "Stage":
-        run, schedule = context.run, context.schedule
+        run = context.run
+        schedule = context.schedule
         ends = [end for end in schedule.window_ends if end > run.warmup and not self.is_tuned]
         phase = Phase(is_warm_up=True)
         if len(ends) > 1 and schedule.tuning.cuts_trajectories:
@@ -72,14 +74,13 @@ class WarmUpStage:
             self._refit(window, context)
         if run.warmup < self.length:
             return self
-        if self.is_tuned and schedule.tuning.pools_step_sizes:
-            self.chains = self.chains._replace(step_size=self.chains.step_size.pooled())
         return SamplingStage(self.chains, self.shared)
 
     def _meets_new_edges(self, window: Record, context: Context) -> bool:
         if context.run.edges is None:
             return False
-        known, x = context.hard_edges, window["position"]
+        known = context.hard_edges
+        x = window["position"]
         steps = 3 * x.std(axis=(0, 1))
         context.run.edges, calls = context.evaluator.hard_edges(known, x[-1], steps, True)
         context.count(values=calls)

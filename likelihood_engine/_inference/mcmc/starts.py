@@ -19,8 +19,9 @@ def distinct_starts(context: Context) -> int:
 
 
 def choose_starts(context: Context) -> None:
-    """Fill in the run's ``starts`` and ``edges``. Another core compiles the iterations meanwhile."""
-    run, request = context.run, context.request
+    """Fill in the run's ``starts`` and ``edges``. The iterations compile meanwhile."""
+    run = context.run
+    request = context.request
     _compile_ahead(context)
     run.starts = _usable_points(context, needs_gradients=False)
     if request.seeks_edges:
@@ -44,7 +45,8 @@ def _compile_ahead(context: Context) -> None:
 
 def _usable_points(context: Context, needs_gradients: bool) -> np.ndarray:
     request = context.request
-    words, count = key_numbers(request.start_key), distinct_starts(context)
+    words = key_numbers(request.start_key)
+    count = distinct_starts(context)
     points, calls = context.evaluator.starts(words, count, request.initial, needs_gradients)
     context.count(values=calls)
     return points.repeat(request.chains // len(points), axis=0)

@@ -34,12 +34,3 @@ class StepSize(NamedTuple):
         """After an iteration whose acceptance rate fell that far short of the target."""
         _, update = dual_averaging(gamma=jnp.where(is_normal, _DAMPING_IF_NORMAL, _DAMPING))
         return StepSize(*update(shortfall, tuple(self)))
-
-    def pooled(self) -> "StepSize":
-        """With the median for the chains that are near it, as a short tuning is noisy.
-
-        A chain that is far off may be in another mode, and keeps its own.
-        """
-        median = np.median(self.mean_log_step)
-        is_near = np.abs(self.mean_log_step - median) < np.log(2)
-        return self._replace(mean_log_step=np.where(is_near, median, self.mean_log_step))

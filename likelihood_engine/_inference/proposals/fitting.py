@@ -17,7 +17,8 @@ def fit(
     x: np.ndarray, weights: np.ndarray, independent: float, most: int = _MOST_COMPONENTS
 ) -> Mixture:
     """With as many components as the points call for, which are worth ``independent`` draws."""
-    x, weights = x[weights > 0], weights[weights > 0] / weights.sum()
+    x = x[weights > 0]
+    weights = weights[weights > 0] / weights.sum()
     best = _maximise(x, weights[:, None], independent)
     # A mode of few points gains less on held-out points than its covariance costs, but it is the
     # one that most needs a component. So clear modes are parted first, and without that test.
@@ -47,21 +48,25 @@ def grow(
     held = np.cumsum(weights) - weights / 2 > 0.75
     if 2 * len(best.weights) > most or held.all() or not held.any():
         return best
-    own, share, worth = x[~held], weights[~held] / weights[~held].sum(), 0.75 * independent
-    grown = refine(best, own, share, worth, steps=2)
-    best_score, misses = weights[held] @ grown.log_density(x[held]), 0
+    training = x[~held]
+    share = weights[~held] / weights[~held].sum()
+    worth = 0.75 * independent
+    grown = refine(best, training, share, worth, steps=2)
+    best_score = weights[held] @ grown.log_density(x[held])
+    misses = 0
     if len(grown.weights) < len(best.weights):  # All of some mode's points are held out.
         return best
     # One split can be of no use until the next, as with four modes in a square.
     while misses < patience and 2 * len(grown.weights) <= most:
-        members = _split(own, _memberships(grown, own, share)[0], worth, np.inf)
+        members = _split(training, _memberships(grown, training, share)[0], worth, np.inf)
         if members.shape[1] <= len(grown.weights):
             break
-        grown = refine(_maximise(own, members, worth), own, share, worth)
+        grown = refine(_maximise(training, members, worth), training, share, worth)
         score = weights[held] @ grown.log_density(x[held])
         misses = 0 if score > best_score else misses + 1
         if score > best_score:
-            best, best_score = grown, score
+            best = grown
+            best_score = score
     return refine(best, x, weights, independent, steps=4)
 
 
@@ -86,7 +91,8 @@ def _likeliest_degrees(members: np.ndarray, distances: np.ndarray, size: int) ->
     Tails that are lighter than a posterior's give importance weights of infinite variance.
     """
     stride = 1 + len(members) // _POINTS_FOR_THE_TAILS
-    members, distances = members[::stride] + 1e-300, distances[::stride] + 1e-300
+    members = members[::stride] + 1e-300
+    distances = distances[::stride] + 1e-300
     choices = np.array([most_degrees(size), *_FEWER_DEGREES])[:, None, None]
     typical = digamma(size / 2) - digamma(choices / 2) + np.log(choices)
     log_scales = np.average(np.log(distances), axis=0, weights=members) - typical
@@ -141,7 +147,9 @@ def _maximise(
     Shrinking towards the covariance of all points would smear narrow modes that are far apart.
     So a component keeps its own widths, and borrows the correlations that the others have.
     """
-    shares, pulls, size = members.sum(axis=0), members * influence, x.shape[1]
+    shares = members.sum(axis=0)
+    pulls = members * influence
+    size = x.shape[1]
     means = pulls.T @ x / pulls.sum(axis=0)[:, None]
     scatters = np.empty((len(shares), size, size))
     for index, pull in enumerate(pulls.T):
@@ -167,7 +175,8 @@ def _shrunk(correlation: np.ndarray, count: float) -> np.ndarray:
 
     It stops short of filling in a narrow ridge, which few points suffice to show.
     """
-    size, off = len(correlation), ~np.eye(len(correlation), dtype=bool)
+    size = len(correlation)
+    off = ~np.eye(len(correlation), dtype=bool)
     noise = np.sum((1 - correlation[off] ** 2) ** 2) / count
     share = noise / max(np.sum(correlation[off] ** 2), noise, 1e-300)
     narrowest = max(np.linalg.eigvalsh(correlation)[0], 0) if count > 4 * size else 1.0

@@ -48,7 +48,8 @@ class Flow(NamedTuple):
     @classmethod
     def untrained(cls, broad: Mixture, random: np.random.Generator) -> "Flow":
         """Like one component, but with its coordinates kept apart where they can be."""
-        factor, size = broad.factors[0], broad.size
+        factor = broad.factors[0]
+        size = broad.size
         widths = np.linalg.norm(factor, axis=1)
         is_ridge = np.diag(factor) < _RIDGE * widths
         whitening = np.where(is_ridge[:, None], np.linalg.inv(factor), np.diag(1 / widths))
@@ -74,24 +75,30 @@ class Flow(NamedTuple):
         return self.whitening @ (x - self.centre).T
 
     def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        u, log_jacobian = self._white(x), np.full(len(x), self._log_scale)
+        u = self._white(x)
+        log_jacobian = np.full(len(x), self._log_scale)
         for order, inner, outer in zip(self.orders, self.inner, self.outer):
             u, log_widths = _layer(np, u[order], inner, outer)
             log_jacobian -= log_widths
         return u, log_jacobian
 
     def inverse(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        (size, count), log_jacobian = z.shape, np.full(z.shape[1], self._log_scale)
+        size, count = z.shape
+        log_jacobian = np.full(z.shape[1], self._log_scale)
         for order, inner, outer in zip(self.orders[::-1], self.inner[::-1], self.outer[::-1]):
             each = len(inner) // size
-            u, units = np.ones((1 + size, count)), np.empty((len(inner), count))
+            u = np.ones((1 + size, count))
+            units = np.empty((len(inner), count))
             for index in range(size):  # Each coordinate needs only those before it.
-                rows, known = outer[[index, size + index]], each * index
-                found = rows[:, : 1 + index] @ u[: 1 + index]
-                shift, free = found + rows[:, 1 + size : 1 + size + known] @ units[:known]
+                rows = outer[[index, size + index]]
+                known = each * index
+                outputs = rows[:, : 1 + index] @ u[: 1 + index]
+                shift, free = outputs + rows[:, 1 + size : 1 + size + known] @ units[:known]
                 u[1 + index] = shift + np.exp(log_width := _bounded(np, free)) * z[index]
-                own = slice(known, known + each)
-                units[own] = _rectified(np, inner[own, : 2 + index] @ u[: 2 + index])
+                known_units = slice(known, known + each)
+                units[known_units] = _rectified(
+                    np, inner[known_units, : 2 + index] @ u[: 2 + index]
+                )
                 log_jacobian -= log_width
             z = u[1:][np.argsort(order)]
         return np.linalg.solve(self.whitening, z).T + self.centre, log_jacobian
@@ -112,7 +119,8 @@ class Flow(NamedTuple):
             priorities: How often to train on each of those.
             draws: Of the posterior, with equal weights.
         """
-        (x, wanted, floors), size = values, len(self.centre)
+        x, wanted, floors = values
+        size = len(self.centre)
         rows = [*self._white(x).clip(-1e3, 1e3), wanted - self._log_scale, floors - self._log_scale]
         table, drawn = (
             np.maximum(x, -1e6).T.astype(np.float32) for x in (np.array(rows), self._white(draws))
@@ -125,17 +133,18 @@ class Flow(NamedTuple):
         shuffles = np.eye(size, dtype=np.float32)[self.orders]
         done = np.arange(1, 1 + -(-steps // _STEPS) * _STEPS)
         rates = _RATE * np.minimum(done / 100, np.cos(np.pi / 2 * done / len(done)) ** 2)
-        for own in rates.astype(np.float32).reshape(-1, _STEPS):
+        for some_rates in rates.astype(np.float32).reshape(-1, _STEPS):
             chosen = random.choice(len(x), (_STEPS, _VALUES), p=priorities / priorities.sum())
             batches = table[chosen], random.choice(drawn, (_STEPS, _DRAWS))
-            state = _train(state, shuffles, own, *batches)
+            state = _train(state, shuffles, some_rates, *batches)
         inner, outer = (np.asarray(x, np.float64) * y for x, y in zip(state[0], _masks(size)))
         return self._replace(inner=inner, outer=outer)
 
 
 def _masks(size: int) -> tuple[np.ndarray, np.ndarray]:
     """Which weights may differ from zero. Each coordinate has some units, which see up to it."""
-    inputs, units = np.arange(-1, size), np.repeat(np.arange(size), max(_UNITS // size, 2))
+    inputs = np.arange(-1, size)
+    units = np.repeat(np.arange(size), max(_UNITS // size, 2))
     outputs = np.tile(np.arange(size), 2)
     return inputs <= units[:, None], np.append(inputs, units) < outputs[:, None]
 
@@ -156,31 +165,33 @@ def _layer(xp: Any, u: Any, inner: Any, outer: Any) -> tuple[Any, Any]:
     """
     size = len(u)
     units = _rectified(xp, inner[:, :1] + inner[:, 1:] @ u)
-    found = outer[:, :1] + outer[:, 1:] @ xp.concatenate([u, units])
-    log_widths = _bounded(xp, found[size:])
-    return (u - found[:size]) * xp.exp(-log_widths), log_widths.sum(axis=0)
+    outputs = outer[:, :1] + outer[:, 1:] @ xp.concatenate([u, units])
+    log_widths = _bounded(xp, outputs[size:])
+    return (u - outputs[:size]) * xp.exp(-log_widths), log_widths.sum(axis=0)
 
 
 def _loss(weights: list[jax.Array], shuffles: jax.Array, table: Any, draws: Any) -> jax.Array:
-    def layer(u: jax.Array, own: Any) -> tuple[jax.Array, jax.Array]:
-        return _layer(jnp, own[0] @ u, *own[1:])
+    def layer(u: jax.Array, matrices: Any) -> tuple[jax.Array, jax.Array]:
+        shuffle, inner, outer = matrices
+        return _layer(jnp, shuffle @ u, inner, outer)
 
     masked = [x * mask for x, mask in zip(weights, _masks(draws.shape[1]))]
     z, log_widths = lax.scan(layer, jnp.concatenate([table[:, :-2], draws]).T, [shuffles, *masked])
-    found = log_student(
+    log_base = log_student(
         jnp, jnp.clip(z, -1e6, 1e6), np.full(1, DEGREES, np.float32)
     ) - log_widths.sum(axis=0)
     wanted, floors = table[:, -2:].T
-    lack = jnp.maximum(wanted, floors) - found[:_VALUES]
+    lack = jnp.maximum(wanted, floors) - log_base[:_VALUES]
     # Where the flow is too low the importance weights are large, which is the worse fault.
     counts = jnp.where(lack < 0, jnp.float32(_TOO_HIGH), wanted > floors)
-    return jnp.mean(counts * jnp.sqrt(1 + lack**2)) - _OF_DRAWS * found[_VALUES:].mean()
+    return jnp.mean(counts * jnp.sqrt(1 + lack**2)) - _OF_DRAWS * log_base[_VALUES:].mean()
 
 
 @functools.partial(quick_jit, effort=1)
 def _train(state: Any, shuffles: jax.Array, *schedule: jax.Array) -> Any:
-    def step(state: Any, own: Any) -> tuple[Any, None]:
-        (weights, moments), (rate, *batches) = state, own
+    def step(state: Any, scheduled: Any) -> tuple[Any, None]:
+        weights, moments = state
+        rate, *batches = scheduled
         gradients = list(map(jnp.nan_to_num, jax.grad(_loss)(weights, shuffles, *batches)))
         moves, moments = _ADAM.update(gradients, moments, weights)
         return ([x + rate * y for x, y in zip(weights, moves)], moments), None

@@ -47,7 +47,8 @@ def log_density(fitted: Map, x: np.ndarray) -> np.ndarray:
 
 
 def draw(fitted: Map, count: int, random: np.random.Generator) -> np.ndarray:
-    size, broad = len(fitted.degrees), random.binomial(count, fitted.breadth)
+    size = len(fitted.degrees)
+    broad = random.binomial(count, fitted.breadth)
     z = [
         random.standard_t(fitted.degrees[:, None], (size, count - broad)),
         random.standard_t(_BROAD_DEGREES, (size, broad)) * _BROAD_WIDTH,

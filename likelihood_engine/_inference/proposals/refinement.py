@@ -27,8 +27,10 @@ def refined(triangular: TriangularMap, x: np.ndarray, log_density: np.ndarray) -
         return triangular
     chosen = np.unique(log_density, return_index=True)[1]
     chosen = chosen[:: max(len(chosen) // max(_POINTS, 4 * len(feature)), 1)]
-    u, wanted = triangular.standardised(x[chosen]), log_density[chosen]
-    features, coefficients = features_of(u), np.zeros(free.shape)
+    u = triangular.standardised(x[chosen])
+    wanted = log_density[chosen]
+    features = features_of(u)
+    coefficients = np.zeros(free.shape)
     # Other parts of a proposal can fit a funnel's mouth, so this one attends to the neck.
     narrowness = triangular.forward(x[chosen])[1]
     weights = np.exp(np.minimum(narrowness - np.quantile(narrowness, 0.9), 0) / _NECK)
@@ -47,7 +49,8 @@ def refined(triangular: TriangularMap, x: np.ndarray, log_density: np.ndarray) -
         slopes = slopes[kind, coordinate] * features[feature]
         return errors - median(errors), np.vstack([slopes, np.ones(len(errors))])
 
-    terms, damping = triangular.coefficients[where], 1e-4
+    terms = triangular.coefficients[where]
+    damping = 1e-4
     errors, slopes = misfits(terms)
     for _ in range(_STEPS):
         # These are the weights of Cauchy's law, under which a few large errors do no harm.
@@ -56,9 +59,13 @@ def refined(triangular: TriangularMap, x: np.ndarray, log_density: np.ndarray) -
         curvature = weighted @ slopes.T
         damped = curvature + damping * np.diag(np.diag(curvature))
         tried = terms + solution(damped, weighted @ errors)[:-1]
-        found = misfits(tried)
-        if is_better := weights @ np.log((scale**2 + found[0] ** 2) / (scale**2 + errors**2)) < 0:
-            terms, (errors, slopes) = tried, found
+        of_tried = misfits(tried)
+        if (
+            is_better := weights @ np.log((scale**2 + of_tried[0] ** 2) / (scale**2 + errors**2))
+            < 0
+        ):
+            terms = tried
+            errors, slopes = of_tried
         damping *= 0.1 if is_better else 30
     covariance = solution(curvature, np.eye(len(curvature)))[:-1, :-1]
     doubtful = np.flatnonzero((feature > 0) & (kind == 0))

@@ -53,9 +53,9 @@ class TriangularMap(NamedTuple):
     def inverse(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         features = np.ones((1 + FEATURES * len(z), z.shape[1]))
         log_jacobian = np.full(z.shape[1], -np.log(self.spread).sum())
-        for index, (own, bounds) in enumerate(zip(self.coefficients, self.bounds)):
+        for index, (coefficients, bounds) in enumerate(zip(self.coefficients, self.bounds)):
             known = 1 + FEATURES * index
-            centre, log_width, pull = own[:, :known] @ features[:known]
+            centre, log_width, pull = coefficients[:, :known] @ features[:known]
             log_jacobian -= (log_width := np.clip(log_width, *bounds))
             u = centre + np.exp(log_width) * (z[index] + np.exp(log_width) * pull)
             features[known : known + FEATURES] = features_of(u[None])[1:]
@@ -80,14 +80,17 @@ class TriangularMap(NamedTuple):
     @classmethod
     def fitted(cls, x: np.ndarray, weights: np.ndarray) -> "TriangularMap":
         """To points whose weights add up to the number of independent draws that they are worth."""
-        independent, weights, size = weights.sum(), weights / weights.sum(), x.shape[1]
+        independent = weights.sum()
+        weights = weights / weights.sum()
+        size = x.shape[1]
         centre = weights @ x
         spread = np.sqrt(weights @ (x - centre) ** 2) + 1e-12 * np.abs(centre) + 1e-150
         u = ((x - centre) / spread).T
         order = _causes_first(u, weights)
         features = features_of(u := np.ascontiguousarray(u[order]))
         products = (features * weights) @ features.T
-        coefficients, bounds = np.zeros((size, 3, len(features))), np.zeros((size, 2))
+        coefficients = np.zeros((size, 3, len(features)))
+        bounds = np.zeros((size, 2))
         for index in range(size):
             known = 1 + FEATURES * index
             earlier = _Regression(features[:known], products[:known, :known], weights, independent)
@@ -111,16 +114,16 @@ def solution(products: np.ndarray, moments: np.ndarray) -> np.ndarray:
     return np.linalg.solve(products + np.diag(1e-10 * np.diag(products) + 1e-300), moments)
 
 
-def pruned(found: np.ndarray, covariance: np.ndarray, doubtful: np.ndarray, least: float) -> Any:
+def pruned(terms: np.ndarray, covariance: np.ndarray, doubtful: np.ndarray, least: float) -> Any:
     """Least-squares coefficients, with the weakest of the doubtful ones set to zero in turn."""
     rest = list(doubtful)
-    while rest and (gains := found[rest] ** 2 / covariance[rest, rest]).min() < least:
+    while rest and (gains := terms[rest] ** 2 / covariance[rest, rest]).min() < least:
         weakest = rest.pop(np.argmin(gains))
         slopes = covariance[weakest] / covariance[weakest, weakest]
-        found = found - slopes * found[weakest]
+        terms = terms - slopes * terms[weakest]
         covariance = covariance - np.outer(slopes, covariance[weakest])
-        covariance[weakest] = covariance[:, weakest] = found[weakest] = 0
-    return found
+        covariance[weakest] = covariance[:, weakest] = terms[weakest] = 0
+    return terms
 
 
 def _causes_first(u: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -160,25 +163,27 @@ class _Regression(NamedTuple):
         self, which: np.ndarray, values: np.ndarray, precisions: Any = 1.0, least: float = 0.0
     ) -> np.ndarray:
         """A coefficient for every feature. It is zero if its chi-squared is below ``least``."""
-        own, coefficients = self.features[which], np.zeros(len(which))
-        weighted = own * (self.weights * precisions)
-        covariance = solution(weighted @ own.T, np.eye(len(own)))
-        found = covariance @ (weighted @ values)
-        noise = self.weights @ (precisions * (values - found @ own) ** 2) / self.independent
-        coefficients[which] = pruned(found, covariance, np.arange(1, len(own)), least * noise)
+        used = self.features[which]
+        coefficients = np.zeros(len(which))
+        weighted = used * (self.weights * precisions)
+        covariance = solution(weighted @ used.T, np.eye(len(used)))
+        terms = covariance @ (weighted @ values)
+        noise = self.weights @ (precisions * (values - terms @ used) ** 2) / self.independent
+        coefficients[which] = pruned(terms, covariance, np.arange(1, len(used)), least * noise)
         return coefficients
 
     def widened(self, which: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Those features, and such others as explain much of the rest, by forward selection."""
         which, is_line = which.copy(), np.arange(len(which)) % FEATURES == 1
-        moments, squares = self.features @ (self.weights * values), self.weights @ values**2
+        moments = self.features @ (self.weights * values)
+        squares = self.weights @ values**2
         for _ in range(_MOST_ADMITTED):
             rows = self.products[which]
-            found = solution(rows[:, which], np.column_stack([rows, moments[which]]))
-            novelty = np.diag(self.products) - np.sum(found[:, :-1] * rows, axis=0)
-            gains = (moments - found[:, -1] @ rows) ** 2 / np.maximum(novelty, 1e-6) * ~which
+            solved = solution(rows[:, which], np.column_stack([rows, moments[which]]))
+            novelty = np.diag(self.products) - np.sum(solved[:, :-1] * rows, axis=0)
+            gains = (moments - solved[:, -1] @ rows) ** 2 / np.maximum(novelty, 1e-6) * ~which
             best = np.argmax(gains * np.where(is_line, 1, _HANDICAP))
-            rest = max(squares - found[:, -1] @ moments[which], 1e-24)
+            rest = max(squares - solved[:, -1] @ moments[which], 1e-24)
             if not self.independent * gains[best] > _SIGNIFICANT * rest:
                 break
             which[[best, best - (best - 1) % FEATURES]] = True  # A curve comes with its line.
@@ -190,8 +195,10 @@ def _conditional(u: np.ndarray, regression: _Regression) -> tuple[np.ndarray, np
 
     The mean and the width are fitted in turns, each given the other.
     """
-    features, weights = regression.features, regression.weights
-    places, log_width = np.arange(len(features)), np.zeros(len(u))
+    features = regression.features
+    weights = regression.weights
+    places = np.arange(len(features))
+    log_width = np.zeros(len(u))
     in_mean = (places == 0) | (places % FEATURES == 1)
 
     def misfit() -> float:
@@ -202,7 +209,8 @@ def _conditional(u: np.ndarray, regression: _Regression) -> tuple[np.ndarray, np
         offsets = u - of_mean @ features
         log_width += misfit()
         residuals = offsets * np.exp(-log_width)
-        in_mean, guesses = regression.widened(in_mean, residuals), log_width + _sizes(residuals)
+        in_mean = regression.widened(in_mean, residuals)
+        guesses = log_width + _sizes(residuals)
         # The first guesses fall short in a funnel's neck, so the features are chosen afresh.
         of_width = regression.solve(regression.widened(places == 0, guesses), guesses)
         log_width = of_width @ features

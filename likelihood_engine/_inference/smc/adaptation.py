@@ -84,7 +84,8 @@ class Adaptation:
 
     def trial(self, context: Context) -> Trial:
         """The next round. Its draws, and what chains from them meet, join the training set."""
-        evaluator, random = context.evaluator, context.random
+        evaluator = context.evaluator
+        random = context.random
         size = self.draws(context.tuning.adaptation, evaluator.uses_subsets) // _BATCHES
         batches = [
             (points, evaluator.surrogate(points).log_density, log_proposal)
@@ -98,7 +99,8 @@ class Adaptation:
             return trial
         self.efficiency = effective_size(softmax(trial.log_weights)) / len(trial.x)
         drawn = TrainingSet.of_draws(trial.x, trial.log_density, trial.log_weights)
-        probed, unreached = list[TrainingSet](), 0.0
+        probed = list[TrainingSet]()
+        unreached = 0.0
         if context.tuning.adaptation.uses_probes:
             starts = self.training.joined(drawn).draws(random)
             largest = trial.log_weights.max()
@@ -127,7 +129,8 @@ class Adaptation:
         """From exact calls that have met weights which neither subsets nor chains foresaw."""
         self.training = self.training.joined(exact)
         self._refit(log_evidence, True, context)
-        evaluator, heaviest = context.evaluator, exact.x[np.argsort(-exact.weights)[:HELD_OUT]]
+        evaluator = context.evaluator
+        heaviest = exact.x[np.argsort(-exact.weights)[:HELD_OUT]]
         if evaluator.uses_subsets and evaluator.misfit(heaviest, 1.0) > 2 * MOST_MISFIT:
             self._fit_subsets(evaluator.strictness + 1, context)
 
@@ -145,7 +148,8 @@ class Adaptation:
                 self._fit_subsets(evaluator.strictness, context)
 
     def _fit_subsets(self, strictness: int, context: Context) -> None:
-        evaluator, random = context.evaluator, context.random
+        evaluator = context.evaluator
+        random = context.random
         is_stricter = strictness > evaluator.strictness
         points = self.training.spread(TRAINING + HELD_OUT, _WIDE, self.defensive, random)
         evaluator.fit_subsets(points, 1.0, strictness)
@@ -154,7 +158,8 @@ class Adaptation:
             self.training = kept.revalued(evaluator.surrogate(kept.x).log_density)
 
     def _refit(self, log_evidence: float, needs_a_flow: bool, context: Context) -> None:
-        tuning, flow = context.tuning.adaptation, self.proposal.flow
+        tuning = context.tuning.adaptation
+        flow = self.proposal.flow
         draws = self.training.draws(context.random)
         independent = draws.weights.sum()
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -180,7 +185,8 @@ class Adaptation:
         log_evidence: float,
         context: Context,
     ) -> Flow:
-        points, random = self.training.x, context.random
+        points = self.training.x
+        random = context.random
         wanted = self.training.log_density - log_evidence - _ROOM
         # It is trained most on the points that the present proposal underrates.
         priorities = 1 + np.clip(wanted - self.proposal.log_density(points), 0, 6)

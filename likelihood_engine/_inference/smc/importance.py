@@ -64,7 +64,8 @@ class Round(NamedTuple):
         chances = np.ones(len(x)) if inclusion is None else inclusion
         log_weights = log_weights - np.log(chances)
         top = np.nan_to_num(log_weights.max(), neginf=0)
-        weights, doubts = np.exp(log_weights - top), 1 - chances
+        weights = np.exp(log_weights - top)
+        doubts = 1 - chances
         # The first term is the candidates' own noise. The second is the choice's (Hájek, 1964).
         usual = doubts @ weights / max(doubts.sum(), 1e-300)
         squares = chances @ weights**2 + doubts @ (weights - usual) ** 2

@@ -79,7 +79,9 @@ def maximise(log_density: LogDensity, starts: np.ndarray, roots: np.ndarray, eps
             offsets = np.linalg.pinv(roots[best], rtol=0) @ (points[active] - points[best]).T
             near = active[np.sum(offsets**2, axis=0) < 2 * size]
             near = near[near != best]
-            points[near], values[near], roots[near] = points[best], values[best], roots[best]
+            points[near] = points[best]
+            values[near] = values[best]
+            roots[near] = roots[best]
             idle[near] = _PATIENCE
     return Maxima(points, values, roots, idle >= _PATIENCE).at(np.isfinite(values))
 

@@ -57,7 +57,8 @@ def probe(
     favoured = clipped(np.log(known.weights) + _FAVOUR * log_weights, 16)
     starts = resample(softmax(favoured), chains, random)
     here = _Position(known.x[starts], known.log_density[starts], log_weights[starts])
-    tried, path = [], []
+    tried = []
+    path = []
     for step in range(steps):
         points, log_hastings = _proposed(proposal, step, here.x, random)
         if is_cheap:

@@ -49,8 +49,11 @@ class SMC:
 
 
 class ParticleSampler(Sampler[ParticleState]):
-    settings_type, state_type, schema = SMC, ParticleState, states.SMC
-    unit, limits = " calls", ("max_calls",)
+    settings_type = SMC
+    state_type = ParticleState
+    schema = states.SMC
+    unit = " calls"
+    limits = ("max_calls",)
     tuning: ClassVar[Tuning] = Tuning()
 
     def __post_init__(self) -> None:
@@ -94,7 +97,8 @@ class ParticleSampler(Sampler[ParticleState]):
         return state
 
     def progress(self, state: ParticleState, request: Request) -> Progress:
-        context, stage = self._context(state, request.key), state.stage
+        context = self._context(state, request.key)
+        stage = state.stage
         wanted = request.chains * request.draws
 
         def is_finished() -> bool:
@@ -165,7 +169,8 @@ def _attributes(outcome: Outcome, ledger: Ledger, wanted: int) -> dict[str, Any]
 
 def prior_share(density: Density, key: jax.Array) -> tuple[PriorShare, int]:
     """What the variance limit keeps, by the tempering's first stages, and the calls of those."""
-    evaluator, tuning = Evaluator(density, Ledger()), Tuning().tempering
+    evaluator = Evaluator(density, Ledger())
+    tuning = Tuning().tempering
     random = np.random.default_rng(key_numbers(key))
 
     def lower_the_threshold() -> PriorShare:

@@ -21,7 +21,8 @@ _TOGETHER, _FEWEST = 4096, 256
 
 def stray_points(known: Mixture, context: Context) -> Valued:
     """Draws of the prior that have climbed a while, and have not come to a ``known`` mode."""
-    tuning, random = context.tuning.search, context.random
+    tuning = context.tuning.search
+    random = context.random
     calls = (_STEPS_FOR_ALL + 1) * (known.size + len(LENGTHS))
     count = min(tuning.most_screened, int(tuning.budget / calls / context.work_of_a_search_call))
     if count < _TOGETHER:
@@ -53,7 +54,8 @@ def stray_points(known: Mixture, context: Context) -> Valued:
 @np.errstate(all="ignore")
 def _step(points: np.ndarray, values: np.ndarray, known: Mixture, context: Context) -> Valued:
     """It is taken in the bounded parameters themselves. Far from a mode, probits flatten out."""
-    density, (count, size) = context.evaluator.density, points.shape
+    density = context.evaluator.density
+    count, size = points.shape
     is_probit = np.array(density.prior.is_probit)
     spacing = np.finfo(density.likelihood.dtype).eps ** 0.125
 

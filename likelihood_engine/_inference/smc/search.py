@@ -64,7 +64,8 @@ class Weighed(NamedTuple):
 
 def optimise(drawn: Particles, context: Context) -> Optimised:
     """From the first of those draws of the prior that have any likelihood."""
-    tuning, size = context.tuning.search, drawn.x.shape[1]
+    tuning = context.tuning.search
+    size = drawn.x.shape[1]
     budget = tuning.budget_with_subsets if context.evaluator.uses_subsets else tuning.budget
     affordable = budget / context.work_of_a_search_call / newton.usual_calls(size)
     count = min(max(int(affordable), tuning.fewest_starts), tuning.most_starts)
@@ -133,7 +134,8 @@ def _screened(modes: Modes, widths: np.ndarray, context: Context) -> Modes:
         modes = _with_maxima(modes, maxima, widths, context)
         if modes.added == before:
             break
-        points, values = points[rest], values[rest]
+        points = points[rest]
+        values = values[rest]
     return modes
 
 
@@ -144,7 +146,8 @@ def _under_subsets_that_suit(
     is_heavy = maxima.log_masses > maxima.log_masses.max() - _LAPLACES_ERROR
     is_outside = mixture.log_density(maxima.x) < mixture.log_density(tempered.x).min()
     if len(outside := np.flatnonzero(is_heavy & is_outside)):
-        half, random = (TRAINING + HELD_OUT) // 2, context.random
+        half = (TRAINING + HELD_OUT) // 2
+        random = context.random
         near = [maxima.laplace(int(index)).draw(1, random) for index in np.resize(outside, half)]
         points = np.concatenate([*near, random.choice(tempered.x, half)])
         context.evaluator.fit_subsets(random.permutation(points), 1.0, 0)
@@ -157,7 +160,8 @@ def _under_subsets_that_suit(
 
 def _with_maxima(modes: Modes, maxima: Maxima, widths: np.ndarray, context: Context) -> Modes:
     """The heaviest first, until several in a row have proved to be no new modes."""
-    tuning, disappointments = context.tuning.search, 0
+    tuning = context.tuning.search
+    disappointments = 0
     log_masses = maxima.log_masses
     while disappointments < _MOST_DISAPPOINTMENTS and modes.added <= tuning.most_modes:
         excess = maxima.log_density - modes.mixture.log_density(maxima.x) - modes.log_mass
@@ -228,7 +232,8 @@ def _weighed(component: Mixture, known: Modes | None, context: Context) -> Weigh
 
 def _refitted(component: Mixture, points: np.ndarray, weights: np.ndarray) -> Mixture:
     """In its own coordinates, so that few points shrink the fit towards its present shape."""
-    mean, factor = component.means[0], component.factors[0]
+    mean = component.means[0]
+    factor = component.factors[0]
     white = np.linalg.solve(factor, (points - mean).T).T
     independent = effective_size(weights)
     fitted = refine(fit(white, weights, independent, most=1), white, weights, independent)

@@ -49,7 +49,8 @@ class Outcome(NamedTuple):
 
 def first_subsets(context: Context) -> np.ndarray:
     """Fit them to the prior. Gives some of its draws, the nearest to being usable first."""
-    evaluator, points = context.evaluator, context.prior_draws(_FIRST_DRAWS)
+    evaluator = context.evaluator
+    points = context.prior_draws(_FIRST_DRAWS)
     places = evaluator.density.prior.places
     if stuck := [name for name, place in places.items() if (points == points[0])[:, place].all()]:
         raise ValueError(
@@ -73,7 +74,8 @@ class OptimisationStage:
     """What that run has found."""
 
     def step(self, context: Context) -> "Stage":
-        evaluator, random = context.evaluator, context.random
+        evaluator = context.evaluator
+        random = context.random
         count = FIRST_BATCHES * context.particles
         drawn = evaluator.surrogate(context.prior_draws(count))
         optimised = search.optimise(drawn, context)
@@ -118,7 +120,9 @@ class TemperingStage:
         return particles.relative_to(self.start) if self.start else particles
 
     def step(self, context: Context) -> "Stage":
-        tempering, tuning, random = self.tempering, context.tuning.tempering, context.random
+        tempering = self.tempering
+        tuning = context.tuning.tempering
+        random = context.random
         proposed = self._evaluated(tempering.propose(random), context)
         tempering.accept(proposed, tuning, random)
         if tempering.inverse_temperature >= _NEAR_THE_POSTERIOR:
@@ -143,7 +147,8 @@ class TemperingStage:
 
     def _keep_subsets_fit(self, context: Context) -> None:
         """At a new temperature, fit them again if they no longer suit the particles."""
-        evaluator, tempering = context.evaluator, self.tempering
+        evaluator = context.evaluator
+        tempering = self.tempering
         starts = tempering.chains.shaped(-1).x
         points = context.random.permutation(starts)[: TRAINING // 2 + HELD_OUT]
         if evaluator.uses_subsets:
@@ -189,7 +194,8 @@ class AdaptationStage:
     """Of the rounds of exact calls so far, in case the calls run out."""
 
     def step(self, context: Context) -> "Stage":
-        adaptation, evaluator = self.adaptation, context.evaluator
+        adaptation = self.adaptation
+        evaluator = context.evaluator
         adaptation.keep_subsets_fit(context)
         trial = adaptation.trial(context)
         if not evaluator.uses_subsets:
@@ -243,7 +249,8 @@ class SamplingStage:
     """The number of draws at which the proposal is next judged."""
 
     def step(self, context: Context) -> "Stage":
-        adaptation, draws = self.before.adaptation, self.draws
+        adaptation = self.before.adaptation
+        draws = self.draws
         if len(draws.x) < self.review_at:
             sizes = [_batch(context) // 2] * 2
             self.draws = weigh(draws, adaptation.proposal, sizes, self.ratio, context)
