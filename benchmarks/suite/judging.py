@@ -29,6 +29,7 @@ def judged(problem: Problem, answer: Answer, run: Run) -> dict[str, Any]:
     return {
         "seconds": run.seconds,
         "effective": float(np.min([_effective(quantities[name]).min() for name in names])),
+        "r_hat": float(np.max([_r_hat(quantities[name]).max() for name in names])),
         "is_right": not (misses or evidence),
         "is_wrong": any(miss.is_beyond_noise for miss in misses + evidence),
         "has_right_evidence": not evidence if _has_evidence(answer, run) else None,
@@ -41,6 +42,11 @@ def judged(problem: Problem, answer: Answer, run: Run) -> dict[str, Any]:
 def _effective(values: np.ndarray, method: str = "bulk") -> np.ndarray:
     with np.errstate(all="ignore"):
         return np.asarray(array_stats.ess(values, chain_axis=0, draw_axis=1, method=method))
+
+
+def _r_hat(values: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.asarray(array_stats.rhat(values, chain_axis=0, draw_axis=1))
 
 
 def _misses(answer: Answer, quantities: dict[str, np.ndarray]) -> Iterator[Miss]:

@@ -96,7 +96,7 @@ class Marginals:
         # Selection puts the samples far from the population, so rough passes find where it is.
         for _ in range(2):
             self.edges = {name: self._refined(name) for name in columns}
-        self._log_totals: dict[int, np.ndarray] = {}
+        self._integrals: dict[tuple[Any, ...], np.ndarray] = {}
         self._conditionals = {}
 
     def thin(self, most: int) -> None:
@@ -245,27 +245,43 @@ class Marginals:
         within = np.clip(1 - (running[rows, which] - u) / shares[rows, which], 0, 1 - 1e-9)
         return (which + within) / _PARENT_BINS, np.log(_PARENT_BINS * shares[rows, which])
 
-    def _log_total(self, index: int) -> np.ndarray:
-        """The integral over one group, over the model's value at the anchor."""
-        if index not in self._log_totals:
-            name = self._groups[index][0]
-            x, log_density = spread(midpoints(2 * BINS), self.edges[name])
-            total = logsumexp(
-                self._over_the_rest({name: x}, self.sets) - log_density, axis=1, b=1 / len(x)
-            )
-            self._log_totals[index] = (
-                total - self._at({name: np.array([self._anchor[name]])}, self.sets)[:, 0]
-            )
-        return self._log_totals[index]
+    def _of_one_group(self, fixed: Columns) -> np.ndarray:
+        """The log integral over its other columns. Curves, rates and totals share many of these."""
+        if all(np.ptp(values) == 0 for values in fixed.values()):
+            fixed = {name: values[:1] for name, values in fixed.items()}
+        key = len(self.sets), *((name, values.tobytes()) for name, values in fixed.items())
+        if key not in self._integrals:
+            self._integrals[key] = self._over_the_rest(fixed, self.sets)
+        return self._integrals[key]
+
+    def _factor(self, group: list[str], fixed: Columns) -> np.ndarray:
+        """What a group adds to the log density, as it leaves the anchor."""
+        if given := {name: values for name, values in fixed.items() if name in group}:
+            logs = self._of_one_group(given)
+        else:
+            x, log_density = spread(midpoints(2 * BINS), self.edges[group[0]])
+            along = self._of_one_group({group[0]: x})
+            logs = logsumexp(along - log_density, axis=1, b=1 / len(x), keepdims=True)
+        return logs - self._at_the_anchor()
+
+    def _at_the_anchor(self) -> np.ndarray:
+        key = (len(self.sets),)
+        if key not in self._integrals:
+            anchor = {name: np.array([value]) for name, value in self._anchor.items()}
+            self._integrals[key] = self._at(anchor, self.sets)
+        return self._integrals[key]
 
     def density(self, fixed: Columns) -> np.ndarray:
         """``(sets, points)``: the model at those values, integrated over all its other columns."""
-        return self._with_the_others(self._over_the_rest(fixed, self.sets), set(fixed))
+        first = next(group for group in self._groups if fixed.keys() & group)
+        logs = self._of_one_group({name: fixed[name] for name in fixed if name in first})
+        shape = len(self.sets), len(next(iter(fixed.values())))
+        return self._with_the_others(np.broadcast_to(logs, shape), set(first), fixed)
 
-    def _with_the_others(self, logs: np.ndarray, covered: set[str]) -> np.ndarray:
-        for index, group in enumerate(self._groups):
+    def _with_the_others(self, logs: np.ndarray, covered: set[str], fixed: Columns) -> np.ndarray:
+        for group in self._groups:
             if covered.isdisjoint(group):
-                logs = logs + self._log_total(index)[:, None]
+                logs = logs + self._factor(group, fixed)
         if np.isnan(logs).all():
             raise NotApplicable("There are no curves, as the model is NaN between the samples.")
         return np.exp(logs)
@@ -283,7 +299,7 @@ class Marginals:
         logs = self._evaluate(
             {n: x[order] for n, x in points.items()}, log_density[order], self.sets
         )
-        masses = self._with_the_others(logs, used) / len(order)
+        masses = self._with_the_others(logs, used, {}) / len(order)
         return values[np.append(order[:, 0], order[-1, -1])], np.pad(
             masses.cumsum(axis=1), [(0, 0), (1, 0)]
         )

@@ -18,6 +18,7 @@ from scipy.special import gammaln
 import likelihood_engine as le
 from benchmarks.suite import catalogue, judging, runs
 from likelihood_engine._inference.diagnostics import ConvergenceWarning
+from likelihood_engine._inference.evaluator import Evaluator, Ledger
 from likelihood_engine._inference.particles import Particles
 from likelihood_engine._inference.proposals.mixture import Mixture
 from likelihood_engine._inference.proposals.proposal import Proposal
@@ -25,10 +26,14 @@ from likelihood_engine._inference.protocol import Request
 from likelihood_engine._inference.smc import newton, search
 from likelihood_engine._inference.smc.importance import Round
 from likelihood_engine._inference.smc.sampler import ParticleSampler, ParticleState, prior_share
+from likelihood_engine._inference.smc.screening import stray_points
 from likelihood_engine._inference.smc.tempering import Tempering
 from likelihood_engine._inference.smc.tuning import (
     AdaptationTuning,
+    Context,
+    SearchTuning,
     TemperingTuning,
+    Tuning,
 )
 from likelihood_engine._inference.summary import search_lines
 from likelihood_engine._posterior import density_of
@@ -422,3 +427,22 @@ def test_refusals(prior, example, options, message):
     posterior = of_function(lambda x: jnp.where(x.sum() < 8, 0.0, -jnp.inf), prior, example)
     with pytest.raises((RuntimeError, ValueError), match=message):
         run(posterior, **options)
+
+
+def test_the_screening_keeps_the_points_of_an_unknown_mode_and_drops_those_of_a_known_one():
+    """The narrow mode stands higher than the wide one in about a thousandth of the prior."""
+    centres, widths = np.array([[-3.0] * 10, [4.0] * 10]), np.array([[0.3], [0.12]])
+
+    def modes(x):
+        return jax.nn.logsumexp(norm.logpdf(x, centres, widths).sum(axis=1))
+
+    density = density_of(of_function(modes, dist.Uniform(-10.0, 10.0), np.zeros(10)))
+    evaluator = Evaluator(density.in_large_batches(), Ledger())
+    context = Context(
+        evaluator, Tuning(SearchTuning(most_screened=2**14)), 512, np.random.default_rng(0)
+    )
+    top = stats.norm.ppf((centres[:1] + 10) / 20)
+    known = Mixture.of(np.ones(1), top, np.eye(10)[None] * 0.3 / 20 / stats.norm.pdf(top[0, 0]))
+    points, values = stray_points(known, context)
+    assert 0 < len(points) < 500
+    assert np.abs(20 * stats.norm.cdf(points[values.argmax()]) - 10 - centres[1]).max() < 1

@@ -107,6 +107,7 @@ class Geometry(NamedTuple):
             new[0], np.nan_to_num(new[1], posinf=0, neginf=0), geometry.mass_matrix
         )
         misfits = self.mass_matrix.misfit(*old), mass_matrix.misfit(*new)
+        mass_matrix = mass_matrix.bolder_along(self.prior.sets_a_width[self.moved], new[1])
         return Fit(geometry._replace(mass_matrix=mass_matrix), *misfits)
 
 

@@ -86,7 +86,7 @@ class CheesKernel:
         from blackjax.mcmc.dynamic_hmc import halton_sequence
 
         if not len(target.moved):
-            return standing_still(target, chains, keys)
+            return standing_still(target, chains, keys), {}
         tuning = jax.tree.map(lambda each: each[0], (chains.step_size, chains.trajectory_length))
         step_size, length = tuning
         step = step_size.current(target.phase.is_warm_up)

@@ -127,7 +127,7 @@ def with_unknown_gradients(chains: Chain, size: int) -> Chain:
     return chains._replace(gradient=np.full((len(chains.lp), size), np.nan))
 
 
-def standing_still(target: Target, chains: Chain, keys: jax.Array) -> tuple[Chain, Stats]:
+def standing_still(target: Target, chains: Chain, keys: jax.Array) -> Chain:
     """Where every coordinate moves an edge, Metropolis steps do all, and need only the density."""
     lp = target.each(lambda chain, _: target.log_density(chain.position), chains, keys)
-    return chains._replace(lp=lp), {}
+    return chains._replace(lp=lp)

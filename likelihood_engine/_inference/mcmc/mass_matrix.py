@@ -74,6 +74,23 @@ class MassMatrix(NamedTuple):
             return np.linalg.solve(self.factor.T, gradients.T).T
         return self._stretched(gradients, -1, np) / self.factor
 
+    def bolder_along(self, is_chosen: np.ndarray, gradients: np.ndarray) -> "MassMatrix":
+        """With longer steps in a few coordinates whose gradients are noisy, such as a roughness.
+
+        The fit halves the difference between their width and what their gradients suggest, so they
+        mix slowly. The step size follows the sum of the fourth powers of all the whitened slopes,
+        and among thousands a few steep ones hardly count.
+        """
+        if self.is_dense or not is_chosen.any():
+            return self
+        along = np.sqrt(1 + self.directions[is_chosen] ** 2 @ (self.stretches**2 - 1))
+        slopes = gradients[:, is_chosen].std(axis=0) * self.factor[is_chosen] * along
+        steepest = (len(is_chosen) / (8 * is_chosen.sum())) ** 0.25
+        factor = self.factor.copy()
+        with np.errstate(all="ignore"):
+            factor[is_chosen] *= np.fmax(np.minimum(1.25 * slopes, steepest / slopes), 1)
+        return self._replace(factor=factor)
+
     @np.errstate(all="ignore")
     def misfit(self, deviations: np.ndarray, gradients: np.ndarray) -> float:
         """It is 1 if whitened gradients point straight back, as a standard normal's do, or more."""

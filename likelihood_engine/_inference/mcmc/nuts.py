@@ -92,7 +92,8 @@ class NutsKernel:
 
     def step(self, target: Target, chains: Chain, keys: jax.Array) -> tuple[Chain, Stats]:
         if not len(target.moved):
-            return standing_still(target, chains, keys)
+            steps = chains.step_size.current(target.phase.is_warm_up)
+            return standing_still(target, chains, keys), {"step_size": steps}
         return target.each(functools.partial(self._step, target), chains, keys)
 
     def _step(self, target: Target, chain: Chain, key: jax.Array) -> tuple[Chain, Stats]:

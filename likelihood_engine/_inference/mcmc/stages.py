@@ -77,7 +77,8 @@ class WarmUpStage:
         return SamplingStage(self.chains, self.shared)
 
     def _meets_new_edges(self, window: Record, context: Context) -> bool:
-        if context.run.edges is None:
+        # A run that tunes again keeps the edges of its draws, so that all have the same statistics.
+        if context.run.edges is None or context.run.draws:
             return False
         known = context.hard_edges
         x = window["position"]
