@@ -151,7 +151,7 @@ def _of_particles(result: xr.DataTree) -> list[str]:
             f"The proposal is poor: it does not reach {signs['unreached']:.0%} of the posterior "
             f"that probe chains found, so the draws lack that part. Use more particles, {use_nuts}."
         )
-    if signs.get("found_by_one_half", 0) > _MOST_FOUND_BY_ONE:
+    if signs.get("found_by_one_half", 0) > _MOST_FOUND_BY_ONE:  # Earlier releases had two halves.
         reasons.append(
             "The two independent halves of the particles disagree: only one found "
             f"{signs['found_by_one_half']:.0%} of the posterior, so both may have missed a mode. "

@@ -113,9 +113,12 @@ def _chosen(squares: jax.Array, packing: Packing, size: int) -> tuple[np.ndarray
     """
     best = np.zeros((3, len(packing.counts), size + 1))
     for shard, piece in _own_shards(squares, packing):
-        scores, random = np.sqrt(piece.ravel()), np.random.default_rng([size, shard])
+        scores = np.sqrt(piece.ravel())
         for group, start, stop in packing.stretches(shard):
             own = scores[start:stop] + _DEFENSIVE_SHARE / packing.counts[group]
+            # A sample's random number follows from its place in its group, and not from the mesh.
+            before = shard * packing.slots + start - packing.first_strips[group] * packing.width
+            random = np.random.Generator(np.random.PCG64([size, group]).advance(int(before)))
             priorities = own / (1 - random.random(len(own)))
             top = np.argpartition(-priorities, min(size, len(own) - 1))[: size + 1]
             found = [priorities[top], own[top], shard * packing.slots + start + top]

@@ -51,3 +51,15 @@ def test_a_fiftieth_gives_the_value_and_the_variance_of_the_whole(devices):
     # Samples thinned evenly would have fifty times the variance, and an error of its root.
     assert np.std((found.log_likelihood - values)[64:]) < 0.1 * np.sqrt(50 * variances.mean())
     assert np.median(np.abs(found.variance / variances - 1)[64:]) < 0.05
+
+
+def test_the_same_samples_are_chosen_on_any_mesh():
+    random = np.random.default_rng(0)
+    points = [
+        {"mu": random.normal(0.3, 0.1), "sigma": random.uniform(0.8, 1.2)} for _ in range(128)
+    ]
+    one, four = (
+        on_a_subset(many_samples(mesh=mesh(devices)).likelihood, points, (48, 192), trained=64)
+        for devices in (1, 4)
+    )
+    assert_close(one, four, 1e-8)

@@ -84,7 +84,7 @@ class _Laplace:
 
         def at(z: np.ndarray) -> tuple[Slope, np.ndarray]:
             point = y.copy()
-            self.calls = self.calls + 1
+            self.calls += 1
             point[moved] += mass_matrix.displacement(z, np)
             slope = self.evaluator.slope(point, centring)
             return slope, mass_matrix.whitened_gradients(slope.gradient[moved])
@@ -137,13 +137,13 @@ class _Laplace:
         for start, stop in itertools.pairwise([*range(0, most, _BLOCK), most]):
             # The noise supplies new directions where the products have none left.
             block = block + 1e-6 * self.random.standard_normal(block.shape)
-            for _ in range(2):
-                block = (
-                    block[: stop - start] - block[: stop - start] @ basis[:start].T @ basis[:start]
-                )
+            block = block[: stop - start]
+            for _ in range(2):  # Twice is enough to make it orthogonal in spite of rounding.
+                block = block - block @ basis[:start].T @ basis[:start]
                 block = np.linalg.qr(block.T)[0].T
             basis[start:stop] = block
-            products[start:stop] = block = np.array([here - at(step * z)[1] for z in block]) / step
+            block = np.array([here - at(step * z)[1] for z in block]) / step
+            products[start:stop] = block
             if not np.isfinite(block).all():
                 return False
             # The latest blocks show the spectrum of what has not been found yet.
@@ -167,10 +167,10 @@ class _Laplace:
     def _price(self, departures: np.ndarray, rank: int) -> float:
         """Of a draw. More directions shorten a trajectory, but make each of its steps dearer."""
         left = np.append(departures[np.argsort(-np.abs(departures))[rank:]], [-0.7, 0.7])
-        of_metric = _COST_OF_AN_ENTRY * rank * len(self.geometry.moved)
-        return np.exp(np.ptp(left) / 2) * (
-            _COST_OF_A_GRADIENT * self.evaluator.density.cost + _COST_OF_A_STEP + of_metric
-        )
+        of_directions = _COST_OF_AN_ENTRY * rank * len(self.geometry.moved)
+        of_a_gradient = _COST_OF_A_GRADIENT * self.evaluator.density.cost
+        steps = np.exp(np.ptp(left) / 2)  # The widest direction over the narrowest.
+        return steps * (of_a_gradient + _COST_OF_A_STEP + of_directions)
 
     def _drawn_near(self, top: np.ndarray) -> np.ndarray | None:
         """One at which the normal foretells the gradient. In a funnel's neck it does not."""

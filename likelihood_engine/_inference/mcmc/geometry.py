@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._posterior import Amplitudes, Centring, Prior, quick_jit
-from .mass_matrix import RANKS, MassMatrix, fit_mass_matrix, within_chains
+from .mass_matrix import RANKS, MassMatrix, fit_mass_matrix
 
-_BATCH, _CLEARLY_LESS = 64, 0.85
+_BATCH = 64
+"""Points are converted so many at a time, so that one compiled program serves every count."""
+_CLEARLY_LESS = 0.85
 
 
 class Converted(NamedTuple):
@@ -97,18 +99,22 @@ class Geometry(NamedTuple):
         if not len(self.moved):
             return Fit(self, 1.0, 1.0)
         in_x = np.nan_to_num(in_x, posinf=0, neginf=0)
-        before = self.converted(x, in_x)[::2] if self.centring else (x, in_x)
-        geometry, *after = self.recentred(x, in_x, are_draws=True)
-        old, new = (
-            [within_chains(a[..., self.moved]).reshape(-1, len(self.moved)) for a in pair]
-            for pair in (before, after)
-        )
-        mass_matrix = fit_mass_matrix(
-            new[0], np.nan_to_num(new[1], posinf=0, neginf=0), geometry.mass_matrix
-        )
-        misfits = self.mass_matrix.misfit(*old), mass_matrix.misfit(*new)
-        mass_matrix = mass_matrix.bolder_along(self.prior.sets_a_width[self.moved], new[1])
-        return Fit(geometry._replace(mass_matrix=mass_matrix), *misfits)
+        old_y, _, in_old_y, _ = self.converted(x, in_x) if self.centring else (x, None, in_x, None)
+        misfit_before = self.mass_matrix.misfit(self._rows(old_y), self._rows(in_old_y))
+
+        geometry, y, in_y = self.recentred(x, in_x, are_draws=True)
+        deviations = self._rows(y)
+        gradients = self._rows(in_y)
+        finite = np.where(np.isfinite(gradients), gradients, 0)
+        fitted = fit_mass_matrix(deviations, finite, geometry.mass_matrix)
+        misfit = fitted.misfit(deviations, gradients)
+        fitted = fitted.bolder_along(self.prior.sets_a_width[self.moved], gradients)
+        return Fit(geometry._replace(mass_matrix=fitted), misfit_before, misfit)
+
+    def _rows(self, values: np.ndarray) -> np.ndarray:
+        """Each less its own chain's mean, so that chains in different modes do not widen a fit."""
+        moved = values[..., self.moved]
+        return (moved - moved.mean(axis=0)).reshape(-1, len(self.moved))
 
 
 def _stiffness(converted: Converted, chosen: np.ndarray) -> np.ndarray:

@@ -6,10 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..cholesky import cholesky_from_root
+
 _MOST_DENSE = 64
 RANKS = (64, 256)
 """The numbers of directions that a mass matrix may have room for, unless it has them all."""
-_MOST_DRAWS, _FAIR_FIT = 768, 4.0
+_MOST_DRAWS = 768
+"""Of a fit with many coordinates, whose time grows as their cube."""
+_FAIR_FIT = 4.0
+"""The misfit below which a mass matrix is corrected, and not fitted afresh."""
+_REGULARISATION, _CUTOFF = 1e-5, 2.0
+"""Those of nutpie's low-rank fit. A direction whose variance is within the second gets none."""
 _ABSURD = 1e100
 """A coordinate's variance times its gradient's, which is about 1 in the posterior."""
 
@@ -125,18 +132,15 @@ def fit_mass_matrix(
         return _refined(deviations, gradients, previous)
     scale = _scales(deviations, gradients)
     start = MassMatrix(scale, np.zeros((len(scale), 0)), np.zeros(0))
-    variances, directions = _geometric_mean(deviations, gradients, start, 1e-5)
+    variances, directions = _geometric_mean(deviations, gradients, start, _REGULARISATION)
     if previous.directions is None:
-        # Far from the posterior the variances can span more digits than their matrix holds, and
-        # Cholesky's method then fails. A QR factorisation of its root gives the same factor.
         root = np.eye(len(scale)) + (directions * (np.sqrt(variances) - 1)) @ directions.T
-        factor = np.linalg.qr(root)[1].T
-        return MassMatrix(scale[:, None] * factor * np.sign(np.diagonal(factor)))
+        return MassMatrix(scale[:, None] * cholesky_from_root(root))
     # The diagonal is a compromise between the widest directions and the rest. Those get their own
     # stretches, so it is scaled to suit the rest.
     typical = np.median(variances)
     rank = len(previous.stretches)
-    return MassMatrix.of(scale * np.sqrt(typical), directions, variances / typical, rank, 2.0)
+    return MassMatrix.of(scale * np.sqrt(typical), directions, variances / typical, rank, _CUTOFF)
 
 
 def _refined(deviations: np.ndarray, gradients: np.ndarray, previous: MassMatrix) -> MassMatrix:
@@ -151,7 +155,9 @@ def _refined(deviations: np.ndarray, gradients: np.ndarray, previous: MassMatrix
     factor = previous.factor * np.exp(common + (logs - common) / np.sqrt(1 + 2 * leak))
     noise = np.median(np.linalg.svdvals(z / scales + slopes * scales)) ** 2 / len(z)
     start = previous._replace(factor=factor)
-    variances, directions = _geometric_mean(deviations, gradients, start, max(2 * noise, 1e-5))
+    variances, directions = _geometric_mean(
+        deviations, gradients, start, max(2 * noise, _REGULARISATION)
+    )
     return MassMatrix.of(factor, directions, variances, len(previous.stretches), 1.4)
 
 
@@ -200,11 +206,6 @@ def fit_factor(deviations: np.ndarray, previous: np.ndarray) -> np.ndarray:
     standard = flat / spread
     correlation = trust * standard.T @ standard / len(flat) + (1 - trust) * np.eye(size)
     return spread[:, None] * np.linalg.cholesky(correlation)
-
-
-def within_chains(draws: np.ndarray) -> np.ndarray:
-    """Deviations of ``(draws, chains, size)`` from each chain's own mean."""
-    return draws - draws.mean(axis=0)
 
 
 def stretch(factor: jax.Array, z: jax.Array) -> jax.Array:

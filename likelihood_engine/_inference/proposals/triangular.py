@@ -136,9 +136,9 @@ def _causes_first(u: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return centred(rows) / (np.sqrt(centred(rows) ** 2 @ weights)[:, None] + 1e-300)
 
     # Each coordinate's features are made uncorrelated, with the straight line first.
-    own = centred(features_of(u)[1:].reshape(len(u), FEATURES, -1))
-    covariances = (own * weights) @ own.swapaxes(1, 2) + 1e-9 * np.eye(FEATURES)
-    tests = np.linalg.inv(np.linalg.cholesky(covariances)) @ own * weights
+    features = centred(features_of(u)[1:].reshape(len(u), FEATURES, -1))
+    covariances = (features * weights) @ features.swapaxes(1, 2) + 1e-9 * np.eye(FEATURES)
+    tests = np.linalg.inv(np.linalg.cholesky(covariances)) @ features * weights
     residuals = standard(solution((u * weights) @ u.T, u))
     of_means = np.sum((tests[:, 1:] @ residuals.T) ** 2, axis=1)
     of_widths = np.sum((tests @ standard(_sizes(residuals)).T) ** 2, axis=1)

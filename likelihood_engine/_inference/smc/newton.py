@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..cholesky import cholesky_from_root
 from ..proposals.mixture import Mixture
 
 LogDensity = Callable[[np.ndarray], np.ndarray]
@@ -43,9 +44,7 @@ class Maxima(NamedTuple):
         return self.log_density + volumes
 
     def laplace(self, index: int) -> Mixture:
-        # The covariance may span more digits than a matrix holds, so it is never formed.
-        factor = np.linalg.qr(self.roots[index].T)[1].T
-        factor = factor * np.sign(np.diagonal(factor))
+        factor = cholesky_from_root(self.roots[index])
         return Mixture.of(np.ones(1), self.x[[index]], factor[None])
 
 

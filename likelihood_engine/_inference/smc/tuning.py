@@ -1,7 +1,7 @@
 """The settings of each stage that a user does not choose. The benchmarks can change them.
 
 Budgets are in the units of ``Density.work``, of which a core does about ``2 ** 35`` in a second. No
-decision depends on a clock or on the devices, so meshes differ only by chance and rounding.
+decision depends on a clock or on the devices, so meshes differ only by rounding.
 """
 
 import dataclasses
