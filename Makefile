@@ -30,6 +30,7 @@ bench: $(VENV)/.product
 
 # The environment needs JAX for the card: PINS='jax[cuda12]', or see the README for CUDA 13.
 gpu: $(VENV)/.tools
+	$(if $(PINS),$(INSTALL) $(foreach pin,$(PINS),'$(pin)'))
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(VENV)/.product: pyproject.toml
