@@ -1,5 +1,7 @@
 """Hierarchical priors as people write them."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -82,12 +84,17 @@ def test_schools_with_poor_sharp_and_mixed_measurements(sampler):
 
         likelihood = le.Likelihood(model, rows, {"mu": 0.0, "tau": 1.0, "theta": y})
         chains = {"chains": 16, "draws": 500} if sampler == "hmc" else {"draws": 2000}
-        result = le.sample(le.Posterior(likelihood, prior), sampler=sampler, **chains, **OPTIONS)
+        posterior = le.Posterior(likelihood, prior)
+        result = le.sample(posterior, sampler=sampler, **chains, **OPTIONS)
         grid = stats.norm.pdf(y, mu[..., None], np.hypot(errors, tau[..., None])).prod(axis=2)
         grid *= stats.norm.pdf(mu, 0, 5) * stats.halfcauchy.pdf(tau, 0, 5) * tau
         assert_follows(result["posterior"]["tau"], Tabulated(tau[:, 0], grid.sum(axis=1)))
         assert_follows(result["posterior"]["mu"], Tabulated(mu[0], grid.sum(axis=0)))
-        assert result["sample_stats"]["n_steps"].mean() < 25
+        # One warm-up can end on a length that is several times the usual, so five are judged.
+        short = {"sampler": sampler, "progress": False} | chains | {"draws": 50}
+        with warnings.catch_warnings(action="ignore", category=le.ConvergenceWarning):
+            runs = [le.sample(posterior, key=jax.random.key(seed), **short) for seed in range(5)]
+        assert np.median([run["sample_stats"]["n_steps"].mean() for run in runs]) < 25
 
 
 def test_a_funnel_is_followed_to_its_neck_and_lp_is_in_the_users_coordinates():

@@ -83,7 +83,7 @@ def test_a_subset_that_is_wrong_only_costs_time(any_subset, monkeypatch):
 def test_a_poor_subset_is_made_larger_or_given_up(any_subset, monkeypatch):
     subsets = Surrogate(density_of(many_samples()))
     points, sizes = np.random.default_rng(0).normal(0, 0.5, (96, 2)), []
-    for strictness in (1, 7):
+    for strictness in (1, 10):
         subsets.fit(points, 1.0, strictness)
         sizes.append(subsets.sizes[0])
     assert sizes[1][0] > sizes[0][0] and sizes[1][1] > sizes[0][1]

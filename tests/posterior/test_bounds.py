@@ -88,5 +88,6 @@ def test_the_evidence_from_particles_and_from_their_stored_draws(problem, tmp_pa
 
 def test_nuts_gives_each_half_of_a_sparse_beta_its_share():
     posterior = of_function(lambda p: 0 * p["p"], {"p": SPARSE}, {"p": 0.5})
-    drawn = le.sample(posterior, draws=10_000, **OPTIONS)["posterior"]["p"].values
+    # With so many draws the share's standard error is 0.0035.
+    drawn = le.sample(posterior, draws=40_000, **OPTIONS)["posterior"]["p"].values
     assert abs(np.mean(drawn > 0.5) - 0.5) < 0.015
