@@ -41,9 +41,11 @@ class Step(NamedTuple):
 
 def steps(folder: pathlib.Path, is_small: bool) -> list[Step]:
     tests = ["pytest", "-q", "--tb=short", "-m", "not slow", "--dist=worksteal"]
-    tests += ["--numprocesses=auto", "--maxprocesses=12", "tests/engine/reduce/test_edges.py"]
-    if not is_small:
-        tests[-1:] = ["tests/engine/differential", "tests/engine/reduce"]
+    tests += ["--numprocesses=auto", "--maxprocesses=12"]
+    if is_small:
+        tests += ["tests/engine/reduce/test_edges.py"]
+    else:
+        tests += ["tests/engine/differential", "tests/engine/reduce"]
     calls = ["benchmarks.compare", "--output", str(folder / "calls")]
     calls += ["--selection", "small" if is_small else "quick"]
     mock = ["likelihood_engine", "simulate", "--output", str(folder / "mock")]

@@ -11,13 +11,12 @@ import fnmatch
 import functools
 import json
 import pathlib
-import pickle
 import re
 
 import numpy as np
 import pandas as pd
 
-from . import catalogue, jobs, judging, runs
+from . import catalogue, jobs
 from .jobs import Job
 from .mechanisms import MECHANISMS, Mechanism
 
@@ -33,10 +32,7 @@ def _folder(without: Mechanism | None, given: Mechanism, output: pathlib.Path) -
 def _work(name: str, chosen: list[str], options: argparse.Namespace) -> None:
     problem = catalogue.for_the_ablation(options.data, options.catalogue)[name]()
     problem = dataclasses.replace(problem, posterior=functools.cache(problem.posterior))
-    answer_file = Job(name, None).file(options.output)
-    if not answer_file.exists():
-        answer_file.write_bytes(pickle.dumps(problem.answer()))
-    answer = pickle.loads(answer_file.read_bytes())
+    answer = jobs.answer_of(name, problem, options.output)
     compiled = set()
     for mechanism in (x for x in MECHANISMS if x.name in chosen and name in x.problems):
         for seed in range(options.seeds):
@@ -46,11 +42,7 @@ def _work(name: str, chosen: list[str], options: argparse.Namespace) -> None:
                 if job.file(folder).exists():
                     continue
                 with mechanism.conditions(), without.off() if without else contextlib.nullcontext():
-                    try:
-                        run = runs.run(problem, mechanism.sampler, seed)
-                        outcome = judging.judged(problem, answer, run)
-                    except Exception as error:
-                        outcome = {"error": f"{type(error).__name__}: {error}"}
+                    outcome = jobs.outcome_of(problem, answer, mechanism.sampler, seed)
                 if folder not in compiled:
                     outcome.pop("seconds", None)
                     compiled.add(folder)

@@ -2,7 +2,7 @@
 
 import argparse
 import concurrent.futures
-import dataclasses
+import contextlib
 import functools
 import json
 import multiprocessing
@@ -17,10 +17,9 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from likelihood_engine._inference.mcmc.sampler import ChainSampler
-from likelihood_engine._inference.smc.sampler import ParticleSampler
-
 from . import catalogue, judging, runs
+from .mechanisms import retuned
+from .problem import Answer, Problem
 
 FORMAT_VERSION = 1
 
@@ -42,33 +41,31 @@ class Job(NamedTuple):
         self.file(output).write_text(json.dumps(row))
 
 
-def _retune(changes: list[str]) -> None:
-    for change in changes:
-        stage, name, value = re.split("[.=]", change, maxsplit=2)
-        if stage == "warm_up":
-            ChainSampler.tuning = dataclasses.replace(
-                ChainSampler.tuning, **{name: json.loads(value)}
-            )
-            continue
-        tuning = ParticleSampler.tuning
-        settings = dataclasses.replace(getattr(tuning, stage), **{name: json.loads(value)})
-        ParticleSampler.tuning = dataclasses.replace(tuning, **{stage: settings})
+def answer_of(name: str, problem: Problem, output: pathlib.Path) -> Answer:
+    """It is found once, and then read from its file."""
+    file = Job(name, None).file(output)
+    if not file.exists():
+        file.write_bytes(pickle.dumps(problem.answer()))
+    return pickle.loads(file.read_bytes())
+
+
+def outcome_of(problem: Problem, answer: Answer, sampler: str, seed: int) -> dict[str, Any]:
+    try:
+        run = runs.run(problem, sampler, seed)
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}
+    return judging.judged(problem, answer, run)
 
 
 def _work(job: Job, options: argparse.Namespace) -> None:
-    _retune(options.tuning)
-    problem = catalogue.problems(options.data, options.generator_seed)[job.problem]()
-    answer_file = Job(job.problem, None).file(options.output)
-    if job.sampler is None:
-        answer_file.write_bytes(pickle.dumps(problem.answer()))
-        return
-    answer = pickle.loads(answer_file.read_bytes())
-    try:
-        run = runs.run(problem, job.sampler, job.seed)
-    except Exception as error:
-        job.store(options.output, {"error": f"{type(error).__name__}: {error}"})
-    else:
-        job.store(options.output, judging.judged(problem, answer, run))
+    with contextlib.ExitStack() as stack:
+        for change in options.tuning:
+            stage, name, value = re.split("[.=]", change, maxsplit=2)
+            stack.enter_context(retuned(stage, **{name: json.loads(value)}))
+        problem = catalogue.problems(options.data, options.generator_seed)[job.problem]()
+        answer = answer_of(job.problem, problem, options.output)
+        if job.sampler:
+            job.store(options.output, outcome_of(problem, answer, job.sampler, job.seed))
 
 
 def do(jobs: list[Job], options: argparse.Namespace) -> None:

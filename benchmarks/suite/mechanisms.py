@@ -24,13 +24,19 @@ class Mechanism(NamedTuple):
     """What holds both with the mechanism and without it."""
 
 
-def _retuned(stage: str, **changes: Any) -> Switch:
-    def switch() -> Any:
-        tuning = ParticleSampler.tuning
-        changed = {stage: dataclasses.replace(getattr(tuning, stage), **changes)}
-        return mock.patch.object(ParticleSampler, "tuning", dataclasses.replace(tuning, **changed))
+def retuned(stage: str, **changes: Any) -> contextlib.AbstractContextManager[Any]:
+    """``stage`` is ``"warm_up"``, or one of the particle sampler's."""
+    if stage == "warm_up":
+        changed = dataclasses.replace(ChainSampler.tuning, **changes)
+        return mock.patch.object(ChainSampler, "tuning", changed)
+    tuning = ParticleSampler.tuning
+    settings = dataclasses.replace(getattr(tuning, stage), **changes)
+    changed = dataclasses.replace(tuning, **{stage: settings})
+    return mock.patch.object(ParticleSampler, "tuning", changed)
 
-    return switch
+
+def _retuned(stage: str, **changes: Any) -> Switch:
+    return functools.partial(retuned, stage, **changes)
 
 
 def _replaced(name: str, replacement: Any) -> Switch:
@@ -39,11 +45,6 @@ def _replaced(name: str, replacement: Any) -> Switch:
 
 def _first(argument: Any, *_: Any) -> Any:
     return argument
-
-
-def _warm_up(**changes: Any) -> Switch:
-    changed = dataclasses.replace(ChainSampler.tuning, **changes)
-    return functools.partial(mock.patch.object, ChainSampler, "tuning", changed)
 
 
 def _named(family: str, names: str) -> list[str]:
@@ -110,8 +111,8 @@ MECHANISMS = [
         ["large/gwtc3"],
         _replaced("_likelihood.coreset._tilt", lambda _: 1.0),
     ),
-    _of_chains("the early end of the warm-up", _ORDINARY, _warm_up(most_gain=0)),
-    _of_chains("short early trajectories", _ORDINARY, _warm_up(cuts_trajectories=False)),
+    _of_chains("the early end of the warm-up", _ORDINARY, _retuned("warm_up", most_gain=0)),
+    _of_chains("short early trajectories", _ORDINARY, _retuned("warm_up", cuts_trajectories=False)),
     _of_chains(
         "Crank-Nicolson steps",
         [*_LONG_PATHS, "large/walls"],
@@ -122,8 +123,10 @@ MECHANISMS = [
         ["large/edge"],
         _replaced("_posterior.edges._MOST_EDGES", 0),
     ),
-    _of_chains("the start from the curvature", _LARGE, _warm_up(uses_curvature=False)),
-    _of_chains("the rules for a normal posterior", _LARGE[:3], _warm_up(nearly_normal=0)),
+    _of_chains("the start from the curvature", _LARGE, _retuned("warm_up", uses_curvature=False)),
+    _of_chains(
+        "the rules for a normal posterior", _LARGE[:3], _retuned("warm_up", nearly_normal=0)
+    ),
     _of_chains(
         "corrections of a fair mass matrix",
         _LARGE,

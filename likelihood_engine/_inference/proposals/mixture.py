@@ -63,7 +63,10 @@ class Mixture(NamedTuple):
         return log_student(distances, self.degrees, self.size) + (np.log(self.weights) - volumes)
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
-        terms = self.log_terms(self.distances(points))
+        return self.log_density_from(self.distances(points))
+
+    def log_density_from(self, distances: np.ndarray) -> np.ndarray:
+        terms = self.log_terms(distances)
         top = terms.max(axis=1)
         return top + np.log(np.exp(terms - top[:, None]).sum(axis=1))
 

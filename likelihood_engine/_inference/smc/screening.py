@@ -37,9 +37,11 @@ def stray_points(known: Mixture, context: Context) -> Valued:
     while count >= _FEWEST:
         # A narrow mode's points are the lowest on the way, so their height must not decide. This
         # is how far each stands above the normal density of the nearest known mode.
-        surprise = values + known.distances(points).min(axis=1) / 2
-        kept = np.argsort(-surprise)
-        kept = kept[(np.isfinite(values) & (known.log_density(points) < edge))[kept]][:count]
+        distances = known.distances(points)
+        surprise = values + distances.min(axis=1) / 2
+        is_stray = np.isfinite(values) & (known.log_density_from(distances) < edge)
+        order = np.argsort(-surprise)
+        kept = order[is_stray[order]][:count]
         if not len(kept):
             return points[:0], values[:0]
         batches = np.array_split(kept, 1 + len(kept) // _TOGETHER)

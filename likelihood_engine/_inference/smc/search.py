@@ -82,11 +82,8 @@ def optimise(drawn: Particles, context: Context) -> Optimised:
 
 
 def _maximise(starts: np.ndarray, roots: np.ndarray, context: Context) -> Maxima:
-    return newton.maximise(context.evaluator.searching, starts, roots, _eps(context))
-
-
-def _eps(context: Context) -> float:
-    return float(np.finfo(context.evaluator.density.likelihood.dtype).eps)
+    eps = float(np.finfo(context.evaluator.density.likelihood.dtype).eps)
+    return newton.maximise(context.evaluator.searching, starts, roots, eps)
 
 
 def distant_posterior(maxima: Maxima, context: Context) -> Mixture | None:
