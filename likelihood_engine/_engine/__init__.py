@@ -15,6 +15,7 @@ from .reduce.reduction import Placed, in_turns
 from .reduce.sums import Sums
 from .reduce.transforms import array_function, scalar_function
 from .task import Task
+from .tiles import RUN, Tiles
 from .trace.function import FrozenFunction
 from .trace.origins import Origin, origin_of_nan
 from .trace.overruns import Lookup, lookups_in

@@ -30,3 +30,14 @@ def quick_jit(function: Callable[..., Any], effort: int | None = None, **options
 def compile_ahead(program: Any, *arguments: Any) -> concurrent.futures.Future[Any]:
     """Trace a jitted function now, and compile it in another thread. Wait before calling it."""
     return _COMPILER.submit(program.lower(*arguments).compile)
+
+
+def in_the_background(work: Callable[[], None]) -> concurrent.futures.Future[None]:
+    """For tracing and compiling what is needed much later. It must launch nothing on a device."""
+    is_x64 = bool(jax.config.values["jax_enable_x64"])
+
+    def in_this_precision() -> None:
+        with jax.enable_x64(is_x64), jax.set_mesh(None):
+            work()
+
+    return _COMPILER.submit(in_this_precision)

@@ -77,7 +77,7 @@ class Engine:
         return Results(first, others, extras)
 
     def log_weights(self, params: Flat, placed: Placed) -> list[jax.Array]:
-        """For one parameter set, what ``Placement.in_order`` makes into every sample's."""
+        """For one parameter set, those of every slot, in plain JAX."""
         own = self._with_strips(placed)
         return [x for reducer, _, strips in own for x in reducer.log_weights(params, strips)]
 

@@ -55,11 +55,6 @@ class Placement(NamedTuple):
     columns: list[jax.Array]
     """Kept on the devices for as long as this is, so that another model can share them."""
 
-    def in_order(self, slots: Sequence[jax.Array]) -> np.ndarray:
-        """A number for each sample, in the order of the tables, from one for each slot."""
-        parts = [x.unpack(_distributed.to_host(own)) for x, own in zip(self.packings, slots)]
-        return np.concatenate(parts)
-
     def describe(self) -> list[str]:
         mesh, widths = self.mesh, dict.fromkeys(f"{x.width:,}" for x in self.packings)
         held = np.sum([packing.samples_per_shard() for packing in self.packings], axis=0)

@@ -76,6 +76,17 @@ class Weigher:
         zeros = np.zeros(sharding.shard_shape(shape), dtype)
         return jax.make_array_from_callback(shape, sharding, lambda _: zeros)
 
+    def of_placed(self, prepared: Prepared, strips: PlacedStrips, chains: int) -> jax.Array:
+        """The ``(chains, strips, width)`` log weights of all the slots, sharded as those are."""
+
+        def on_device(prepared: Prepared, stored: list[jax.Array]) -> jax.Array:
+            logs = self(prepared, self._spread(stored), chains)
+            return logs.reshape(chains, -1, self.reducer.planner.width)
+
+        specs = EVERYWHERE, BY_STRIP
+        sharded = on_mesh(on_device, self.reducer.mesh, specs, PartitionSpec(None, DATA))
+        return sharded(prepared, strips.stored)
+
     def shares(
         self,
         prepared: Prepared,

@@ -59,7 +59,7 @@ class Evaluator:
     def __init__(self, density: Density, ledger: Ledger) -> None:
         self.density = density
         self.ledger = ledger
-        self._compiling = [density.compile_ahead()]
+        self._compiling = density.compile_ahead()
         self._surrogate = Surrogate(density)
         self._compiling += self._surrogate.compile_ahead()
         self._remembered: list[tuple[np.ndarray, Evaluation]] = []
@@ -108,7 +108,7 @@ class Evaluator:
 
     def _exact(self, points: np.ndarray) -> Evaluation:
         self.ledger.exact += len(points)
-        return self._timed(self.density.evaluate, points)
+        return self._timed(self.density.evaluate_shared, points)
 
     def _on_subsets(self, points: np.ndarray) -> Evaluation:
         self.ledger.subset += len(points)
@@ -134,7 +134,7 @@ class Evaluator:
         if self.uses_subsets:
             return np.add(*usable_parts(self._on_subsets(points)))
         self.ledger.search += len(points)
-        return np.add(*usable_parts(self._timed(self.density.evaluate, points)))
+        return np.add(*usable_parts(self._timed(self.density.evaluate_shared, points)))
 
     @announced
     def misfit(self, points: np.ndarray, inverse_temperature: float) -> float:

@@ -1,5 +1,6 @@
 """``sample``, and the one loop that runs every sampler."""
 
+import concurrent.futures
 import dataclasses
 import json
 import os
@@ -33,6 +34,7 @@ from .interrupts import deferred_signals, stop_for
 from .protocol import Request, Sampler, State
 from .result import build_result, require_storable_names
 from .samplers import Settings, sampler_for
+from .selection import compile_selections
 
 
 def sample(
@@ -142,6 +144,7 @@ def _run(
         if stored:
             stored.begin(points)
     require_no_fault_in_the_prior(sampler.density, _for_faults(request))
+    compiling = compile_selections(sampler.density)  # The result needs them.
     progress = sampler.progress(state, request)
     seconds = stored.seconds if stored else 0.0
     if stored and stored.notice and not progress.is_finished and _distributed.is_leader():
@@ -173,4 +176,5 @@ def _run(
                     saved = time.monotonic()
                 if stops:
                     stop_for(stops[0])
+    concurrent.futures.wait(compiling)
     return state, seconds

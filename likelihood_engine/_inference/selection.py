@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _distributed
-from .._likelihood import Core, chosen_sets, rate_scale, shortfalls
+from .._likelihood import Core, chosen_sets, compile_populations, rate_scale, shortfalls
 from .._posterior import Density
 from .._store.result import data_sets_in
 from .._store.states import Arrays
@@ -20,6 +20,12 @@ class Selections(NamedTuple):
     meanings: dict[str, dict[str, str]]
     """Those variables' attributes."""
     attrs: dict[str, Any]
+
+
+def compile_selections(density: Density) -> list[Any]:
+    """Begin on the programs that ``selections_of`` needs. All processes call it together."""
+    cores = [core for core in density.likelihood.cores if core.formula.has_injections]
+    return [compile_populations(x.subset_program.weighers[-1], x.host.example) for x in cores]
 
 
 def selections_of(
@@ -41,7 +47,7 @@ def selections_of(
         if not (core.formula.poisson or core.formula.event_term):
             is_taken = data_set.variable("rate") in values
             name = data_set.variable("marginalised_rate" if is_taken else "rate")
-            scale, meaning = rate_scale(core.host.plan.tasks[-1], sets, core.formula.has_injections)
+            scale, meaning = rate_scale(core, sets)
             selections.rates[name] = _distributed.from_leader(
                 scale * _factors(core, log_xi, random)
             )

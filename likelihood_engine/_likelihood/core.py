@@ -1,6 +1,7 @@
 """A likelihood as the layers above see it: a pytree that carries its samples."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -12,20 +13,22 @@ from jax.sharding import Mesh
 
 from .. import _distributed
 from .._data.catalogue import Catalogue
-from .._data.events import Events
 from .._data.facts import facts_of
 from .._data.params import Flat, Structure
 from .._engine import (
     Model,
     Origin,
+    Placed,
     Plan,
-    Task,
+    compile_ahead,
     disagreement,
     log_weight_of,
     origin_of_nan,
+    quick_jit,
 )
 from .._messages import is_unnamed, values_of
 from . import program as programs
+from .anywhere import chosen_sets
 from .coreset import Coresets
 from .diagnostics import Diagnostics, Summary
 from .formulas import Formula
@@ -37,6 +40,10 @@ from .subset import SubsetProgram
 
 Detail = Literal["few", "events", "all"]
 """Whose terms are wanted one by one: only of few events, of any events, or of rows too."""
+BATCH = 32
+"""Points are evaluated a batch at a time, so that one compiled program serves every count."""
+_MOST_EVENT_TERMS = 2**20
+"""In one batch. Larger arrays get fresh pages from the system at every call, which is slow."""
 _FEW_EVENTS = 2**12
 _KEPT_OF_AN_EVENT, _LARGEST_SHARE = 48, 0.4
 _MOST_KEPT = 2**18
@@ -89,6 +96,40 @@ class Core:
             return self._program.call(programs.summary_of_rows, params, self._inputs), None
         summary, diagnostics = self._program.call(programs.summary, params, self._inputs)
         return summary, diagnostics if with_terms else None
+
+    def summaries(self, sets: Flat, with_terms: bool) -> tuple[Summary, Diagnostics | None]:
+        """The ``summary`` of each of a batch that is on all the devices. The host alone calls this.
+
+        The program knows nothing of a prior, so it serves every posterior and every later analysis.
+        """
+        return _summaries(self, sets, with_terms)
+
+    def compile_summaries(self, size: int, with_terms: bool) -> Any:
+        """Begin on that program. Ask for the ``result`` before using it."""
+        return compile_ahead(_summaries, self, self.blank_sets(size), with_terms)
+
+    def blank_sets(self, size: int) -> Flat:
+        """A batch of zeros on all the devices, for which a program can be compiled."""
+        zeros = jax.tree.map(lambda x: np.zeros((size, *x.shape), x.dtype), self.host.example)
+        return _distributed.replicate(zeros, self.mesh)
+
+    def evaluate(self, sets: Flat, with_terms: bool) -> tuple[Summary, Diagnostics | None]:
+        """The same for any number of sets, from the host and to it."""
+        count = len(sets.reals)
+        size = batch_for(self.formula.events * with_terms)
+        parts = []
+        with jax.set_mesh(None):
+            for start in range(0, count, size):
+                batch = chosen_sets(sets, np.minimum(start + np.arange(size), count - 1))
+                on_devices = self.summaries(_distributed.replicate(batch, self.mesh), with_terms)
+                parts.append(jax.tree.map(np.asarray, on_devices))
+        summary, diagnostics = jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts)
+        return summary, diagnostics and self.named(diagnostics)
+
+    def diagnostics(self, sets: Flat) -> Diagnostics:
+        diagnostics = self.evaluate(sets, True)[1]
+        assert diagnostics is not None
+        return diagnostics
 
     def is_covered_by(self, detail: Detail) -> bool:
         return detail == "all" or (not self.has_rows and (detail == "events" or self.has_few_terms))
@@ -168,32 +209,37 @@ class Core:
 
     @property
     def subset_program(self) -> SubsetProgram:
-        with jax.set_mesh(None):
-            return SubsetProgram.of(self._program, self.host.plan.tasks, self.host.example)
+        """The first time, all processes ask for it together."""
+        host = self.host
+        if host.subset_program is None:
+            with jax.set_mesh(None):
+                host.subset_program = SubsetProgram.of(self._program, host.plan.tasks, host.example)
+        return host.subset_program
 
     def coresets(self, params: Flat, exact: Diagnostics) -> Coresets:
         return Coresets(self.subset_program, self.host, self._inputs, params, exact)
 
-    def blank(self, program: SubsetProgram) -> list[jax.Array]:
-        return program.blank(self._inputs.placed)
+    @property
+    def placed(self) -> Placed:
+        return self._inputs.placed
 
-    def shares(self, program: SubsetProgram, *arguments: Any) -> list[Any]:
-        """``SubsetProgram.shares`` of its own samples."""
-        return program.shares(*arguments, self._inputs.placed)
-
-    def log_weights(self, params: Any) -> np.ndarray:
-        """Every sample's log weight on the host: the events in order, then the injections."""
+    def _first_fault(self, params: Any) -> tuple[int, int, float] | None:
+        """The set of groups, the number and the log weight of the first that is NaN or +inf."""
         slots = self._program.call(programs.slot_weights, params, self._inputs)
-        return self.host.placement.in_order(slots)
+        faults = []
+        for index, (packing, of_slots) in enumerate(zip(self.host.placement.packings, slots)):
+            for start, logs in packing.own_samples(of_slots):
+                first = np.flatnonzero(~(logs < np.inf))[:1]
+                faults += [(index, start + int(place), float(logs[place])) for place in first]
+        of_all = [tuple(fault) for some in _distributed.gather(faults) for fault in some]
+        return min(of_all, default=None)
 
     def faulty_sample(self, params: Any) -> tuple[str, Origin] | None:
         """Where the model is first NaN or +inf, and why. All processes call it together."""
-        logs = self.log_weights(params)
-        if not (faulty := np.flatnonzero(~(logs < np.inf))).size:
+        if not (fault := self._first_fault(params)):
             return None
-        number, task = int(faulty[0]), self.host.plan.tasks[0]
-        if number >= task.groups.source.starts[-1]:
-            number, task = number - int(task.groups.source.starts[-1]), self.host.plan.tasks[1]
+        index, number, log_weight = fault
+        task = self.host.plan.tasks[index]
         sample = task.groups.read_with_data(number, number + 1)
         arguments = [x[0] for x in task.model.arguments(sample, 1)]
         with jax.set_mesh(None):
@@ -202,7 +248,7 @@ class Core:
         used = [name for name in task.model.used_columns if not is_unnamed(name)]
         shown = f" ({values_of({x or 'value': sample[x][0] for x in used})})" * bool(used)
         where = task.groups.describe_sample(number)
-        return f"{where}{shown}: the model is {logs[faulty[0]]}", origin
+        return f"{where}{shown}: the model is {log_weight}", origin
 
     def disagreement(self, parameter_sets: list[Any]) -> tuple[str, Any] | None:
         """Where the engine first differs from the user's model as it is now, and for which set."""
@@ -243,15 +289,6 @@ class Core:
         with jax.set_mesh(None):
             require_enough_digits(list(self.host.plan.tasks), self.formula, flat)
 
-    def on(self, events: Events) -> "Core":
-        """The same frozen model on other samples of the same columns, with no selection."""
-        host, catalogue = self.host, Catalogue(events, None)
-        with jax.set_mesh(None):
-            task = Task(host.plan.tasks[0].model, catalogue.groups[0])
-            frozen = host.models[:1], self.structure, host.example
-            plan = Plan([task], self.mesh, host.plan.kernel)
-            return build_core(*frozen, catalogue, Formula(len(events)), plan, None)
-
     def beside(self, other: "Core") -> "Core":
         """The same likelihood on the other's mesh, as one compiled program needs."""
         if self.mesh == other.mesh:
@@ -261,6 +298,11 @@ class Core:
             plan = Plan(host.plan.tasks, other.host.plan.layout, host.plan.kernel)
             frozen = host.models, self.structure, host.example
             return build_core(*frozen, host.catalogue, self.formula, plan, host.budget)
+
+
+@functools.partial(quick_jit, effort=1, static_argnums=2)
+def _summaries(core: Core, sets: Flat, with_terms: bool) -> tuple[Summary, Diagnostics | None]:
+    return jax.vmap(lambda one: core.summary(core.structure.unflatten(one), with_terms))(sets)
 
 
 def fingerprint(plan: Plan, formula: Formula) -> str:
@@ -302,6 +344,11 @@ def _settings(structure: Structure, formula: Formula) -> dict[str, Any]:
         "has_selection": formula.has_selection,
         **formula.settings,
     }
+
+
+def batch_for(terms: int, most: int = BATCH) -> int:
+    """The size of a batch whose points each give that many terms."""
+    return min(most, 2 ** int(np.log2(max(_MOST_EVENT_TERMS / max(terms, 1), 1))))
 
 
 def flat_batch(core: Core, sets: list[Any]) -> Flat:

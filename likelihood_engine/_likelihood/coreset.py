@@ -5,7 +5,7 @@ priority sampling (Duffield, Lund and Thorup, 2007). The multiplicities are then
 Särndal, 1992), until every group's sums are right at those parameter sets.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -87,12 +87,6 @@ class Coresets:
         return Subset(sets, self._everywhere(event_data), self._inputs.log_time)
 
 
-def _own_shards(array: jax.Array, packing: Packing) -> Iterator[tuple[int, np.ndarray]]:
-    """Among all the processes, each shard comes up once."""
-    for piece in (x for x in array.addressable_shards if x.replica_id == 0):
-        yield (piece.index[0].start or 0) // packing.strips, np.asarray(piece.data)
-
-
 def _copies(stored: jax.Array, packing: Packing, slots: np.ndarray) -> np.ndarray:
     """New strips of those slots. What belongs to an event is repeated for each of its samples."""
     slots = np.resize(slots, (-(-slots.size // packing.width), packing.width))
@@ -100,7 +94,7 @@ def _copies(stored: jax.Array, packing: Packing, slots: np.ndarray) -> np.ndarra
         slots, (packing.shards, packing.strips, packing.width)
     )
     copies = np.zeros((*slots.shape, *stored.shape[1:-1]), stored.dtype)
-    for shard, piece in _own_shards(stored, packing):
+    for shard, piece in packing.own_shards(stored):
         own = shards == shard
         copies[own] = piece[strips[own], ..., np.minimum(columns[own], piece.shape[-1] - 1)]
     return np.moveaxis(np.sum(_distributed.gather_array(copies), axis=0, dtype=stored.dtype), 1, -1)
@@ -112,7 +106,7 @@ def _chosen(squares: jax.Array, packing: Packing, size: int) -> tuple[np.ndarray
     Those of highest priority in all the shards are among the highest of their own shard.
     """
     best = np.zeros((3, len(packing.counts), size + 1))
-    for shard, piece in _own_shards(squares, packing):
+    for shard, piece in packing.own_shards(squares):
         scores = np.sqrt(piece.ravel())
         for group, start, stop in packing.stretches(shard):
             own = scores[start:stop] + _DEFENSIVE_SHARE / packing.counts[group]

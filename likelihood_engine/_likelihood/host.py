@@ -57,6 +57,8 @@ class Host:
     placement: Placement
     recipe: Any = None
     """How to build the likelihood again, for a pickle."""
+    subset_program: Any = None
+    """It is made when it is first needed."""
 
     def __post_init__(self) -> None:
         self.label, self.serial = Label(self.catalogue.names), next(_SERIALS)

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import logit, logsumexp, softmax
 
 from .._data.params import Flat
-from .._engine import TracedModel
+from .._engine import Weigher
 from .anywhere import SETS, chosen_sets, log_densities, spread_sets
 
 TOLERANCE = 0.005
@@ -105,7 +105,7 @@ class _Ellipsoid(NamedTuple):
 class Integral:
     """Over some columns. Each entry of an array has an axis of its own."""
 
-    traced: TracedModel
+    weigher: Weigher
     example: Mapping[str, np.ndarray]
     """One sample of those columns."""
     held: Mapping[str, float]
@@ -118,7 +118,7 @@ class Integral:
     @classmethod
     def of(
         cls,
-        traced: TracedModel,
+        weigher: Weigher,
         sets: Flat,
         samples: Mapping[str, np.ndarray],
         held: Mapping[str, float],
@@ -128,7 +128,7 @@ class Integral:
         ``samples`` have the columns to integrate over, and show where to look first.
         """
         if not samples:
-            return cls(traced, {}, held, [], None, 1) if held else None
+            return cls(weigher, {}, held, [], None, 1) if held else None
         table = np.column_stack([x.reshape(len(x), -1) for x in samples.values()])
         is_continuous = all(x.dtype.kind == "f" for x in samples.values())
         if not (is_continuous and np.ptp(table, axis=0).all()) or table.shape[1] > _MOST_DIMENSIONS:
@@ -137,7 +137,7 @@ class Integral:
         axes = [_Axis.around(column.astype(float)) for column in table.T]
         count = _FEWEST_POINTS * min(2 ** (len(axes) // 2), 8)
         ellipsoid = _Ellipsoid.around(table, np.ones(len(table)))
-        return cls(traced, example, held, axes, ellipsoid, count).adapted_to(
+        return cls(weigher, example, held, axes, ellipsoid, count).adapted_to(
             spread_sets(sets, SETS)
         )
 
@@ -190,7 +190,7 @@ class Integral:
         (_, table, log_density), logs, errors = self._points(seed=0), [], []
         for start in range(0, len(sets.reals), SETS):
             batch = chosen_sets(sets, slice(start, start + SETS))
-            log_weights = log_densities(self.traced, batch, table) - log_density
+            log_weights = log_densities(self.weigher, batch, table) - log_density
             logs.append(logsumexp(log_weights, axis=1) - np.log(self.count))
             errors.append(_relative_errors(_normalised(log_weights)) if self.axes else 0 * logs[-1])
         return np.concatenate(logs), np.concatenate(errors)
@@ -199,7 +199,7 @@ class Integral:
         """Some points, and their ``(sets, points)`` log weights."""
         points, table, log_density = self._points(seed)
         with np.errstate(invalid="ignore"):
-            return points, log_densities(self.traced, sets, table) - log_density
+            return points, log_densities(self.weigher, sets, table) - log_density
 
     def _points(self, seed: int) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
         """As an array and as a table, and the log of their density."""

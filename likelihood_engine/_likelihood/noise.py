@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.special import softmax
 
 from .. import _distributed
 from .._data.catalogue import Groups
-from .._data.params import Flat, default_dtype
+from .._data.params import Flat
+from .._data.sources import LARGEST_READ
+from .._data.weights import totals_of
+from .._engine import Packing, quick_jit
 from .core import Core
 from .diagnostics import Diagnostics
-from .subset import PASSES, TOGETHER
+from .passes import Passes
 
-BUCKETS, _PREPARED_TOGETHER = 4096, 128
+BUCKETS = 4096
 
 
 class Noise(NamedTuple):
@@ -48,40 +50,89 @@ def has_samples(core: Core) -> bool:
     return core.formula.has_injections or not core.formula.is_exact
 
 
+class _Sums(NamedTuple):
+    """Over the samples of one set of groups. ``m`` is a sample's mean of ``c u`` over the draws."""
+
+    m_times_p: np.ndarray
+    p_squared: np.ndarray
+    """These two are for each group."""
+    influence_squared: np.ndarray
+    sketch: np.ndarray
+
+
 def noise_of(core: Core, params: Flat, d: Diagnostics) -> Noise:
     """For a batch of two or more draws on the host. All processes call it together."""
-    all_groups, noise = core.catalogue.groups, Noise.none(draws := len(d.variance))
+    draws = len(d.variance)
+    noise = Noise.none(draws)
     slopes, curvature = _derivatives(core, d)
-    with jax.set_mesh(None):
-        halves, products = _Passes(core, params, d, slopes[: len(all_groups)]).means()
-    ends = np.cumsum([groups.source.starts[-1] for groups in all_groups])
-    means = np.split(halves, ends[:-1], axis=1)
-    variances, n_effs = (
-        (d.event_variance, d.selection_variance[:, None]),
-        (d.event_n_eff, d.selection_n_eff[:, None]),
-    )
-    noise.variance[:] = [own.sum() / draws for own in variances]
-    for index, (groups, mean, c) in enumerate(zip(all_groups, means, slopes)):
-        counts, p = groups.source.counts, _own_weights(groups)
-        usual = np.stack([half.mean(axis=0) for half in np.array_split(c, 2)])
-        # The injections that were not found have no share, but they too might have been others.
-        absent = np.maximum(groups.normalisers - counts, 0) / groups.normalisers**2
-        starts = groups.source.starts[:-1]
-        with_p = np.add.reduceat(p * mean.mean(axis=0), starts)
-        influences = np.hstack([mean, -usual * np.sqrt(absent)])
-        for row, own in zip(influences, usual):  # The rows are long, so they change in place.
-            row[: len(p)] -= np.repeat(own, counts) * p
-        noise.covariance[index] = np.sum(influences.mean(axis=0) ** 2)
-        mean_c, of_p = usual.mean(axis=0), np.add.reduceat(p**2, starts) + absent
+    slopes = slopes[: len(core.catalogue.groups)]
+    passes = Passes(core, params)
+    blank = passes.blank()
+    halves = [
+        passes.mean_shares(d, slopes, rows, blank)[0]
+        for rows in np.array_split(np.arange(draws), 2)
+    ]
+    # Each draw's dot product of c u with its mean over all the draws.
+    products = passes.mean_shares(d, slopes, np.arange(draws), _means(*halves))[1]
+
+    variances = d.event_variance, d.selection_variance[:, None]
+    n_effs = d.event_n_eff, d.selection_n_eff[:, None]
+    noise.variance[:] = [variance.sum() / draws for variance in variances]
+    for index, (groups, c) in enumerate(zip(core.catalogue.groups, slopes)):
+        c_of_halves = np.stack([half.mean(axis=0) for half in np.array_split(c, 2)])
+        mean_c = c_of_halves.mean(axis=0)
+        packing = core.host.placement.packings[index]
+        sums = _summed(groups, packing, [half[index] for half in halves], c_of_halves)
         with np.errstate(all="ignore"):  # The variance of a weighted sum gives c times sum u p.
-            crossed = (
-                np.nan_to_num(c / n_effs[index] - variances[index] / c + c * of_p, posinf=0) / 2
-            )
-        noise.bias[index] = crossed @ mean_c + c @ (with_p - mean_c * of_p) - products[index]
+            twice = c / n_effs[index] - variances[index] / c + c * sums.p_squared
+        crossed = np.nan_to_num(twice, posinf=0) / 2
+        centred = sums.m_times_p - mean_c * sums.p_squared
+        noise.covariance[index] = sums.influence_squared
+        noise.bias[index] = crossed @ mean_c + c @ centred - products[index]
         noise.concentration[index] = np.sum(variances[index] / np.maximum(n_effs[index], 1)) / draws
-        noise.sketch[index] = _sketch(influences)
+        noise.sketch[index] = sums.sketch
     noise.bias[1] += curvature * d.selection_variance / 2
     return noise
+
+
+@quick_jit
+def _means(first: list[jax.Array], second: list[jax.Array]) -> list[jax.Array]:
+    return [(x + y) / 2 for x, y in zip(first, second)]
+
+
+def _summed(groups: Groups, packing: Packing, halves: list[jax.Array], c: np.ndarray) -> _Sums:
+    """From each slot's mean of ``c u``, and each group's of ``c``, over either half of the draws.
+
+    A process takes only its own samples, a piece at a time.
+    """
+    source = groups.source
+    count = len(source.counts)
+    sums = _Sums(np.zeros(count), np.zeros(count), np.zeros(1), np.zeros((2, BUCKETS)))
+    for (first, early), (_, late) in zip(*map(packing.own_samples, halves)):
+        for start in range(0, len(early), LARGEST_READ):
+            means = np.stack([half[start : start + LARGEST_READ] for half in (early, late)])
+            run = first + start, first + start + means.shape[1]
+            tables, bounds = source.overlaps(*run)
+            owners = np.repeat(tables, np.diff(bounds))
+            p = 1 / groups.normalisers[owners]
+            if source.is_weighted:
+                p = np.exp(source.read_run(*run).log_weights - totals_of(source).log_sum[owners])
+            influences = means - c[:, owners] * p
+            sums.m_times_p[:] += np.bincount(owners, p * means.mean(axis=0), count)
+            sums.p_squared[:] += np.bincount(owners, p**2, count)
+            sums.influence_squared[:] += np.sum(influences.mean(axis=0) ** 2)
+            sums.sketch[:] += _sketch(influences, run[0])
+    sums = _Sums(*(np.sum(_distributed.gather_array(part), axis=0) for part in sums))
+
+    # The injections that were not found have no share, but they too might have been others.
+    absent = np.maximum(groups.normalisers - source.counts, 0) / groups.normalisers**2
+    influences = -c * np.sqrt(absent)
+    return _Sums(
+        sums.m_times_p,
+        sums.p_squared + absent,
+        sums.influence_squared[0] + np.sum(influences.mean(axis=0) ** 2),
+        sums.sketch + _sketch(influences, int(source.starts[-1])),
+    )
 
 
 def _derivatives(core: Core, d: Diagnostics) -> tuple[list[np.ndarray], Any]:
@@ -100,68 +151,12 @@ def _derivatives(core: Core, d: Diagnostics) -> tuple[list[np.ndarray], Any]:
     return [of_events * (not formula.is_exact), -expected[:, None]], curvature
 
 
-def _own_weights(groups: Groups) -> np.ndarray:
-    source = groups.source
-    if not source.is_weighted:
-        return np.repeat(1 / groups.normalisers, source.counts)
-    tables = (source.read(index, 0, count) for index, count in enumerate(source.counts))
-    return np.concatenate([softmax(np.asarray(table.log_weights, float)) for table in tables])
-
-
-def _sketch(rows: np.ndarray) -> np.ndarray:
+def _sketch(rows: np.ndarray, first: int) -> np.ndarray:
     """A sample's bucket and sign depend on its number alone, which is part of the stored format."""
     # This is the mixing function of SplitMix64 (Steele, Lea and Flood, 2014).
-    bits = np.arange(1, rows.shape[1] + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    numbers = np.arange(first + 1, first + rows.shape[1] + 1, dtype=np.uint64)
+    bits = numbers * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
     buckets, signs = (bits % np.uint64(BUCKETS)).astype(int), np.where(bits >> np.uint64(63), -1, 1)
     return np.stack([np.bincount(buckets, signs * row, BUCKETS) for row in rows])
-
-
-class _Passes:
-    """Over all the samples, on the devices. They keep one number for each sample, and no more."""
-
-    def __init__(self, core: Core, params: Flat, d: Diagnostics, slopes: list[np.ndarray]) -> None:
-        self._core, self._program, self._slopes = core, core.subset_program, slopes
-        unit, draws = TOGETHER * core.mesh.size, len(d.variance)
-        batch, parts = -(-_PREPARED_TOGETHER // unit) * unit, []
-        for start in range(0, draws, batch):
-            prepared = self._program.prepare(self._everywhere(params, start + np.arange(batch)))
-            parts.append(jax.tree.map(_distributed.to_host, prepared))
-        self._prepared = jax.tree.map(lambda *x: np.concatenate(x)[:draws], *parts)
-        logs = d.event_log_likelihood, d.log_selection[:, None]
-        self._log_sums = [
-            np.log(x.normalisers) + own for x, own in zip(core.catalogue.groups, logs)
-        ]
-
-    def _everywhere(self, arrays: Any, rows: Any) -> Any:
-        def taken(x: np.ndarray) -> np.ndarray:
-            return np.take(x, rows, axis=0, mode="wrap").astype(default_dtype(x.dtype))
-
-        return self._core.host.plan.beside_the_samples(jax.tree.map(taken, arrays))
-
-    def means(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each sample's mean of ``c u`` over either half of the draws. Also, for each set, every
-        draw's dot product of ``c u`` with the mean of those two."""
-        blank, draws = self._core.blank(self._program), np.arange(len(self._slopes[0]))
-        early, late = np.array_split(draws, 2)
-        first = self._sums(early, blank, blank)[0]
-        both = self._sums(late, first, blank)[0]
-        products = self._sums(draws, blank, both)[1] / 2
-        halves = np.stack([self._core.host.placement.in_order(x) for x in (first, both)])
-        halves[1] -= halves[0]
-        return halves, products
-
-    def _sums(self, chosen: np.ndarray, total: Any, against: Any) -> tuple[Any, np.ndarray]:
-        """For each set, ``total`` plus each slot's mean of ``c u`` over some draws, and each of
-        those draws' dot product of ``c u`` with ``against``."""
-        products = []
-        for start in range(0, len(chosen), PASSES):
-            rows = np.resize(own := chosen[start : start + PASSES], PASSES)
-            share = (np.arange(PASSES) < len(own))[:, None] / len(chosen)
-            factors = self._everywhere([c[rows] * share for c in self._slopes], np.arange(PASSES))
-            batch = self._everywhere((self._prepared, self._log_sums), rows)
-            found = self._core.shares(self._program, (*batch, factors), 1.0, total, against)
-            total, dots = map(list, zip(*found))
-            products.append([_distributed.to_host(x).sum(axis=0)[: len(own)] for x in dots])
-        return total, len(chosen) * np.hstack(products)

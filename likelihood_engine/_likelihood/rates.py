@@ -16,8 +16,9 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from .._data.params import Flat
-from .._engine import Task, TracedModel, quick_jit
+from .._engine import TracedModel, Weigher, quick_jit
 from .anywhere import SETS, chosen_sets, spread_samples, spread_sets
+from .core import Core
 from .integral import TOLERANCE, Integral
 
 _MARK = "the volume of a rate in "
@@ -49,19 +50,23 @@ class RateScale(NamedTuple):
     """The result's ``description``, and its ``units`` if it is known to have those."""
 
 
-def rate_scale(task: Task, sets: Flat, has_injections: bool) -> RateScale:
+def rate_scale(core: Core, sets: Flat) -> RateScale:
     """Of the model that the selection is of.
 
     Nothing shows whether a selection function has the same constant factor as its model, so with
     one, only a normalised model's rate has a unit.
     """
-    traced, table = task.model, spread_samples(task.groups, _SAMPLES)
+    task = core.host.plan.tasks[-1]
+    traced = task.model
+    weigher = core.subset_program.weighers[-1]
+    has_injections = core.formula.has_injections
+    table = spread_samples(task.groups, _SAMPLES)
     samples = {name: table[name] for name in traced.used_columns}
     law = _Law.of(traced, samples)
     # A model that depends on its event's data is no one population, and has no one integral.
     is_one_population = task.groups.data.keys().isdisjoint(samples)
-    logs = law.log_normalisation(sets, samples) if law and is_one_population else None
-    if logs is None and is_one_population and (whole := Integral.of(traced, sets, samples, {})):
+    logs = law.log_normalisation(weigher, sets, samples) if law and is_one_population else None
+    if logs is None and is_one_population and (whole := Integral.of(weigher, sets, samples, {})):
         is_normalised = _is_normalised(whole.estimates(spread_sets(sets, _SETS_TRIED))[0])
         logs, law = np.zeros(len(sets.reals)) if is_normalised else whole(sets), None
     over_volume = np.exp(-law.log_volume(sets)) if law else 1.0
@@ -84,7 +89,6 @@ def _is_normalised(log_integrals: np.ndarray) -> bool:
 class _Law:
     """A model's one law of distance, which is a function of one column."""
 
-    traced: TracedModel
     column: str
     typical: float
     unit: str
@@ -110,7 +114,7 @@ class _Law:
             return log_law + jnp.log(slopes[0]), log_volume
 
         program = quick_jit(jax.vmap(in_the_column, (0, None)), effort=0)
-        return cls(traced, names[0], float(np.median(samples[names[0]])), unit, program)
+        return cls(names[0], float(np.median(samples[names[0]])), unit, program)
 
     def _at(self, sets: Flat, value: float) -> list[np.ndarray]:
         """The law's log density in the column at that value, and the log of its volume."""
@@ -124,14 +128,16 @@ class _Law:
     def log_volume(self, sets: Flat) -> np.ndarray:
         return self._at(sets, self.typical)[1]
 
-    def log_normalisation(self, sets: Flat, samples: dict[str, np.ndarray]) -> np.ndarray | None:
+    def log_normalisation(
+        self, weigher: Weigher, sets: Flat, samples: dict[str, np.ndarray]
+    ) -> np.ndarray | None:
         """The model nearby over the law there, integrated over the other columns.
 
         None if that has no limit, as where the law covers only one part of a mixture.
         """
         rest = {name: x for name, x in samples.items() if name != self.column}
         near = _NEAR * self.typical
-        if (integral := Integral.of(self.traced, sets, rest, {self.column: near})) is None:
+        if (integral := Integral.of(weigher, sets, rest, {self.column: near})) is None:
             return None
 
         def logs_at(value: float, some: Flat) -> np.ndarray:

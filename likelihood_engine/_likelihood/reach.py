@@ -14,7 +14,7 @@ from scipy.special import logsumexp
 from .._data.catalogue import Name
 from .._data.params import Flat
 from .._data.tables import describe
-from .._engine import TracedModel
+from .._engine import Weigher
 from .anywhere import log_densities, spread_samples
 from .core import Core
 
@@ -73,6 +73,7 @@ def shortfalls(core: Core, sets: Flat, log_selection: np.ndarray) -> list[Shortf
 def _missing(core: Core, sets: Flat) -> Iterator[tuple[str, float, bool, float, np.ndarray]]:
     """Each sharp end, its outermost slab's width, and the log of the selection term beyond it."""
     (events, _), (traced, groups, *_) = core.catalogue.groups, core.host.plan.tasks[-1]
+    weigher = core.subset_program.weighers[-1]
     table = spread_samples(groups, _MOST_READ)
     read = len(next(iter(table.values())))
     if (count := min(_IN_A_SLAB, read // 8)) < _FEWEST_IN_A_SLAB:
@@ -92,7 +93,7 @@ def _missing(core: Core, sets: Flat) -> Iterator[tuple[str, float, bool, float, 
                 _CHANCE_GAP * width / count, _FARTHEST * np.ptp(values), _PLACES + 1
             )
             outer, inner = (
-                _moved(traced, sets, table, name, sign * edges, rows, count) - np.log(width)
+                _moved(weigher, sets, table, name, sign * edges, rows, count) - np.log(width)
                 for rows in (depths < width, (depths >= width) & (depths < 2 * width))
             )
             if logsumexp(outer) > logsumexp(inner) + np.log(_FADING):
@@ -108,7 +109,7 @@ def _is_a_bound(core: Core, shortfall: Shortfall, width: float) -> bool:
 
 
 def _moved(
-    traced: TracedModel,
+    weigher: Weigher,
     sets: Flat,
     table: dict[Name, np.ndarray],
     column: str,
@@ -125,4 +126,4 @@ def _moved(
     moved = {name: values[rows].repeat(_PLACES, axis=0) for name, values in table.items()}
     moved[column] = (edges[:-1] + within * np.diff(edges)).ravel()
     widths = np.tile(np.abs(np.diff(edges)), len(rows)) * len(every) / len(rows)
-    return logsumexp(log_densities(traced, sets, moved) + np.log(widths), axis=1)
+    return logsumexp(log_densities(weigher, sets, moved) + np.log(widths), axis=1)

@@ -19,6 +19,8 @@ from .program import Program, summary_of
 
 TOGETHER = 8
 """So many chains' weights stay in a processor's cache."""
+SUBSET_BATCH = 128
+"""The least batch of a ``SubsetProgram``. Its users all take that, and share its programs."""
 PASSES = 32
 """The parameter sets for which one program weighs all the samples."""
 
@@ -97,6 +99,12 @@ class SubsetProgram:
             weigher.shares(prepared, log_sums, factors, power, total, other, strips)
             for weigher, prepared, log_sums, factors, total, other, strips in each
         ]
+
+    @functools.partial(quick_jit, effort=1, static_argnums=(0, 3))
+    def of_placed(self, prepared: list[Any], placed: Any, chains: int) -> list[jax.Array]:
+        """``Weigher.of_placed`` of each set."""
+        each = zip(self.weighers, prepared, placed)
+        return [weigher.of_placed(batch, strips, chains) for weigher, batch, strips in each]
 
     @functools.partial(quick_jit, effort=1, static_argnums=0)
     def log_weights(self, params: Flat, prepared: list[Any], stored: list[Any]) -> list[jax.Array]:

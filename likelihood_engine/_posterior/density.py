@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from itertools import compress
@@ -11,24 +12,32 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from .. import _distributed
 from .._data.params import Flat
-from .._engine import compile_ahead, quick_jit
-from .._likelihood import Core, Detail, Summary
+from .._engine import EVERYWHERE, compile_ahead, quick_jit
+from .._likelihood import (
+    BATCH,
+    SUBSET_BATCH,
+    TOGETHER,
+    Core,
+    Detail,
+    Summary,
+    batch_for,
+    chosen_sets,
+)
 from .centring import Centring
 from .lockstep import leaders
 from .points import to_params
 from .prior import Prior
 from .product import Product
 
-BATCH, _LARGEST_BATCH = 32, 2**13
-"""Points are evaluated a batch at a time, so that one compiled program serves every count."""
+_LARGEST_BATCH = 2**13
 _COST_OF_A_LAUNCH = 2**26
 """A batch of this cost takes a few milliseconds, beside which its launch is short."""
 _COST_OF_A_COORDINATE = 2**10
-_MOST_EVENT_TERMS = 2**20
-"""In one batch. Larger arrays get fresh pages from the system at every call, which is slow."""
+_NEGLIGIBLE = 2**8
 
 
 class Evaluation(NamedTuple):
@@ -45,6 +54,23 @@ class Evaluation(NamedTuple):
     @property
     def log_density(self) -> Any:
         return self.log_prior + self.log_likelihood
+
+
+class Constrained(NamedTuple):
+    """All of an ``Evaluation`` that needs no samples."""
+
+    sets: list[Flat]
+    """The parameters of each likelihood."""
+    factors: dict[str, Any]
+    log_prior: Any
+    values: dict[str, Any]
+
+    def evaluation(self, summaries: list[Summary], diagnostics: list[Any]) -> Evaluation:
+        """Completed on the host, by what each likelihood has given."""
+        terms = [*(summary.log_likelihood for summary in summaries), *self.factors.values()]
+        with np.errstate(invalid="ignore", over="ignore"):
+            total = sum(terms, np.zeros_like(self.log_prior))
+        return Evaluation(total, summaries, diagnostics, *self[1:])
 
 
 class Density(eqx.Module):
@@ -116,16 +142,75 @@ class Density(eqx.Module):
         return _distributed.replicate(_distributed.from_leader(arrays), self.likelihood.mesh)
 
     def evaluations(self, points: np.ndarray, detail: Detail = "few") -> Iterator[Evaluation]:
-        """Everything about each of the points, on the host, a batch at a time."""
-        cores = self.likelihood.cores
+        """Everything about each of the leading process's points, on the host, a batch at a time."""
+        for evaluation in self._evaluations(_distributed.from_leader(points), detail):
+            yield self._named(_distributed.from_leader(evaluation))
+
+    def evaluate(self, points: np.ndarray, detail: Detail = "few") -> Evaluation:
+        return self.evaluate_shared(_distributed.from_leader(points), detail)
+
+    def evaluate_shared(self, points: np.ndarray, detail: Detail = "few") -> Evaluation:
+        """Of points that all processes have. Their hosts exchange only the end result."""
+        batches = self._evaluations(points, detail)
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+        return self._named(_distributed.from_leader(joined))
+
+    def _named(self, evaluation: Evaluation) -> Evaluation:
+        each = zip(self.likelihood.cores, evaluation.diagnostics)
+        return evaluation._replace(diagnostics=[d and core.named(d) for core, d in each])
+
+    def _evaluations(self, points: np.ndarray, detail: Detail) -> Iterator[Evaluation]:
+        launched: list[Any] = []
+        # The devices go on to the next batch while the host takes this one.
+        for batch in itertools.chain(self._launches(points, detail), [None]):
+            if launched:
+                constrained, pairs = launched.pop()
+                rows = operator.itemgetter(slice(len(constrained.log_prior)))
+                pairs = jax.tree.map(rows, jax.tree.map(np.asarray, pairs))
+                yield constrained.evaluation([x for x, _ in pairs], [d for _, d in pairs])
+            launched.append(batch)
+
+    def _launches(self, points: np.ndarray, detail: Detail) -> Iterator[tuple[Constrained, Any]]:
         details, size = self._planned(detail)
-        for start in range(0, len(points), size):
-            batch = points[start : start + size]
-            padded = self.everywhere(np.resize(batch, (size, self.prior.size)))
-            evaluation = _distributed.from_leader(jax.device_get(_evaluate(self, padded, details)))
-            evaluation = jax.tree.map(operator.itemgetter(slice(len(batch))), evaluation)
-            named = [d and core.named(d) for core, d in zip(cores, evaluation.diagnostics)]
-            yield evaluation._replace(diagnostics=named)
+        product = self.likelihood
+        for start in range(0, len(points), self.prior_batch):
+            some = points[start : start + self.prior_batch]
+            constrained = jax.tree.map(np.asarray, self.constrained(some))
+            for first in range(0, len(some), size):
+                rows = np.arange(first, min(first + size, len(some)))
+                batch = jax.tree.map(operator.itemgetter(rows), constrained)
+                padded = [chosen_sets(x, np.resize(rows, size)) for x in constrained.sets]
+                with jax.set_mesh(None):
+                    each = zip(product.cores, _distributed.replicate(padded, product.mesh), details)
+                    pairs = [core.summaries(sets, with_terms) for core, sets, with_terms in each]
+                yield batch, pairs
+
+    @property
+    def _is_mostly_samples(self) -> bool:
+        """Whether the prior and the factors are a negligible part of a call."""
+        of_the_prior = _COST_OF_A_COORDINATE * self.prior.size
+        return not self.likelihood.factors and self.work > _NEGLIGIBLE * of_the_prior
+
+    @property
+    def prior_batch(self) -> int:
+        """The points of ``constrained``. It suits calls on subsets too, which then share that."""
+        if not self._is_mostly_samples:
+            return self.batch
+        unit = TOGETHER * self.likelihood.mesh.size
+        return -(-max(SUBSET_BATCH, self.batch) // unit) * unit
+
+    def constrained(self, points: np.ndarray, size: int | None = None) -> Constrained:
+        """On all the devices, for points that all processes have, repeated up to that size."""
+        with jax.set_mesh(None):
+            program, *arguments = self._constraining(points, size or self.prior_batch)
+            return program(*arguments)
+
+    def _constraining(self, points: np.ndarray, size: int) -> tuple[Any, "Density", jax.Array]:
+        padded = np.resize(points, (size, self.prior.size))
+        program = _CONSTRAINED[0 if self._is_mostly_samples else 1]
+        # The program does not depend on the batch, and is not to be compiled again for another.
+        density = dataclasses.replace(self, batch=BATCH)
+        return program, density, _distributed.replicate(padded, self.likelihood.mesh)
 
     def _planned(self, detail: Detail) -> tuple[tuple[bool, ...], int]:
         """Which likelihoods give their terms, and a batch whose terms take little memory."""
@@ -136,16 +221,18 @@ class Density(eqx.Module):
             for core in self.likelihood.cores
         )
         terms = sum(core.formula.events for core in compress(self.likelihood.cores, details))
-        return details, min(self.batch, _power_of_two_within(_MOST_EVENT_TERMS / max(terms, 1)))
+        return details, batch_for(terms, self.batch)
 
-    def compile_ahead(self, detail: Detail = "few") -> Any:
-        """Begin on the program of ``evaluate``. Ask for the ``result`` before using that."""
+    def compile_ahead(self, detail: Detail = "few") -> list[Any]:
+        """Begin on the programs of ``evaluate``. Wait for them before using that."""
         details, size = self._planned(detail)
-        points = np.zeros((size, self.prior.size), self.likelihood.dtype)
-        return compile_ahead(_evaluate, self, self.everywhere(points), details)
+        product = self.likelihood
 
-    def evaluate(self, points: np.ndarray, detail: Detail = "few") -> Evaluation:
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.evaluations(points, detail))
+        with jax.set_mesh(None):
+            origin = np.zeros((1, self.prior.size), product.dtype)
+            compiling = [compile_ahead(*self._constraining(origin, self.prior_batch))]
+            each = zip(product.cores, details)
+            return compiling + [core.compile_summaries(size, terms) for core, terms in each]
 
     def at(self, point: np.ndarray) -> Evaluation:
         """One point, with every likelihood's diagnostics."""
@@ -184,22 +271,19 @@ def _power_of_two_within(most: float) -> int:
     return 2 ** int(np.log2(max(most, 1)))
 
 
-@functools.partial(quick_jit, effort=1, static_argnums=2)
-def _evaluate(density: Density, points: jax.Array, details: tuple[bool, ...]) -> Evaluation:
-    def one(x: jax.Array) -> Evaluation:
+def _constrained(density: Density, points: jax.Array) -> Constrained:
+    def one(x: jax.Array) -> Constrained:
         params, log_prior = density.prior.constrain(x)
         product = density.likelihood
-        pairs = [x.summary(product.own(x, params), each) for x, each in zip(product.cores, details)]
-        summaries = [pair[0] for pair in pairs]
-        diagnostics = [pair[1] for pair in pairs]
-        factors = product.log_factors(params)
+        sets = [core.structure.flatten(product.own(core, params)) for core in product.cores]
         values = density.prior.structure.by_name(params)
-        total = sum(
-            [*(x.log_likelihood for x in summaries), *factors.values()], jnp.zeros((), x.dtype)
-        )
-        return Evaluation(total, summaries, diagnostics, factors, log_prior, values)
+        return Constrained(sets, product.log_factors(params), log_prior, values)
 
-    return jax.vmap(one)(points)
+    everywhere = NamedSharding(density.likelihood.mesh, EVERYWHERE)
+    return jax.lax.with_sharding_constraint(jax.vmap(one)(points), everywhere)
+
+
+_CONSTRAINED = [quick_jit(_constrained, effort) for effort in (0, 1)]
 
 
 @quick_jit

@@ -5,9 +5,9 @@ import numpy as np
 
 from .. import _distributed
 from .._engine import Origin, origin_of_nan
-from .._likelihood import added_terms
+from .._likelihood import BATCH, added_terms
 from .._messages import values_of
-from .density import BATCH, Density, Evaluation
+from .density import Density, Evaluation
 
 REMEDY = "Return -inf where the model is meant to be zero, or leave that part out of the prior."
 _FEWEST_TRIED, _MOST_TRIED, _COST_OF_TRYING = 128, 4096, 2**31

@@ -8,9 +8,10 @@ import numpy as np
 import xarray as xr
 
 from .._data.params import stack
+from .._likelihood import BATCH
 from .._messages import listing
 from .blame import blame
-from .density import BATCH, Density, Evaluation
+from .density import Density, Evaluation
 from .points import from_params, from_result
 
 Gradients = Callable[[np.ndarray], np.ndarray]

@@ -1,19 +1,20 @@
 """A surrogate density, with a weighted subset in place of each likelihood's samples."""
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .. import _distributed
-from .._engine import compile_ahead, quick_jit
-from .._likelihood import TOGETHER, Core, Subset, SubsetProgram, Summary
+from .._data.params import Flat
+from .._engine import compile_ahead
+from .._likelihood import SUBSET_BATCH, TOGETHER, Core, Subset, SubsetProgram, Summary
 from .density import Density, Evaluation
 
-TRAINING, HELD_OUT = 128, 32
+TRAINING, HELD_OUT = SUBSET_BATCH, 32
 """A subset is made from this many points, and judged at this many more."""
 MOST_MISFIT, _CLOSE = 0.5, 0.35
 """The largest misfit of a subset that only guides, and of one that chooses the draws."""
@@ -43,9 +44,7 @@ class Surrogate:
         if not self.is_possible:
             return []
         with jax.set_mesh(None):
-            params = self._constrained(
-                np.zeros((1, self._density.prior.size), self._density.likelihood.dtype)
-            )[0]
+            params = [core.blank_sets(self._batch) for core in self._density.likelihood.cores]
             return [
                 compile_ahead(SubsetProgram.prepare, *x)
                 for x in zip(self._programs, params)
@@ -68,34 +67,31 @@ class Surrogate:
         cores = self._density.likelihood.cores
         return sum(map(Core.work, cores, self.sizes)) / sum(map(Core.work, cores))
 
-    def _constrained(self, points: np.ndarray) -> Any:
-        padded = np.resize(points, (self._batch, points.shape[1]))
-        return _constrained(self._density, self._density.everywhere(padded))
+    def _sets(self, points: np.ndarray) -> list[Flat]:
+        return self._density.constrained(points, self._batch).sets
 
     def evaluate(self, points: np.ndarray) -> Evaluation:
-        """It has neither diagnostics nor values."""
+        """Of points that all processes have. It has neither diagnostics nor values."""
         batches: list[Any] = []
         with jax.set_mesh(None):
             for start in range(0, len(points), self._batch):
-                params, log_prior, factors = self._constrained(points[start : start + self._batch])
-                tables = list(map(self._summaries, range(len(params)), params))
-                batches.append((tables, factors, log_prior))
+                batch = points[start : start + self._batch]
+                constrained = self._density.constrained(batch, self._batch)
+                tables = [self._summaries(*each) for each in enumerate(constrained.sets)]
+                batches.append((tables, constrained._replace(sets=[], values={})))
                 # JAX does not wait for the devices, so the host keeps only so far ahead of them.
                 jax.block_until_ready(batches[-_MOST_IN_FLIGHT : 1 - _MOST_IN_FLIGHT])
-        joined = jax.tree.map(
+        tables, constrained = jax.tree.map(
             lambda *x: np.concatenate(list(map(_distributed.to_host, x)))[: len(points)], *batches
         )
-        columns, factors, log_prior = _distributed.from_leader(joined)
-        summaries = [Summary(*x.T) for x in columns]
-        with np.errstate(invalid="ignore"):
-            total = sum([*(x.log_likelihood for x in summaries), *factors.values()])
-        return Evaluation(total, summaries, [], factors, log_prior, {})
+        return constrained.evaluation([Summary(*table.T) for table in tables], [])
 
     def _summaries(self, index: int, params: Any) -> jax.Array:
         program = self._programs[index]
         subset = self._subsets[index]
         if not (program and subset):
-            return _exact_summaries(self._density.likelihood.cores[index], params)
+            core = self._density.likelihood.cores[index]
+            return jnp.stack(core.summaries(params, False)[0], axis=1)
         return program.summaries(params, program.prepare(params), subset)
 
     def misfit(
@@ -132,7 +128,7 @@ class Surrogate:
             for part in (np.s_[:-HELD_OUT], np.s_[-HELD_OUT:])
         )
         with jax.set_mesh(None):
-            params, tests = (self._constrained(x)[0] for x in np.split(points, [-HELD_OUT]))
+            params, tests = map(self._sets, np.split(points, [-HELD_OUT]))
             each = zip(params, training.diagnostics, tests, held.summaries)
             self.sizes = tuple(
                 self._smallest(index, evaluated, inverse_temperature, strictness)
@@ -191,20 +187,3 @@ def _margin(core: Core, exact: Summary, on_subsets: Summary) -> float:
     """How much too low to put the variance, so that its error seldom rules out a usable point."""
     errors = _variance_errors(core, exact, on_subsets)
     return float(errors.mean() + (0.5 if core.formula.taper else 2.5) * errors.std())
-
-
-@functools.partial(quick_jit, effort=0)
-def _constrained(density: Density, points: jax.Array) -> Any:
-    def one(x: jax.Array) -> Any:
-        params, log_prior = density.prior.constrain(x)
-        product = density.likelihood
-        flat = [core.structure.flatten(product.own(core, params)) for core in product.cores]
-        return flat, log_prior, product.log_factors(params)
-
-    return jax.vmap(one)(points)
-
-
-@quick_jit
-def _exact_summaries(core: Core, params: Any) -> jax.Array:
-    summaries = jax.vmap(lambda one: core.summary(core.structure.unflatten(one), False)[0])(params)
-    return jax.numpy.stack(summaries, axis=1)

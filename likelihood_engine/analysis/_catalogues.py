@@ -3,8 +3,9 @@
 import numpy as np
 import xarray as xr
 
-from .._likelihood import Likelihood, core_of
-from ._draws import draw_numbers, normalised_weights, parameter_draws, require_events, used_columns
+from .._likelihood import Likelihood, Passes, core_of
+from .._progress import progress_bar
+from ._draws import draw_numbers, parameter_draws, require_events, samples_at
 
 _GROUP = "reweighted"
 
@@ -17,18 +18,13 @@ def drawn_columns(
     other_likelihood: bool = False,
 ) -> dict[str, np.ndarray]:
     """For each draw of the population, one sample of each event, and then as many injections."""
-    catalogue = core_of(likelihood).catalogue
-    events = len(catalogue.events)
-    ends = np.cumsum(catalogue.counts)
-    tables = np.append(np.arange(events), np.full(events if catalogue.injections else 0, events))
-    picks = []
-    for params in parameter_draws(likelihood, result, draws, other_likelihood):
-        running = np.append(0, np.cumsum(normalised_weights(likelihood, params)))
-        low = running[(ends - catalogue.counts)[tables]]
-        high = running[ends[tables]]
-        chosen = np.searchsorted(running[1:], random.uniform(low, high))
-        picks.append(np.clip(chosen, (ends - catalogue.counts)[tables], ends[tables] - 1))
-    return {name: values[np.array(picks)] for name, values in used_columns(likelihood).items()}
+    core = core_of(likelihood)
+    sets = parameter_draws(likelihood, result, draws, other_likelihood)
+    repeats = [1, len(core.catalogue.events)][: len(core.catalogue.groups)]
+    with progress_bar("the reweighted samples", len(sets.reals), "draws") as bar:
+        numbers = Passes(core, sets).drawn(repeats, random, bar.update)
+    tables = [samples_at(core, *each) for each in zip(core.catalogue.groups, numbers)]
+    return {name: np.concatenate([table[name] for table in tables], axis=1) for name in tables[0]}
 
 
 def reweighted_catalogues(

@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from .._data.tables import BARE, Columns, describe
 from .._engine import freeze
-from .._likelihood import Likelihood, core_of
+from .._likelihood import Likelihood, Populations, core_of
 from .._messages import choices, listing
 from .._store.result import draw_numbers
-from ._draws import NotApplicable, parameter_draws, require_events, used_columns
+from ._draws import NotApplicable, parameter_draws, require_events, typical_samples
 from ._marginals import Marginals
 
 Ranges = Mapping[str, tuple[float, float]]
@@ -103,7 +103,7 @@ def marginals_of(
         raise NotApplicable(
             f"There are no population curves, as each event has its own {listing(per_event)}."
         )
-    columns = used_columns(likelihood)
+    columns = typical_samples(core)
     if lacking := [name for name in core.columns if name not in columns]:
         raise NotApplicable(
             f"There are no population curves, as the injections lack {listing(lacking)}."
@@ -124,7 +124,7 @@ def marginals_of(
             )
     if not columns:
         raise NotApplicable("Curves need a model that uses a column.")
-    return Marginals(core, sets, columns, ranges)
+    return Marginals(Populations(core.subset_program.weighers[0], sets), columns, ranges)
 
 
 def curves_from(marginals: Marginals) -> dict[str, Curve]:

@@ -1,17 +1,21 @@
 """The parameters of finished chains, and the samples that they weigh."""
 
-from typing import Any
+from collections.abc import Iterator
 
-import jax
 import numpy as np
 import xarray as xr
 
 from .. import _distributed
-from .._likelihood import Core, Diagnostics, Likelihood, core_of, flat_batch
+from .._data.catalogue import Groups
+from .._data.params import Flat
+from .._data.sources import LARGEST_READ
+from .._data.tables import Columns
+from .._likelihood import Core, Likelihood, core_of, flat_batch
 from .._messages import stored_name
 from .._store.result import DataSet, data_sets_of, draw_numbers
 
-_BATCH = 16
+_COMPARED = 16
+_MOST_TYPICAL = 2**18
 
 
 def data_sets_of_likelihood(likelihood: Likelihood, result: xr.DataTree) -> list[DataSet]:
@@ -22,9 +26,9 @@ def data_sets_of_likelihood(likelihood: Likelihood, result: xr.DataTree) -> list
     if "settings" not in result.attrs or "sample_stats" not in result:
         return []
     core = core_of(likelihood)
-    points = _parameter_sets(likelihood, result, _BATCH)
-    values = np.asarray(_log_likelihoods(core, points))
-    chosen = draw_numbers(result, _BATCH)
+    sets = _parameter_sets(likelihood, result, _COMPARED)
+    values = core.evaluate(sets, core.has_few_terms)[0].log_likelihood
+    chosen = draw_numbers(result, _COMPARED)
 
     def agrees(data_set: DataSet) -> bool:
         stored = np.ravel(result["sample_stats"][data_set.variable("total_log_likelihood")])[chosen]
@@ -40,15 +44,9 @@ def data_sets_of_likelihood(likelihood: Likelihood, result: xr.DataTree) -> list
     )
 
 
-def _log_likelihoods(core: Core, points: list[Any]) -> Any:
-    if core.has_rows:  # Their terms one by one could fill the memory.
-        return [core.log_likelihood(params) for params in points]
-    return diagnostics_of(core, points).log_likelihood
-
-
 def parameter_draws(
     likelihood: Likelihood, result: xr.DataTree, draws: int, other_likelihood: bool = False
-) -> list[Any]:
+) -> Flat:
     """At most that many parameter sets, spread evenly over all chains.
 
     Everything that takes a likelihood and a result gets its draws here, and so checks the pair.
@@ -67,7 +65,7 @@ def posterior_draws(result: xr.DataTree) -> dict[str, np.ndarray]:
     return {x.attrs.get("site", str(name)): x.values for name, x in variables}
 
 
-def _parameter_sets(likelihood: Likelihood, result: xr.DataTree, draws: int) -> list[Any]:
+def _parameter_sets(likelihood: Likelihood, result: xr.DataTree, draws: int) -> Flat:
     if not isinstance(result, xr.DataTree) or "posterior" not in result:
         raise TypeError("This needs a result. Give what sample or io.read_result returned.")
     structure = core_of(likelihood).structure
@@ -85,43 +83,48 @@ def _parameter_sets(likelihood: Likelihood, result: xr.DataTree, draws: int) -> 
             raise ValueError(
                 f"The result has no parameter {leaf.name!r}. Give the likelihood that it came from."
             )
-    return [structure.from_names({n: x[i] for n, x in values.items()}) for i in range(len(picks))]
+    each = ({name: x[row] for name, x in values.items()} for row in range(len(picks)))
+    return flat_batch(core_of(likelihood), list(map(structure.from_names, each)))
 
 
-@jax.jit
-def _batch_diagnostics(core: Core, flat: Any) -> Diagnostics:
-    return jax.vmap(lambda one: core.unnamed_diagnostics(core.structure.unflatten(one)))(flat)
+def _pieces(core: Core, groups: Groups) -> Iterator[tuple[int, Columns]]:
+    """Each one's first sample, and the columns that the model uses.
 
-
-def diagnostics_of(core: Core, points: list[Any]) -> Diagnostics:
-    """Diagnostics on the host, with a leading axis over the parameter sets."""
-    batches = ((points[x : x + _BATCH] * _BATCH)[:_BATCH] for x in range(0, len(points), _BATCH))
-    parts = [jax.device_get(_batch_diagnostics(core, flat_batch(core, x))) for x in batches]
-    return core.named(jax.tree.map(lambda *x: np.concatenate(x)[: len(points)], *parts))
-
-
-def used_columns(likelihood: Likelihood) -> dict[str, np.ndarray]:
-    """The columns that the model uses: all events in order, then the injections.
-
-    One that injections with a model of their own lack is left out.
+    A column that injections with a model of their own lack is left out.
     """
-    catalogue = core_of(likelihood).catalogue
-    names = [x for x in core_of(likelihood).columns if x in catalogue.groups[-1].example()]
-    tables = (catalogue.read(index, 0, count) for index, count in enumerate(catalogue.counts))
-    parts = [[table[name] for name in names] for table in tables]
-    return {name: np.concatenate(column) for name, column in zip(names, zip(*parts))}
+    names = [name for name in core.columns if name in core.catalogue.groups[-1].example()]
+    total = int(groups.source.starts[-1])
+    for start in range(0, total, LARGEST_READ):
+        piece = groups.read_with_data(start, min(start + LARGEST_READ, total))
+        yield start, {name: piece[name] for name in names}
 
 
-def normalised_weights(likelihood: Likelihood, params: Any) -> np.ndarray:
-    """Every sample's share of its event's weight, and likewise for the injections.
+def _joined(tables: list[Columns]) -> Columns:
+    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
-    It is zero throughout an event that has none, which an ``event_term`` can allow.
-    """
-    logs = core_of(likelihood).log_weights(params).astype(np.float64)
-    counts = core_of(likelihood).catalogue.counts
-    starts = np.cumsum(counts) - counts
-    weights = np.exp(logs - np.repeat(np.nan_to_num(np.maximum.reduceat(logs, starts)), counts))
-    return weights / np.repeat(np.maximum(np.add.reduceat(weights, starts), 1), counts)
+
+def typical_samples(core: Core) -> Columns:
+    """Some from all over the events and the injections, with the extremes of each column."""
+    stride = -(-int(core.catalogue.counts.sum()) // _MOST_TYPICAL)
+    kept = []
+    for groups in core.catalogue.groups:
+        for _, piece in _pieces(core, groups):
+            scalar = [values for values in piece.values() if values.ndim == 1]
+            extremes = [find(values) for values in scalar for find in (np.argmin, np.argmax)]
+            length = max(map(len, piece.values()), default=0)
+            rows = np.union1d(np.arange(0, length, stride), np.array(extremes, int))
+            kept.append({name: values[rows] for name, values in piece.items()})
+    return _joined(kept)
+
+
+def samples_at(core: Core, groups: Groups, numbers: np.ndarray) -> Columns:
+    """Each column has the shape of the ``numbers`` first."""
+    wanted, places = np.unique(numbers, return_inverse=True)
+    kept = []
+    for start, piece in _pieces(core, groups):
+        rows = wanted[slice(*np.searchsorted(wanted, [start, start + LARGEST_READ]))] - start
+        kept.append({name: values[rows] for name, values in piece.items()})
+    return {name: x[places.reshape(numbers.shape)] for name, x in _joined(kept).items()}
 
 
 class NotApplicable(ValueError):

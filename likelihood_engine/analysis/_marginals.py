@@ -1,34 +1,35 @@
-"""The integral of a model over some of its columns, through the engine.
+"""The integral of a model over some of its columns.
 
-Each point at which an integral is wanted is an event, whose samples are quadrature points. Columns
-that the model ties together form a group, and groups are integrated apart. The standard
+Columns that the model ties together form a group, and groups are integrated apart. The standard
 gravitational-wave models then need no integral of more than two dimensions.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 from scipy.special import logsumexp, softmax
 from scipy.stats import qmc
 
-from .._data import Events
-from .._data.tables import BARE, Columns
-from .._likelihood import Core
-from ._draws import NotApplicable, diagnostics_of
+from .._data.tables import Columns
+from .._likelihood import Populations
+from ._draws import NotApplicable
+from ._quadrature import PILOTS, along_a_curve, log_integrals, midpoints, nested_midpoints
+from ._support import BINS, equal_shares, first_edges, limits_of, sides_of
 
-BINS = 256
-_POINTS = {0: 1, 1: 1024, 2: 4096}
-"""By the dimensions of an integral. Each is a multiple of ``BINS``, as are the most."""
-_MOST_POINTS, _LARGEST_BATCH, _SINGLES = 8192, 2**19, 4096
-_TRIED, _PAIRS, _ROUGH_DRAWS = 1024, 64, 16
+_POINTS_IN_ONE, _POINTS_IN_TWO, _MOST_POINTS = 1024, 4096, 8192
+"""By the dimensions of an integral. Each is a multiple of ``BINS``."""
+_IN_ONE, _IN_MORE, _OF_A_CELL = 0.003, 0.005, 0.15
+"""The relative errors that fewer points may add, by the dimensions of an integral. The last is for
+a cell of a derived curve, whose bins each hold several, and is about the noise that it has anyway.
+"""
+_CELLS = 512
+_TRIED, _PAIRS = 1024, 64
 _PARENT_BINS, _BACKGROUNDS = 64, 6
-_BEYOND = 240
-"""The points tried on each side of the samples."""
-_NEGLIGIBLE, _FAR, _CROWD, _LINES = 1e-5, 2, 16, 32
+_LINES = 32
 
 
 def spread(unit: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -37,10 +38,6 @@ def spread(unit: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     widths = np.diff(edges)
     which = np.minimum(unit * bins, bins - 1).astype(int)
     return edges[which] + (unit * bins - which) * widths[which], -np.log(bins * widths[which])
-
-
-def midpoints(count: int) -> np.ndarray:
-    return (np.arange(count) + 0.5) / count
 
 
 class Marginals:
@@ -53,20 +50,17 @@ class Marginals:
 
     def __init__(
         self,
-        core: Core,
-        sets: list[Any],
+        populations: Populations,
         columns: Columns,
         ranges: Mapping[str, tuple[float, float]],
     ) -> None:
-        self._core = core
-        self.sets = sets
-        self._rough = sets[:: -(-len(sets) // _ROUGH_DRAWS)]
-        self._example = {n: x[0] for n, x in core.catalogue.read(0, 0, 1).items()}
+        self.populations = populations
+        self._pilots = populations.spread(PILOTS)
         rows = np.linspace(0, len(next(iter(columns.values()))) - 1, _TRIED).astype(int)
         tried = {
             name: np.clip(x[rows], *ranges.get(name, (None, None))) for name, x in columns.items()
         }
-        least = self._at(tried, sets).min(axis=0)
+        least = populations.log_densities(tried).min(axis=0)
         # The other groups' columns are held at one sample, which must have weight in every draw.
         self._anchor = {
             name: x[np.argmax(np.nan_to_num(least, nan=-np.inf))] for name, x in tried.items()
@@ -80,19 +74,19 @@ class Marginals:
             self._groups = self._tied(self._alive)
         tangled = [name for group in self._groups if len(group) > 2 for name in group]
         sides = {
-            name: _sides(x, functools.partial(self._along, name, tried, name in tangled))
+            name: sides_of(x, functools.partial(self._along, name, tried, name in tangled))
             for name, x in columns.items()
             if name not in ranges
         }
         # A model of some function of several columns often leaves their own bounds unsaid.
         held = {n: [n in tangled and x.lacks_a_bound for x in sides[n]] for n in sides}
-        limits = {**ranges, **{name: _limits(sides[name], held[name]) for name in sides}}
-        self.edges = {name: _first_edges(x, *limits[name]) for name, x in columns.items()}
+        limits = {**ranges, **{name: limits_of(sides[name], held[name]) for name in sides}}
+        self.edges = {name: first_edges(x, *limits[name]) for name, x in columns.items()}
         # With several tied columns, a tail can need them all to move at once, which no line does.
         for name in (name for name in tangled if name in sides):
-            of_marginal = _sides(columns[name], functools.partial(self._marginal, name))
-            ends = limits[name] + _limits(of_marginal, held[name])
-            self.edges[name] = _first_edges(columns[name], min(ends), max(ends))
+            of_marginal = sides_of(columns[name], functools.partial(self._marginal, name))
+            ends = limits[name] + limits_of(of_marginal, held[name])
+            self.edges[name] = first_edges(columns[name], min(ends), max(ends))
         # Selection puts the samples far from the population, so rough passes find where it is.
         for _ in range(2):
             self.edges = {name: self._refined(name) for name in columns}
@@ -101,29 +95,17 @@ class Marginals:
 
     def thin(self, most: int) -> None:
         """Keep only so many sets, if some integrals have several dimensions and so are slow."""
-        if max(map(len, self._groups)) > 2 and len(self.sets) > most:
-            self.sets = [self.sets[index * len(self.sets) // most] for index in range(most)]
+        if max(map(len, self._groups)) > 2:
+            self.populations = self.populations.spread(most)
 
-    def _evaluate(self, table: Columns, log_density: Any, sets: list[Any]) -> np.ndarray:
-        """``(sets, events)`` for ``(events, samples)`` arrays. Other columns are at the anchor."""
-        shape = np.broadcast_shapes(*(x.shape for x in table.values()))
-        fixed = self._example | getattr(self, "_anchor", {})
-        whole = {
-            n: np.broadcast_to(table.get(n, x), (*shape, *np.shape(x))) for n, x in fixed.items()
-        }
-        # Batches of a few set shapes share their compiled programs.
-        size = _SINGLES if shape[1] == 1 else min(_LARGEST_BATCH // shape[1], 2 * BINS)
-        parts = []
-        for start in range(0, shape[0], size):
-            rows = np.minimum(np.arange(start, start + size), shape[0] - 1)
-            batch = {name: values[rows] for name, values in whole.items()}
-            priors = list(np.broadcast_to(log_density, shape)[rows])
-            events = Events.from_padded(batch.get(BARE, batch), log_ref_prior=priors)
-            parts.append(diagnostics_of(self._core.on(events), sets).event_log_likelihood)
-        return np.concatenate(parts, axis=1, dtype=np.float64)[:, : shape[0]]
+    def _group_of(self, name: str) -> list[str]:
+        return next(group for group in self._groups if name in group)
 
-    def _at(self, points: Columns, sets: list[Any]) -> np.ndarray:
-        return self._evaluate({name: x[:, None] for name, x in points.items()}, 0.0, sets)
+    def _at(self, points: Columns, populations: Populations) -> np.ndarray:
+        """``(sets, points)``. Other columns are at the anchor."""
+        shape = next(iter(points.values())).shape
+        held = {name: np.broadcast_to(value, shape) for name, value in self._anchor.items()}
+        return populations.log_densities(held | points)
 
     def _tied(self, alive: Columns) -> list[list[str]]:
         """Two columns are tied if a change in one alters what a change in the other does."""
@@ -138,10 +120,10 @@ class Marginals:
             name: np.concatenate([alive[name][second if index in x else first] for x in changed])
             for index, name in enumerate(names)
         }
-        corners = self._at(points, self._rough).reshape(-1, len(pairs), 4, _PAIRS)
+        corners = self._at(points, self._pilots).reshape(-1, len(pairs), 4, _PAIRS)
         straight = corners[:, :, 0] + corners[:, :, 3]
         crossed = corners[:, :, 1] + corners[:, :, 2]
-        tolerance = 1e3 * np.finfo(self._core.dtype).eps
+        tolerance = 1e3 * np.finfo(self.populations.dtype).eps
         is_tied = ~np.isclose(straight, crossed, tolerance, tolerance).all(axis=(0, 2))
         self._ties = {(names[i], names[j]) for (i, j), tied in zip(pairs, is_tied) if tied}
         links = np.zeros((len(names),) * 2)
@@ -152,7 +134,7 @@ class Marginals:
     def _along(self, name: str, tried: Columns, is_tangled: bool, x: np.ndarray) -> np.ndarray:
         """The log density along some lines on which only this column changes."""
         # The columns that are tied to this one take the values of samples at their own extremes.
-        group = next(group for group in self._groups if name in group)
+        group = self._group_of(name)
         known = self._alive if len(self._alive[name]) else tried
         picks = np.unique([find(known[n]) for n in group for find in (np.argmin, np.argmax)])
         picks = np.union1d(
@@ -163,10 +145,11 @@ class Marginals:
         points = {name: np.tile(x, lines)} | {
             n: np.repeat(others_values, len(x)) for n, others_values in others.items()
         }
-        return self._at(points, self.sets).reshape(-1, len(x))
+        return self._at(points, self.populations).reshape(-1, len(x))
 
     def _marginal(self, name: str, x: np.ndarray) -> np.ndarray:
-        return self._over_the_rest({name: x}, self._rough, most=_POINTS[1])
+        is_a_pair = len(self._group_of(name)) == 2
+        return self._over_the_rest({name: x}, self._pilots, BINS if is_a_pair else _POINTS_IN_ONE)
 
     def _refined(self, name: str) -> np.ndarray:
         """Bins that follow the population, and crowd where its density changes fast."""
@@ -183,22 +166,36 @@ class Marginals:
             return steps[1:] + steps[:-1]
 
         measures = [np.ones(BINS), mass, change(density), change(np.log(density + 1e-4))]
-        return _equal_shares(edges, measures, [0.35, 0.35, 0.15, 0.15])
+        return equal_shares(edges, measures, [0.35, 0.35, 0.15, 0.15])
 
     def _over_the_rest(
-        self, fixed: Columns, sets: list[Any], most: int = _MOST_POINTS
+        self, fixed: Columns, populations: Populations, most: int = _MOST_POINTS
     ) -> np.ndarray:
         """The log integral over the other columns of the groups that ``fixed`` has columns of."""
         free = [
             n for group in self._groups if fixed.keys() & group for n in group if n not in fixed
         ]
-        points, log_density = self._spread_over(free, min(_POINTS.get(len(free), most), most))
-        table = {n: x[:, None] for n, x in fixed.items()} | {n: x[None] for n, x in points.items()}
-        return self._evaluate(table, log_density, sets)
+        if not free:
+            return self._at(fixed, populations)
+        count = {1: _POINTS_IN_ONE, 2: _POINTS_IN_TWO}.get(len(free), _MOST_POINTS)
+        points, log_density = self._spread_over(free, min(count, most))
+        tolerance = _IN_ONE if len(free) == 1 else _IN_MORE
+
+        def at(rows: np.ndarray) -> np.ndarray:
+            table = self._anchor | points | {name: x[rows, None] for name, x in fixed.items()}
+            return log_integrals(populations, table, log_density, tolerance)
+
+        varying = [values for values in fixed.values() if np.ptp(values)]
+        if len(varying) == 1 and (np.diff(varying[0]) > 0).all():
+            # Where a curve is smooth, half the spacing leaves a sixteenth of the error.
+            return along_a_curve(at, varying[0], 4 * tolerance)
+        return at(np.arange(len(next(iter(fixed.values())))))
 
     def _spread_over(self, free: list[str], count: int) -> tuple[Columns, Any]:
         """Points that cover those columns, and the log of their density."""
-        unit = qmc.Sobol(len(free), seed=0).random(count).T if len(free) > 1 else [midpoints(count)]
+        unit: Any = [nested_midpoints(count)]
+        if len(free) > 1:
+            unit = qmc.Sobol(len(free), seed=0).random(count).T
         # Each column is drawn given an earlier one that it is tied to, the most tied first.
         free.sort(key=lambda name: -sum(name in tie for tie in self._ties))
         points = {}
@@ -227,7 +224,7 @@ class Marginals:
             points[parent] = spread(midpoints(_PARENT_BINS), self.edges[parent])[0][:, None]
             points[name] = spread(midpoints(_PARENT_BINS), self.edges[name])[0]
             logs = self._at(
-                {n: np.broadcast_to(x, shape).ravel() for n, x in points.items()}, self._rough
+                {n: np.broadcast_to(x, shape).ravel() for n, x in points.items()}, self._pilots
             )
             logs = logs.reshape(-1, *shape[1:]) + np.log(
                 np.diff(self.edges[name][:: BINS // _PARENT_BINS])
@@ -238,20 +235,23 @@ class Marginals:
                 shares / np.maximum(shares.sum(axis=1, keepdims=True), 1e-300) + 0.1 / _PARENT_BINS
             )
             self._conditionals[name, parent] = shares / shares.sum(axis=1, keepdims=True)
-        shares = self._conditionals[name, parent][(of_parent * _PARENT_BINS).astype(int)]
-        running = np.cumsum(shares, axis=1)
-        rows = np.arange(len(u))
-        which = np.minimum((running <= u[:, None]).sum(axis=1), _PARENT_BINS - 1)
-        within = np.clip(1 - (running[rows, which] - u) / shares[rows, which], 0, 1 - 1e-9)
-        return (which + within) / _PARENT_BINS, np.log(_PARENT_BINS * shares[rows, which])
+        # Each row adds up to 1, so one search in the running sum of them all finds every bin.
+        shares = self._conditionals[name, parent].ravel()
+        running = np.cumsum(shares)
+        rows = (of_parent * _PARENT_BINS).astype(int)
+        which = np.searchsorted(running, rows + u, "right") - rows * _PARENT_BINS
+        which = np.clip(which, 0, _PARENT_BINS - 1)
+        places = rows * _PARENT_BINS + which
+        within = np.clip(1 - (running[places] - rows - u) / shares[places], 0, 1 - 1e-9)
+        return (which + within) / _PARENT_BINS, np.log(_PARENT_BINS * shares[places])
 
     def _of_one_group(self, fixed: Columns) -> np.ndarray:
         """The log integral over its other columns. Curves, rates and totals share many of these."""
         if all(np.ptp(values) == 0 for values in fixed.values()):
             fixed = {name: values[:1] for name, values in fixed.items()}
-        key = len(self.sets), *((name, values.tobytes()) for name, values in fixed.items())
+        key = len(self.populations), *((name, values.tobytes()) for name, values in fixed.items())
         if key not in self._integrals:
-            self._integrals[key] = self._over_the_rest(fixed, self.sets)
+            self._integrals[key] = self._over_the_rest(fixed, self.populations)
         return self._integrals[key]
 
     def _factor(self, group: list[str], fixed: Columns) -> np.ndarray:
@@ -265,17 +265,17 @@ class Marginals:
         return logs - self._at_the_anchor()
 
     def _at_the_anchor(self) -> np.ndarray:
-        key = (len(self.sets),)
+        key = (len(self.populations),)
         if key not in self._integrals:
             anchor = {name: np.array([value]) for name, value in self._anchor.items()}
-            self._integrals[key] = self._at(anchor, self.sets)
+            self._integrals[key] = self._at(anchor, self.populations)
         return self._integrals[key]
 
     def density(self, fixed: Columns) -> np.ndarray:
         """``(sets, points)``: the model at those values, integrated over all its other columns."""
         first = next(group for group in self._groups if fixed.keys() & group)
         logs = self._of_one_group({name: fixed[name] for name in fixed if name in first})
-        shape = len(self.sets), len(next(iter(fixed.values())))
+        shape = len(self.populations), len(next(iter(fixed.values())))
         return self._with_the_others(np.broadcast_to(logs, shape), set(first), fixed)
 
     def _with_the_others(self, logs: np.ndarray, covered: set[str], fixed: Columns) -> np.ndarray:
@@ -291,14 +291,15 @@ class Marginals:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Rising values of a function of those columns, and for each set the mass below each.
 
-        Points that are next to each other in the function's value are summed as one event.
+        Points that are next to each other in the function's value form one cell.
         """
         free = [name for group in self._groups if used.intersection(group) for name in group]
-        points, log_density = self._spread_over(free, 2 * BINS * _POINTS[1])
-        order = np.argsort(values := function(points)).reshape(2 * BINS, -1)
-        logs = self._evaluate(
-            {n: x[order] for n, x in points.items()}, log_density[order], self.sets
-        )
+        points, log_density = self._spread_over(free, _CELLS * _POINTS_IN_ONE)
+        order = np.argsort(values := function(points)).reshape(_CELLS, -1)
+        # Within a cell they go back to Sobol's order, whose first points are evenly spread too.
+        cells = np.sort(order, axis=1)
+        table = self._anchor | {name: x[cells] for name, x in points.items()}
+        logs = log_integrals(self.populations, table, log_density[cells], _OF_A_CELL)
         masses = self._with_the_others(logs, used, {}) / len(order)
         return values[np.append(order[:, 0], order[-1, -1])], np.pad(
             masses.cumsum(axis=1), [(0, 0), (1, 0)]
@@ -306,62 +307,3 @@ class Marginals:
 
     def grid(self, name: str, points: int = 2 * BINS) -> np.ndarray:
         return spread(midpoints(points), self.edges[name])[0]
-
-
-class _Side(NamedTuple):
-    """One end of a column's samples."""
-
-    end: float
-    limit: float
-    """Further out, if a density goes on and then dies out."""
-    lacks_a_bound: bool
-    """Whether the samples end sharply, as spins do at 1, while a density goes far beyond."""
-
-
-def _sides(values: np.ndarray, log_densities: Callable[[np.ndarray], np.ndarray]) -> list[_Side]:
-    low = float(values.min())
-    high = float(values.max())
-    reach = (high - low) * np.geomspace(1e3, 1e-4, _BEYOND)
-    x = np.concatenate([low - reach, np.linspace(low, high, 224), high + reach[::-1]])
-    logs = np.nan_to_num(log_densities(x), nan=-np.inf, neginf=-np.inf) + np.log(np.gradient(x))
-    inside = logsumexp(logs[:, _BEYOND:-_BEYOND], axis=1, keepdims=True)
-    with np.errstate(all="ignore"):
-        shares = np.where(inside > -np.inf, np.exp(logs - inside), 0).max(axis=0)
-
-    def side(end: float, sign: int, inwards: np.ndarray) -> _Side:
-        with np.errstate(over="ignore"):
-            matters = np.cumsum(inwards[:_BEYOND]) > _NEGLIGIBLE
-        dies_out = matters.any() and not matters[_BEYOND // 8]
-        limit = end + sign * reach[np.argmax(matters) - 1] if dies_out else end
-        goes_far = matters[reach > _FAR * (high - low)].any()
-        return _Side(end, limit, bool(goes_far and _ends_sharply(np.abs(values - end))))
-
-    return [side(low, -1, shares), side(high, 1, shares[::-1])]
-
-
-def _limits(sides: list[_Side], held: list[bool]) -> tuple[float, float]:
-    low, high = (x.end if is_held else x.limit for x, is_held in zip(sides, held))
-    return low, high
-
-
-def _ends_sharply(distances: np.ndarray) -> bool:
-    """At an even density, eight times the samples reach eight times as far. In a tail, less."""
-    near = max(len(distances) // 500, _CROWD)
-    distances = np.sort(distances)
-    return len(distances) > 8 * near and distances[8 * near] > 4 * distances[near]
-
-
-def _first_edges(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Bins that are half even, and half where the samples are."""
-    within = np.quantile(np.clip(values[:: -(-len(values) // 10**5)], low, high), midpoints(BINS))
-    x = np.union1d(np.linspace(low, high, BINS), within)
-    return _equal_shares(x, [np.diff(x), np.histogram(within, x)[0]], [1, 1])
-
-
-def _equal_shares(
-    x: np.ndarray, measures: Sequence[np.ndarray], weights: Sequence[float]
-) -> np.ndarray:
-    """The edges of bins with equal shares of a blend of measures on the intervals of ``x``."""
-    blend = sum(w * measure / (measure.sum() or 1) for w, measure in zip(weights, measures))
-    running = np.concatenate([[0], np.cumsum(blend)])
-    return np.interp(np.linspace(0, running[-1], BINS + 1), running, x)

@@ -8,9 +8,9 @@ import xarray as xr
 
 from .._arguments import whole_number
 from .._inference.noise import DRAWS, MonteCarloError
-from .._likelihood import Likelihood, Noise, core_of, flat_batch, has_samples, noise_of
+from .._likelihood import Likelihood, Noise, core_of, has_samples, noise_of
 from .._store.result import data_sets_of
-from ._draws import NotApplicable, data_sets_of_likelihood, diagnostics_of, parameter_draws
+from ._draws import NotApplicable, data_sets_of_likelihood, parameter_draws
 
 Likelihoods = Likelihood | Mapping[str, Likelihood]
 
@@ -49,19 +49,15 @@ def noises_of(likelihood: Likelihoods, result: xr.DataTree, draws: int = DRAWS) 
 def _noise(likelihood: Likelihood, result: xr.DataTree, draws: int) -> Noise:
     core = core_of(likelihood)
     # by_data_set has already checked that the result is of this likelihood.
-    points = parameter_draws(likelihood, result, draws, other_likelihood=True)
-    if len(points) < 2:
+    sets = parameter_draws(likelihood, result, draws, other_likelihood=True)
+    if (count := len(sets.reals)) < 2:
         raise NotApplicable("The Monte Carlo error needs two draws or more.")
     if core.has_rows and core.formula.selection_function is None:
-        return Noise.none(len(points))
-    d = diagnostics_of(core, points)
+        return Noise.none(count)
+    d = core.diagnostics(sets)
     if core.formula.selection_function is not None and np.any(d.selection_variance):
         raise NotApplicable(
             "There is no Monte Carlo error, as a selection function gives only its variance at "
             "each draw, and not how much of that the draws share. Give Injections."
         )
-    return (
-        noise_of(core, flat_batch(core, points), d)
-        if has_samples(core)
-        else Noise.none(len(points))
-    )
+    return noise_of(core, sets, d) if has_samples(core) else Noise.none(count)

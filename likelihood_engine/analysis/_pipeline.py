@@ -133,7 +133,7 @@ def _with_its_curves(
     named = {data_set.curve(name): curve for name, curve in curves.items()}
     labels = {data_set.curve(name): pair for name, pair in more.labels.items()}
     lines = list(map(data_set.about, more.lines))
-    return Added(with_curves(result, named, labels), lines), len(marginals.sets)
+    return Added(with_curves(result, named, labels), lines), len(marginals.populations)
 
 
 def _bar(label: str, parts: int) -> tqdm:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from .. import _distributed
 from .._data.tables import BARE
-from .._likelihood import Likelihood, core_of
-from ._draws import diagnostics_of, normalised_weights, parameter_draws, require_events
+from .._likelihood import Likelihood, Passes, core_of
+from ._draws import parameter_draws, require_events
 
 INJECTIONS = "(injections)"
 
@@ -28,9 +29,14 @@ def reweighted_samples(
     this. ``other_likelihood=True`` applies the draws to it all the same, as for new events.
     """
     require_events(likelihood, "Reweighting")
-    points = parameter_draws(likelihood, result, draws, other_likelihood)
-    catalogue = core_of(likelihood).catalogue
-    totals = np.asarray(sum(normalised_weights(likelihood, params) for params in points))
+    core = core_of(likelihood)
+    sets = parameter_draws(likelihood, result, draws, other_likelihood)
+    catalogue = core.catalogue
+    count = len(sets.reals)
+    passes = Passes(core, sets)
+    ones = [np.ones((count, len(groups.normalisers))) for groups in catalogue.groups]
+    means, _ = passes.mean_shares(core.diagnostics(sets), ones, np.arange(count), passes.blank())
+    totals = core.host.placement.packings[0].unpack(_distributed.to_host(means[0])).astype(float)
     source = catalogue.groups[0].source
     events = {}
     for index, (name, weights) in enumerate(
@@ -51,8 +57,8 @@ def variance_advice(
     would remove, which ranks the sources when every sample costs the same.
     """
     require_events(likelihood, "Advice on the variance")
-    points = parameter_draws(likelihood, result, draws, other_likelihood)
-    d = diagnostics_of(core_of(likelihood), points)
+    sets = parameter_draws(likelihood, result, draws, other_likelihood)
+    d = core_of(likelihood).diagnostics(sets)
     counts = core_of(likelihood).catalogue.counts
     names = [*d.names, INJECTIONS][: len(counts)]
     variance = np.append(d.event_variance.mean(axis=0), d.selection_variance.mean())[: len(counts)]

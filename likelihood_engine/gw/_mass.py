@@ -19,7 +19,7 @@ _TABLE_PIECES, _PAIR_GRID = 256, 1024
 def _fraction(mass: Number, low: Number, width: Number) -> tuple[jax.Array, jax.Array]:
     """How far up the taper a mass is, held off its ends, and whether it is above the foot."""
     edge = math.sqrt(jnp.finfo(jnp.result_type(float)).eps)
-    t = (mass - low) / jnp.maximum(width, edge)
+    t = (mass - low) * (1 / jnp.maximum(width, edge))  # All the samples share this division.
     return jnp.where(t > edge, jnp.where(t < 1 - edge, t, 1 - edge), edge), t > edge
 
 

@@ -4,7 +4,9 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.special import gammaincinv
 
+from .._data.params import Flat
 from .._likelihood import Likelihood, core_of
 from ._cosmology import Cosmology, cosmology_of
 from ._redshift import RATE_UNIT
@@ -77,7 +79,7 @@ def _rates_from(
 
     if not 0 <= redshift < np.inf:
         raise ValueError(f"redshift is {redshift}. Give zero or more.")
-    mergers = _mergers_a_year(likelihood, marginals.sets)[:, None]
+    mergers = _mergers_a_year(likelihood, marginals.populations.sets)[:, None]
 
     def per_volume(z: Any) -> Any:
         return mergers * (1 + z) * np.exp(-cosmology_of(cosmology).log_comoving_volume(z))
@@ -96,20 +98,20 @@ def _rates_from(
     return Rates(redshift, rates[:, 0], curves, labels)
 
 
-def _mergers_a_year(likelihood: Likelihood, sets: list[Any]) -> np.ndarray:
+def _mergers_a_year(likelihood: Likelihood, sets: Flat) -> np.ndarray:
     """What turns the model into a density of mergers in a year."""
-    from scipy import stats
-
-    from ..analysis._draws import NotApplicable, diagnostics_of
+    from ..analysis._draws import NotApplicable
 
     core = core_of(likelihood)
+    draws = len(sets.reals)
     if core.formula.poisson:
-        return np.ones(len(sets))
+        return np.ones(draws)
     if (found := core.catalogue.injections) is None or core.formula.event_term is not None:
         raise NotApplicable(
             "A rate needs injections and their time, and with an event_term the Poisson form."
         )
     # The counts' quantiles in a shuffled order have less noise than independent draws.
-    counts = stats.gamma.ppf((np.arange(len(sets)) + 0.5) / len(sets), core.formula.events)
-    exposure = np.exp(diagnostics_of(core, sets).log_selection.astype(float)) * found.time
+    counts = gammaincinv(core.formula.events, (np.arange(draws) + 0.5) / draws)
+    summary, _ = core.evaluate(sets, core.has_few_terms)
+    exposure = np.exp(summary.log_selection.astype(float)) * found.time
     return np.random.default_rng(0).permutation(counts) / exposure

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -109,8 +109,8 @@ class Packing:
     def spans(self, shard: int) -> Iterator[Span]:
         """The reads that fill a shard, in order."""
         real, step = self.real_tables(shard), max(LARGEST_READ // self.width, 1)
-        before = (self._strips(shard) - self.first_strips[real]) * self.width
-        firsts, lasts = self._starts[real] + before, self._starts[real] + self.counts[real] - 1
+        firsts = self.first_samples(shard)
+        lasts = self._starts[real] + self.counts[real] - 1
         for strips in (slice(strip, strip + step) for strip in range(0, self.strips, step)):
             wanted = firsts[strips, None] + np.arange(self.width)
             samples = np.minimum(wanted, lasts[strips, None])
@@ -120,6 +120,23 @@ class Packing:
     def samples_per_shard(self) -> np.ndarray:
         edges = np.arange(self.shards + 1)[:, None] * self.slots
         return np.diff(np.clip(edges - self.first_strips[:-1] * self.width, 0, self.counts).sum(1))
+
+    def own_shards(self, array: Any, axis: int = 0) -> Iterator[tuple[int, np.ndarray]]:
+        """Of a JAX array with the strips along that axis. Each shard comes up in one process."""
+        for piece in (x for x in array.addressable_shards if x.replica_id == 0):
+            yield (piece.index[axis].start or 0) // self.strips, np.asarray(piece.data)
+
+    def own_samples(self, array: Any) -> Iterator[tuple[int, np.ndarray]]:
+        """For each of those shards, its first sample's number, and the entries of its samples."""
+        counts = self.samples_per_shard()
+        for shard, slots in self.own_shards(array):
+            is_a_sample = np.arange(self.width) < self.samples_in_strips(shard)[:, None]
+            yield int(counts[:shard].sum()), slots[is_a_sample]
+
+    def first_samples(self, shard: int) -> np.ndarray:
+        """The number of each strip's first sample, among those of all the tables."""
+        real = self.real_tables(shard)
+        return self._starts[real] + (self._strips(shard) - self.first_strips[real]) * self.width
 
     def unpack(self, slots: np.ndarray) -> np.ndarray:
         """The entries of all shards' slots that belong to samples, in the order given."""

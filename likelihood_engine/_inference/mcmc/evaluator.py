@@ -89,7 +89,7 @@ class ChainEvaluator:
 
     @announced
     def compile_for_the_result(self) -> None:
-        self._compiling.append(self.density.compile_ahead("all"))
+        self._compiling.extend(self.density.compile_ahead("all"))
 
     @announced
     def advance(self, chunk: Chunk) -> tuple[Chain, Record]:

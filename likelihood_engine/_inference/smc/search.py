@@ -69,7 +69,9 @@ def optimise(drawn: Particles, context: Context) -> Optimised:
     budget = tuning.budget_with_subsets if context.evaluator.uses_subsets else tuning.budget
     affordable = budget / context.work_of_a_search_call / newton.usual_calls(size)
     count = min(max(int(affordable), tuning.fewest_starts), tuning.most_starts)
-    of_the_prior = drawn.x[drawn.log_density > -np.inf][:count]
+    # A climb from beyond a tapered variance limit would spend most of its calls on getting inside.
+    ranked = drawn.at(np.argsort(drawn.distance > 0, kind="stable"))
+    of_the_prior = ranked.x[ranked.log_density > -np.inf][:count]
     widths = np.subtract(*np.quantile(drawn.x, [0.84, 0.16], axis=0)) / 2 + 1e-100
     maxima = _maximise(of_the_prior, np.diag(_FIRST_STEP * widths), context)
     searched = int(maxima.has_converged.sum())

@@ -16,6 +16,9 @@ from ..ir import Builder, Pointer, Type, Value, minimum
 
 _TILE_BYTES = 256
 _STEP_COST = 70
+_LONG_TILE_BYTES, _SHORT_STEP_COST = 1024, 35
+"""For a loop with AVX-512 and registers to spare. Ten of the benchmark's values take 5% less time
+with these on average, and that of the GWTC-3 model 15% less."""
 
 
 @functools.cache
@@ -49,8 +52,10 @@ class Vector:
         self.out, self.dtype = Builder(), dtype
         is_paired = spare_registers and _register_bytes() == 32
         self.lanes = math.gcd(width, (1 + is_paired) * _register_bytes() // dtype.itemsize)
-        self.span = min(_TILE_BYTES // _register_bytes() * self.lanes, width)
-        self.step_cost: float = _STEP_COST
+        has_long_tiles = spare_registers and not is_paired
+        tile_bytes = _LONG_TILE_BYTES if has_long_tiles else _TILE_BYTES
+        self.span = min(tile_bytes // _register_bytes() * self.lanes, width)
+        self.step_cost: float = _SHORT_STEP_COST if has_long_tiles else _STEP_COST
 
     @contextlib.contextmanager
     def tiles(self, width: int) -> Iterator[_Tile]:
