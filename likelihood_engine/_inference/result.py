@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,59 +10,61 @@ import numpy as np
 import xarray as xr
 
 from .. import __version__
-from .._likelihood import Core, Noise, has_samples, noise_of, pointwise
+from .._likelihood import Noise, has_samples, noise_of
 from .._messages import stored_name
 from .._posterior import COORDINATES, Density, Evaluation
-from .._store.result import FORMAT_VERSION, DataSet, data_sets_in, draw_numbers
+from .._store.result import FORMAT_VERSION, LARGE, DataSet, Piece, data_sets_in, draw_numbers
 from .._store.states import Arrays
 from .axes import Axes
 from .noise import DRAWS, MOST_BITS, with_noise
-from .observed import observed_data, of_site
+from .observed import observed_data
+from .pointwise import DRAW_DIMS, Pointwise, at_draws
 from .protocol import Draws
 from .selection import selections_of
-
-_MOST_POINTWISE = 250_000_000
-"""The events' terms that a result holds, which are 2 GB. Beyond that only some draws have them."""
-_DRAWS = ("chain", "draw")
 
 
 def require_storable_names(density: Density) -> None:
     stored: dict[str, str] = {}
     for name in (leaf.name for leaf in density.prior.structure.leaves):
-        if name in _DRAWS:
+        if name in DRAW_DIMS:
             raise ValueError(f"A result cannot hold a parameter named {name!r}. Rename it.")
         if (other := stored.setdefault(stored_name(name), name)) != name:
             raise ValueError(
                 f"A result has a dot for a slash, and so cannot tell {other!r} from {name!r}. "
                 "Rename one."
             )
-    for name in set(density.likelihood.names) & set(_DRAWS):
+    for name in set(density.likelihood.names) & set(DRAW_DIMS):
         raise ValueError(f"A result cannot hold a likelihood named {name!r}. Rename it.")
 
 
 def build_result(
-    density: Density, drawn: Draws, seed: list[int], attrs: dict[str, Any], axes: Axes | None = None
+    density: Density,
+    drawn: Draws,
+    seed: list[int],
+    attrs: dict[str, Any],
+    axes: Axes | None = None,
+    store: Callable[[xr.DataTree, Iterator[Piece]], None] | None = None,
 ) -> xr.DataTree:
+    """With a way to ``store`` it, large variables go straight to the file."""
     axes = axes or Axes({}, {}, {})
     draws, chains = drawn.position.shape[:2]
-    data_sets = list(zip(data_sets_in(density.likelihood.settings()), density.likelihood.cores))
-    count = sum(core.formula.events for _, core in data_sets)
-    count += sum(x.is_kept.size for x in axes.observed.values() if not x.has_a_row_for_each)
-    stride = -(-draws // max(_MOST_POINTWISE // (chains * count or 1), 1))
-    is_remembered = all(core.is_covered_by("few") for _, core in data_sets) and stride == 1
-    drawn = drawn if is_remembered else drawn._replace(recall=None)
+    pointwise = Pointwise(density, axes, drawn.position)
+    is_pending = store is not None and pointwise.size > LARGE
+    in_one_pass = pointwise.stride == 1 and not is_pending
+    data_sets = data_sets_in(density.likelihood.settings())
+
+    def kept(evaluation: Evaluation) -> Any:
+        terms = pointwise.of(evaluation) if in_one_pass else {}
+        return evaluation.values, _statistics(evaluation, data_sets), terms
+
+    if not all(core.is_covered_by("few") for core in density.likelihood.cores):
+        drawn = drawn._replace(recall=None)
     if drawn.recall:
-        evaluated = _stored(
-            drawn.recall(drawn.position.reshape(draws * chains, -1)), data_sets, True
-        )
+        values, stats, terms = kept(drawn.recall(drawn.position.reshape(draws * chains, -1)))
     else:
-        evaluated = _at_draws(density, drawn.position, data_sets, stride == 1)
-    values, stats, terms, influences = evaluated
-    with_terms = values
-    if stride > 1:
-        with_terms, _, terms, influences = _at_draws(
-            density, drawn.position[::stride], data_sets, True
-        )
+        values, stats, terms = _collected(density, drawn.position, in_one_pass, kept)
+    if not (in_one_pass or is_pending):
+        terms = _collected(density, pointwise.positions, True, pointwise.of)
     selections = selections_of(density, values, stats, np.random.default_rng(seed))
 
     def by_chain(flat: np.ndarray) -> np.ndarray:
@@ -78,36 +81,30 @@ def build_result(
     precision = {"precision": str(density.likelihood.dtype)}
     groups = {
         "/": xr.Dataset(attrs=_provenance() | precision | attrs | drawn.attrs | selections.attrs),
-        "posterior": _dataset({k: by_chain(x) for k, x in sampled.items()}, _DRAWS, coords, axes),
-        "sample_stats": _dataset({k: by_chain(x) for k, x in stats.items()}, _DRAWS, coords),
+        "posterior": _dataset(
+            {k: by_chain(x) for k, x in sampled.items()}, DRAW_DIMS, coords, axes
+        ),
+        "sample_stats": _dataset({k: by_chain(x) for k, x in stats.items()}, DRAW_DIMS, coords),
         "constant_data": _dataset(fixed, (), {}, axes),
         "observed_data": observed_data(axes),
     }
     for name, meaning in selections.meanings.items():
         groups["posterior"][name].attrs = meaning
-    for group, arrays in [("log_likelihood", terms), ("event_influence", influences)]:
-        variables = {
-            x.name: xr.DataArray(
-                by_chain(arrays[x.name]), dims=(*_DRAWS, x.dimension)
-            ).assign_coords({x.dimension: list(core.names)})
-            for x, core in data_sets
-            if x.name in arrays and x.name not in map(stored_name, axes.observed)
-        }
-        for name, site in axes.observed.items() if group == "log_likelihood" else ():
-            if site.is_kept.any():
-                site_terms = (
-                    terms[stored_name(name)] if site.has_a_row_for_each else site.terms(with_terms)
-                )
-                variables[stored_name(name)] = of_site(name, by_chain(site_terms), _DRAWS, axes)
-        thinned = coords | {"draw": coords["draw"][::stride]}
-        groups[group] = xr.Dataset(variables, thinned, {"thinned_by": stride})
+    pieces: Iterator[Piece] = iter(())
+    if is_pending:
+        of_events, pieces = pointwise.pending()
+    else:
+        of_events = pointwise.groups({path: by_chain(x) for path, x in terms.items()}, False)
+    groups |= of_events
     if density.prior.may_have_rounded(drawn.position).any():
-        points = (*_DRAWS, "coordinate"), drawn.position.swapaxes(0, 1)
+        points = (*DRAW_DIMS, "coordinate"), drawn.position.swapaxes(0, 1)
         groups[COORDINATES] = xr.Dataset({"x": points}, coords)
     result = xr.DataTree.from_dict({n: x for n, x in groups.items() if n == "/" or x.data_vars})
     # With less variance it cannot decide the verdict, and is not worth its seconds of compiling.
     if drawn.position[..., 0].size > 1 and np.mean(stats["likelihood_variance"]) > MOST_BITS / 2:
-        return _with_its_noise(result, density, drawn)
+        result = _with_its_noise(result, density, drawn)
+    if store:
+        store(result, pieces)
     return result
 
 
@@ -127,44 +124,31 @@ def _with_its_noise(result: xr.DataTree, density: Density, drawn: Draws) -> xr.D
     return with_noise(result, noises)
 
 
-def _at_draws(
-    density: Density, positions: np.ndarray, data_sets: list[tuple[DataSet, Core]], by_event: bool
+def _collected(
+    density: Density, positions: np.ndarray, with_terms: bool, kept: Callable[[Evaluation], Any]
 ) -> Any:
-    """The parameters, the statistics, and each likelihood's terms and influences by event."""
-    points = positions.reshape(-1, density.prior.size)
-    distinct, repeats = np.unique(points, axis=0, return_inverse=True)
-    evaluations = density.evaluations(distinct, "all" if by_event else "few")
-    repeats = repeats.ravel()
-    whole = None
-    done = 0
-    # Each batch goes straight to its place, since the terms of many rows can take gigabytes.
-    for evaluation in evaluations:
-        parts, tree = jax.tree.flatten(_stored(evaluation, data_sets, by_event))
-        whole = whole or [np.empty((len(points), *x.shape[1:]), x.dtype) for x in parts]
-        (places,) = np.nonzero((repeats >= done) & (repeats < done + len(parts[0])))
+    """What is ``kept`` of each draw's evaluation. Each batch goes straight to its place."""
+    whole: list[np.ndarray] = []
+    count = positions[..., 0].size
+    for evaluation, draws, rows in at_draws(density, positions, with_terms):
+        parts, tree = jax.tree.flatten(kept(evaluation))
+        whole = whole or [np.empty((count, *x.shape[1:]), x.dtype) for x in parts]
         for array, part in zip(whole, parts):
-            array[places] = part[repeats[places] - done]
-        done += len(parts[0])
-    return jax.tree.unflatten(tree, whole or [])
+            array[draws] = part[rows]
+    return jax.tree.unflatten(tree, whole)
 
 
-def _stored(evaluation: Evaluation, data_sets: list[tuple[DataSet, Core]], by_event: bool) -> Any:
+def _statistics(evaluation: Evaluation, data_sets: list[DataSet]) -> Arrays:
     stats = {f"log_factor_{name}": value for name, value in evaluation.factors.items()}
-    terms = dict[str, Any]()
-    influences = dict[str, Any]()
-    for (data_set, _), summary, d in zip(data_sets, evaluation.summaries, evaluation.diagnostics):
+    for data_set, summary in zip(data_sets, evaluation.summaries):
         stats[data_set.variable("total_log_likelihood")] = summary.log_likelihood
         stats[data_set.variable("likelihood_variance")] = summary.variance
         stats[data_set.variable("log_selection")] = summary.log_selection
-        terms |= {data_set.name: pointwise(d)} if by_event else {}
-        influences |= (
-            {data_set.name: d.event_influence} if by_event and d.event_term is not None else {}
-        )
     stats["total_log_likelihood"] = evaluation.log_likelihood
     stats["likelihood_variance"] = sum(
         (x.variance for x in evaluation.summaries), np.zeros_like(evaluation.log_prior)
     )
-    return evaluation.values, stats, terms, influences
+    return stats
 
 
 def _dataset(

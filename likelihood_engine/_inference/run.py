@@ -107,9 +107,8 @@ def sample(
         density.require_enough_digits(drawn.position[-1, 0])
         described = json.dumps(asked | density.likelihood.settings())
         notes = {**(attrs or {}), "settings": described, "sampling_time": seconds}
-        result = build_result(chosen.density, drawn, key_numbers(for_rate), notes, axes)
-        if stored:
-            stored.finish(result)
+        store = stored.finish if stored else None
+        result = build_result(chosen.density, drawn, key_numbers(for_rate), notes, axes, store)
     for concern in (
         concerns(result, summarise(result, screened=True)) if _distributed.is_leader() else ()
     ):
@@ -138,26 +137,34 @@ def _run(
     sampler: Sampler[State], request: Request, stored: StoredRun | None, interval: float, show: bool
 ) -> tuple[State, float]:
     """The finished state, and the seconds of all its steps. It is saved at that ``interval``."""
-    state: Any = stored and stored.resume(sampler.schema, sampler.state_type, sampler.visited)
-    if state is None:
-        state, points = sampler.init(request)
-        if stored:
-            stored.begin(points)
-    require_no_fault_in_the_prior(sampler.density, _for_faults(request))
-    compiling = compile_selections(sampler.density)  # The result needs them.
+    with tqdm(desc="compiling", disable=not show, unit=sampler.unit, miniters=0) as bar:
+        state: Any = stored and stored.resume(sampler.schema, sampler.state_type, sampler.visited)
+        if state is None:
+            state, points = sampler.init(request)
+            if stored:
+                stored.begin(points)
+        require_no_fault_in_the_prior(sampler.density, _for_faults(request))
+        compiling = compile_selections(sampler.density)  # The result needs them.
+        state, seconds = _steps(sampler, request, state, stored, interval, bar)
+    concurrent.futures.wait(compiling)
+    return state, seconds
+
+
+def _steps(
+    sampler: Sampler[State],
+    request: Request,
+    state: State,
+    stored: StoredRun | None,
+    interval: float,
+    bar: tqdm,
+) -> tuple[State, float]:
     progress = sampler.progress(state, request)
     seconds = stored.seconds if stored else 0.0
     if stored and stored.notice and not progress.is_finished and _distributed.is_leader():
-        warnings.warn(stored.notice, stacklevel=3)
-    bar = tqdm(
-        None,
-        "compiling",
-        progress.total,
-        disable=not show,
-        unit=sampler.unit,
-        initial=progress.done,
-    )
-    with bar, deferred_signals(stored is not None) as signals:
+        warnings.warn(stored.notice, stacklevel=4)
+    bar.reset(progress.total)
+    bar.n = bar.initial = bar.last_print_n = progress.done
+    with deferred_signals(stored is not None) as signals:
         saved = time.monotonic()
         while not progress.is_finished:
             began = time.monotonic()
@@ -176,5 +183,4 @@ def _run(
                     saved = time.monotonic()
                 if stops:
                     stop_for(stops[0])
-    concurrent.futures.wait(compiling)
     return state, seconds

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._engine import quick_jit
 
-_MOST_TERMS_AT_ONCE, _LARGEST_BATCH = 2**22, 256
+_MOST_TERMS_AT_ONCE, _LARGEST_BATCH = 2**22, 32
 
 
 class Observed(NamedTuple):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import json
+import pathlib
 import re
 import zipfile
 from collections.abc import Iterator
@@ -29,13 +30,13 @@ class Checkpoint:
     """The sampler's, as ``states`` lays it out."""
     seconds: float = 0.0
 
-    def to_bytes(self) -> bytes:
+    def write(self, path: pathlib.Path) -> None:
         header = {"facts": self.facts, "traces": self.traces, "seconds": self.seconds}
         text = json.dumps({"format_version": FORMAT_VERSION, **header})
         arrays: Any = {f"state/{name}": x for name, x in self.state.items()}
         arrays |= {f"probes/{name}": x for name, x in self.probes.items()}
-        np.savez(buffer := io.BytesIO(), header=np.frombuffer(text.encode(), np.uint8), **arrays)
-        return buffer.getvalue()
+        with path.open("wb") as file:
+            np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
 
     @classmethod
     def of(cls, header: dict[str, Any], arrays: Arrays) -> "Checkpoint":

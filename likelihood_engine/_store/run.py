@@ -1,12 +1,14 @@
 """A run's folder. Only the leading process touches it, and all share its fate."""
 
+import collections
 import contextlib
 import json
 import os
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 import xarray as xr
 
@@ -16,7 +18,7 @@ from .._posterior import Density
 from . import checkpoint, identity, migrations, states
 from .checkpoint import Checkpoint, naming_damage
 from .lock import locked
-from .result import FORMAT_VERSION, open_result, write_result
+from .result import FORMAT_VERSION, PENDING, Piece, open_result, write_result
 from .result import NAME as RESULT
 
 REPORT, EXPORT = "report.html", "popsummary.h5"
@@ -91,7 +93,7 @@ class StoredRun:
             self._checkpoint.state = states.to_arrays(schema, state)
             self._checkpoint.seconds = seconds
             with replacing(self._folder / checkpoint.NAME) as draft:
-                draft.write_bytes(self._checkpoint.to_bytes())
+                self._checkpoint.write(draft)
                 if self._discard:  # The old result must never be taken for this checkpoint's.
                     self._remove_what_shows_the_result()
                     (self._folder / RESULT).unlink(missing_ok=True)
@@ -99,19 +101,39 @@ class StoredRun:
         _distributed.as_leader(write)
         self._discard = False
 
-    def finish(self, result: xr.DataTree) -> None:
-        """Store the result. If the folder has the same, take any attributes added to that since."""
+    def finish(self, result: xr.DataTree, pending: Iterator[Piece]) -> None:
+        """Store the result. If the folder has the same, take any attributes added to that since.
+
+        All processes make the ``pending`` pieces together. The leader's result then has those
+        variables from the file, and the others' lack them.
+        """
         result.attrs["data"] = json.dumps(checkpoint.facts_of_the_data(self._checkpoint.facts))
         draws, attrs = self._finished
         if (
             self._draws > draws
             or attrs.get("likelihood_calls", np.inf) < result.attrs["likelihood_calls"]
         ):
-            _distributed.as_leader(lambda: self._replace_the_result(result))
+            with _distributed.failing_together():
+                try:
+                    if _distributed.is_leader():
+                        self._replace_the_result(result, pending)
+                finally:
+                    # Whatever has become of the file, no process may leave the others waiting.
+                    collections.deque(pending if jax.process_count() > 1 else (), maxlen=0)
         else:
             result.attrs = attrs | result.attrs
             if attrs["format_version"] < FORMAT_VERSION:
                 _distributed.as_leader(lambda: self._correct_the_rates(result))
+        groups = [
+            name
+            for name, group in result.children.items()
+            if any(PENDING in variable.encoding for variable in group.variables.values())
+        ]
+        stored = _distributed.as_leader(lambda: groups and open_result(self._folder / RESULT))
+        for name in groups:
+            del result[name]
+            if stored and name in stored:
+                result[name] = stored[name]
 
     def _correct_the_rates(self, result: xr.DataTree) -> None:
         """An earlier release took every model to be normalised, and so may have stored others."""
@@ -127,9 +149,9 @@ class StoredRun:
         if changed:
             self._replace_the_result(stored)
 
-    def _replace_the_result(self, result: xr.DataTree) -> None:
+    def _replace_the_result(self, result: xr.DataTree, pending: Iterable[Piece] = ()) -> None:
         self._remove_what_shows_the_result()
-        write_result(result, self._folder / RESULT)
+        write_result(result, self._folder / RESULT, pending)
 
     def _remove_what_shows_the_result(self) -> None:
         """Beside a new result, these would be taken to show its draws."""

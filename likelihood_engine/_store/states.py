@@ -35,6 +35,14 @@ _RECORD = {
     **dict.fromkeys([*_STATS.split(), "extra_gradients", "jumps"], "iteration chain"),
 }
 _STEP_SIZE = "log_step mean_log_step mean_shortfall updates log_step_aimed_at"
+_SHARED: Schema = {
+    "mass_matrix": {"factor": "...", "directions": "moved direction", "stretches": "direction"},
+    "centring": {"value": "coordinate", "precision": "coordinate"},
+    "is_normal": _NUMBER,
+    "jumps": {"number": _NUMBER, "center": "coordinate", "factor": "coordinate coordinate"},
+    "flow": {"weights": "weight", "center": "coordinate", "factor": "..."},
+}
+_START = {"points": "chain coordinate", "are_given": _NUMBER}
 _TUNED: Schema = {
     "chains": {
         "position": "chain coordinate",
@@ -46,13 +54,7 @@ _TUNED: Schema = {
             ["log_length", "mean_square_slope", "iterations"], "chain"
         ),
     },
-    "shared": {
-        "mass_matrix": {"factor": "...", "directions": "moved direction", "stretches": "direction"},
-        "centring": {"value": "coordinate", "precision": "coordinate"},
-        "is_normal": _NUMBER,
-        "jumps": {"number": _NUMBER, "center": "coordinate", "factor": "coordinate coordinate"},
-        "flow": {"weights": "weight", "center": "coordinate", "factor": "..."},
-    },
+    "shared": _SHARED,
 }
 _GRADIENTS = {"gradient": "iteration chain moved", "gradient_at": "iteration chain coordinate"}
 CHAINS: Schema = {
@@ -64,7 +66,14 @@ CHAINS: Schema = {
         "draws": _RECORD,
     },
     "stage": OneOf(
-        start={"points": "chain coordinate", "are_given": _NUMBER},
+        start=_START,
+        curvature={
+            "start": _START,
+            "shared": _SHARED,
+            "top": "coordinate",
+            "drawn": "chain coordinate",
+            "steps": _NUMBER,
+        },
         warm_up={**_TUNED, **_numbers("length", "is_tuned"), "record": {**_RECORD, **_GRADIENTS}},
         sampling=_TUNED,
     ),

@@ -12,7 +12,7 @@ import xarray as xr
 from .._inference import diagnostics, noise, summary
 from .._messages import fact_name, listing
 from .._store.result import DataSet, data_sets_of
-from ._loo import leave_one_out, terms_of
+from ._loo import event_names, leave_one_out
 
 
 def _require_the_same_data(results: Mapping[str, xr.DataTree]) -> None:
@@ -141,7 +141,7 @@ def _run_notes(name: str, result: xr.DataTree, score: np.ndarray | None) -> list
     if score is None:
         notes += [f"{name} has too few draws in its log_likelihood for leave-one-out scores."]
     elif (heavy := score[1] > diagnostics.MOST_PARETO_K).any():
-        names = [stored[0] for x in _with_terms(result) if (stored := terms_of(result, x))]
+        names = [np.asarray(event_names(result, x)) for x in _with_terms(result)]
         events = listing(np.concatenate(names)[heavy].tolist())
         notes += [
             f"{name}: the leave-one-out scores of {events} are unreliable (Pareto k above "

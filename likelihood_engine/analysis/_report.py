@@ -21,7 +21,7 @@ from .._store.result import DataSet, data_sets_of
 from . import _figures
 from ._curves import population_curves, stored_curves, stored_labels
 from ._draws import NotApplicable
-from ._loo import leave_one_out, terms_of
+from ._loo import event_names, leave_one_out, mean_terms
 from ._noise import by_data_set, noises_of
 from ._stored_checks import MOST_PANELS, Checks, checks_of, stored_checks
 from ._weights import INJECTIONS
@@ -134,10 +134,10 @@ def _events(result: xr.DataTree, data_set: DataSet, advice: xr.Dataset | None) -
     columns: dict[str, Any] = {"name": []}
     if advice is not None:
         columns = {"name": advice["source"].values} | {str(n): x.values for n, x in advice.items()}
-    elif stored := terms_of(result, data_set.name):
-        columns["name"] = stored[0]
+    elif (stored := event_names(result, data_set.name)) is not None:
+        columns["name"] = stored
         if data_set.settings.get("rows"):  # Those that the model fits worst come first.
-            columns["name"] = stored[0][np.argsort(stored[1].mean(axis=(1, 2)), kind="stable")]
+            columns["name"] = stored[np.argsort(mean_terms(result, data_set.name), kind="stable")]
     shown = (np.asarray(values[:_MOST_EVENTS]).tolist() for values in columns.values())
     rows = [dict(zip(columns, values)) for values in zip(*shown)]
     names = [row["name"] for row in rows if row["name"] != INJECTIONS]

@@ -15,8 +15,7 @@ from problems import X, location, normal_mean
 
 import likelihood_engine as le
 from likelihood_engine._cli.main import main
-from likelihood_engine._inference import result as results
-from likelihood_engine._inference import summary
+from likelihood_engine._inference import pointwise, summary
 from likelihood_engine._inference.mcmc.sampler import ChainSampler
 from likelihood_engine._store import identity
 
@@ -218,7 +217,7 @@ def test_a_change_far_from_all_draws_is_refused(finished):
 
 def test_terms_too_many_to_store_are_kept_for_some_draws(finished, monkeypatch):
     whole = run(finished)["log_likelihood"]["events"]
-    monkeypatch.setattr(results, "_MOST_POINTWISE", whole.size // 3)
+    monkeypatch.setattr(pointwise, "_MOST_TERMS", whole.size // 3)
     thinned = run(finished)
     assert thinned["log_likelihood"]["events"].equals(whole.isel(draw=slice(None, None, 3)))
     assert thinned["posterior"].sizes["draw"] == 30

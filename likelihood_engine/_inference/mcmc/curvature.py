@@ -16,66 +16,26 @@ from .evaluator import ChainEvaluator, Slope
 from .geometry import Geometry
 from .mass_matrix import RANKS, MassMatrix
 
-_MOST_CLIMBS, _CLIMBING_STEPS = 4, 150
+_CLIMBING_STEPS = 150
 _PROBES, _BLOCK = 32, 16
 _MOST_DENSE, _MOST_PRODUCTS = 2560, 768
 """Up to the first size the Lanczos basis may be complete. Beyond it, it has at most the second."""
-_GOOD_CONDITION = 4.0
+_GOOD_CONDITION, _FEWEST_DIRECTIONS = 4.0, 8
 _COST_OF_A_GRADIENT, _COST_OF_A_STEP, _COST_OF_AN_ENTRY = 3, 2**21, 20
 """In the units of ``Density.cost``. The last is for an entry of the mass matrix's directions."""
 _SHRINKING = (1.0, 0.5, 0.25)
 """A draw from the normal may lie behind a wall, and is then tried nearer to the maximum."""
 
 
-def start_from_curvature(
-    evaluator: ChainEvaluator, geometry: Geometry, starts: np.ndarray, random: np.random.Generator
-) -> tuple[Geometry, np.ndarray, int]:
-    """The geometry, new starts, and the gradients that this took.
-
-    Where the maximum tells nothing of the posterior, the starts and the coordinates stay as they
-    are, and the mass matrix has room for the directions that the warm-up will find.
-    """
-    laplace = _Laplace(evaluator, geometry, random)
-    with np.errstate(all="ignore"):
-        drawn = laplace.starts(starts)
-    if drawn is None:
-        unit = MassMatrix.unit(len(geometry.moved), RANKS[-1])
-        return geometry._replace(mass_matrix=unit), starts, laplace.calls
-    return laplace.geometry, drawn, laplace.calls
-
-
 @dataclasses.dataclass
-class _Laplace:
-    """The normal distribution at a maximum."""
+class Laplace:
+    """The normal distribution at a maximum. Its methods improve the ``geometry``."""
 
     evaluator: ChainEvaluator
     geometry: Geometry
     random: np.random.Generator
     calls: int = 0
-
-    def starts(self, points: np.ndarray) -> np.ndarray | None:
-        """A draw near the maximum that each leads to, or None if that is of no use."""
-        prior = self.geometry.prior
-        moved = self.geometry.moved
-        # A prior's width has no maximum until the centring has been fitted, so it is held at first.
-        top = self._climbed(points[0], ~prior.sets_a_width[moved])
-        for _ in range(2):
-            self._equilibrate(top)
-            top = self._climbed(top)
-        self._equilibrate(top)
-        if not self._find_directions(top):
-            return None
-        # Several climbs may reach several modes, which R-hat can then tell apart.
-        is_new = np.append(True, (points[1:] != points[:-1]).any(axis=1))
-        distinct = points[is_new]
-        drawn = list[Any]()
-        for group in np.array_split(distinct, min(len(distinct), _MOST_CLIMBS)):
-            top = self._climbed(group[0] if drawn else top)
-            drawn += [self._drawn_near(top) for _ in group]
-        if 2 * sum(x is None for x in drawn) > len(drawn):
-            return None
-        chosen = np.array([old if new is None else new for old, new in zip(distinct, drawn)])
-        return chosen[np.cumsum(is_new) - 1].astype(points.dtype)
+    """The gradients that it has taken."""
 
     def _from(self, x: np.ndarray) -> Callable[[np.ndarray], tuple[Slope, np.ndarray]]:
         """For a whitened step from there, what is found and the whitened gradient."""
@@ -91,7 +51,7 @@ class _Laplace:
 
         return at
 
-    def _climbed(self, x: np.ndarray, is_free: Any = True) -> np.ndarray:
+    def climbed(self, x: np.ndarray, is_free: Any = True) -> np.ndarray:
         at = self._from(x)
         origin = np.zeros(len(self.geometry.moved))
         first = float(at(origin)[0].lp)
@@ -111,7 +71,7 @@ class _Laplace:
         """A whitened step over which the curvature is even, and rounding is small."""
         return float(np.finfo(self.geometry.prior.dtype).eps ** 0.25)
 
-    def _equilibrate(self, x: np.ndarray) -> None:
+    def equilibrate(self, x: np.ndarray) -> None:
         """Fit the centring, and scale the coordinates to give the Hessian's rows one length."""
         at = self._from(x)
         moved = self.geometry.moved
@@ -126,7 +86,7 @@ class _Laplace:
                 mass_matrix=geometry.mass_matrix._replace(factor=factor)
             )
 
-    def _find_directions(self, x: np.ndarray) -> bool:
+    def find_directions(self, x: np.ndarray) -> bool:
         at = self._from(x)
         size = len(self.geometry.moved)
         here = at(np.zeros(size))[1]
@@ -156,6 +116,9 @@ class _Laplace:
         variances = 1 / np.maximum(np.abs(curvatures), 1e-10)
         typical = float(np.median(variances) if stop == size else 1 / np.median(rest))
         ranks = [size] if size <= RANKS[-1] else [*RANKS, *[size] * (stop == size)]
+        # With very many coordinates the usual rank costs more than compiling the chains again.
+        if _COST_OF_AN_ENTRY * RANKS[0] * size > 2 * _COST_OF_A_STEP:
+            ranks.append(_FEWEST_DIRECTIONS)
         rank = min(ranks, key=lambda rank: self._price(np.log(variances / typical), rank))
         factor = self.geometry.mass_matrix.factor * np.sqrt(typical)
         mass_matrix = MassMatrix.of(
@@ -172,12 +135,12 @@ class _Laplace:
         steps = np.exp(np.ptp(left) / 2)  # The widest direction over the narrowest.
         return steps * (of_a_gradient + _COST_OF_A_STEP + of_directions)
 
-    def _drawn_near(self, top: np.ndarray) -> np.ndarray | None:
-        """One at which the normal foretells the gradient. In a funnel's neck it does not."""
+    def drawn_near(self, top: np.ndarray) -> np.ndarray:
+        """One at which the normal foretells the gradient, or NaN, as in a funnel's neck."""
         at = self._from(top)
         for share in _SHRINKING:
             z = share * self.random.standard_normal(len(self.geometry.moved))
             slope, gradient = at(z)
             if np.isfinite(slope.lp) and np.sum((gradient + z) ** 2) < np.sum(z**2):
                 return slope.x
-        return None
+        return np.full(len(top), np.nan)

@@ -13,8 +13,8 @@ import numpy as np
 from ..._posterior import Amplitudes, Centring, Prior, quick_jit
 from .mass_matrix import RANKS, MassMatrix, fit_mass_matrix
 
-_BATCH = 64
-"""Points are converted so many at a time, so that one compiled program serves every count."""
+_LARGEST_BATCH, _MOST_NUMBERS = 64, 2**15
+"""Points are converted a batch at a time, so that one compiled program serves every count."""
 _CLEARLY_LESS = 0.85
 
 
@@ -44,9 +44,10 @@ class Geometry(NamedTuple):
 
     def converted(self, x: np.ndarray, gradients: np.ndarray) -> Converted:
         flat = np.reshape([x, gradients], (2, -1, x.shape[-1]))
+        size = int(np.clip(_MOST_NUMBERS // self.prior.size, 1, _LARGEST_BATCH))
         parts = []
-        for start in range(0, flat.shape[1], _BATCH):
-            batch = flat[:, np.minimum(start + np.arange(_BATCH), flat.shape[1] - 1)]
+        for start in range(0, flat.shape[1], size):
+            batch = flat[:, np.minimum(start + np.arange(size), flat.shape[1] - 1)]
             arrays = jax.tree.map(lambda a: a.astype(self.prior.dtype), (self.centring, *batch))
             parts.append(_convert(self.prior, *arrays))
         return jax.tree.map(

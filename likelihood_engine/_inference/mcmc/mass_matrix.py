@@ -54,7 +54,7 @@ class MassMatrix(NamedTuple):
 
     def _stretched(self, rows: Any, power: int, xp: Any) -> Any:
         """``xp`` is NumPy or JAX's."""
-        if self.directions is None:
+        if self.directions is None or (xp is np and (self.stretches == 1).all()):
             return rows
         with jax.default_matmul_precision("highest"):
             along = xp.dot(rows, self.directions) * (self.stretches**power - 1)

@@ -14,7 +14,7 @@ from .hmc import HMC, CheesKernel
 from .kernel import Kernel
 from .nuts import NUTS, NutsKernel
 from .schedule import Schedule, WarmUpTuning
-from .stages import SamplingStage, StartStage, WarmUpStage
+from .stages import CurvatureStage, SamplingStage, StartStage, WarmUpStage
 from .starts import choose_starts, distinct_starts
 from .state import ChainsState
 
@@ -64,7 +64,9 @@ class ChainSampler(Sampler[ChainsState]):
         label = "warm-up"
         warmup = self.settings.warmup
         done = state.run.warmup + drawn
-        if isinstance(stage, WarmUpStage):
+        if isinstance(stage, CurvatureStage):
+            label = f"finding the curvature, after {state.run.calls.gradients:,} gradients"
+        elif isinstance(stage, WarmUpStage):
             warmup = stage.length
         elif isinstance(stage, SamplingStage):
             label = "sampling"

@@ -8,10 +8,15 @@ import numpy as np
 from ..._posterior import key_numbers
 from .chain import Chain, Record
 from .context import Context
-from .curvature import start_from_curvature
+from .curvature import Laplace
+from .geometry import Geometry
 from .kernel import Phase, Shared
+from .mass_matrix import RANKS, MassMatrix
 
 _FOR_TUNING = ("gradient", "gradient_at")
+_MOST_FITTED = 2**24
+"""The numbers of a window's positions that a fit takes. A larger window is thinned."""
+_CLIMBS_TO_THE_TOP, _MOST_MODES = 3, 4
 
 
 @dataclasses.dataclass
@@ -23,21 +28,84 @@ class StartStage:
 
     def step(self, context: Context) -> "Stage":
         geometry = context.first_geometry
-        points = self.points
         schedule = context.schedule
         # A dense mass matrix is quickly learnt from draws, and needs no other program compiled.
         if context.has_many_coordinates and schedule.longest and schedule.tuning.uses_curvature:
-            random = np.random.default_rng(key_numbers(context.request.tuning_key))
-            geometry, drawn, calls = start_from_curvature(
-                context.evaluator, geometry, points, random
-            )
-            context.count(gradients=calls)
-            points = points if self.are_given else drawn
-        chains, shared = context.untuned(geometry, geometry.y_of(points))
-        context.run.warmup = 0
-        if not schedule.longest:
-            return SamplingStage(chains, shared)
-        return WarmUpStage(chains, shared, schedule.longest)
+            shared = Shared(geometry.mass_matrix, geometry.centring)
+            return CurvatureStage(self, shared, self.points[0], self.points[:0])
+        return _begun(geometry, self.points, context)
+
+
+@dataclasses.dataclass
+class CurvatureStage:
+    """The normal distribution at a maximum gives the first geometry, and draws to start from.
+
+    Each step has one climb at most, so that a very large model shows progress and is stored.
+    """
+
+    name: ClassVar[str] = "curvature"
+    start: StartStage
+    shared: Shared
+    top: np.ndarray
+    drawn: np.ndarray
+    """For each distinct start so far, a draw near its maximum. It is NaN if none was of use."""
+    steps: int = 0
+
+    def step(self, context: Context) -> "Stage":
+        random = np.random.default_rng([*key_numbers(context.request.tuning_key), self.steps])
+        laplace = Laplace(context.evaluator, context.geometry(self.shared), random)
+        with np.errstate(all="ignore"):
+            stage = self._improved(laplace, context)
+        context.count(gradients=laplace.calls)
+        self.shared = Shared(laplace.geometry.mass_matrix, laplace.geometry.centring)
+        self.steps += 1
+        return stage
+
+    def _improved(self, laplace: Laplace, context: Context) -> "Stage":
+        if self.steps == 0:
+            # A prior's width has no maximum until the centring has been fitted, so it is held.
+            is_a_width = context.density.prior.sets_a_width[context.moved]
+            self.top = laplace.climbed(self.top, ~is_a_width)
+        elif self.steps < _CLIMBS_TO_THE_TOP:
+            laplace.equilibrate(self.top)
+            self.top = laplace.climbed(self.top)
+        elif self.steps == _CLIMBS_TO_THE_TOP:
+            laplace.equilibrate(self.top)
+            if not laplace.find_directions(self.top):
+                return self._given_up(context)
+        else:
+            return self._with_more_draws(laplace, context)
+        return self
+
+    def _with_more_draws(self, laplace: Laplace, context: Context) -> "Stage":
+        """Several climbs may reach several modes, which R-hat can then tell apart."""
+        points = self.start.points
+        is_new = np.append(True, (points[1:] != points[:-1]).any(axis=1))
+        distinct = points[is_new]
+        groups = np.array_split(distinct, min(len(distinct), _MOST_MODES))
+        group = groups[self.steps - _CLIMBS_TO_THE_TOP - 1]
+        top = laplace.climbed(group[0] if len(self.drawn) else self.top)
+        self.drawn = np.concatenate([self.drawn, [laplace.drawn_near(top) for _ in group]])
+        if len(self.drawn) < len(distinct):
+            return self
+        has_failed = np.isnan(self.drawn).any(axis=1, keepdims=True)
+        if 2 * has_failed.sum() > len(distinct):
+            return self._given_up(context)
+        chosen = np.where(has_failed | self.start.are_given, distinct, self.drawn)
+        return _begun(laplace.geometry, chosen[np.cumsum(is_new) - 1].astype(points.dtype), context)
+
+    def _given_up(self, context: Context) -> "Stage":
+        """The maximum tells nothing, so the mass matrix gets room for what the warm-up finds."""
+        unit = MassMatrix.unit(len(context.moved), RANKS[-1])
+        return _begun(context.first_geometry._replace(mass_matrix=unit), self.start.points, context)
+
+
+def _begun(geometry: Geometry, points: np.ndarray, context: Context) -> "Stage":
+    chains, shared = context.untuned(geometry, geometry.y_of(points))
+    context.run.warmup = 0
+    if not context.schedule.longest:
+        return SamplingStage(chains, shared)
+    return WarmUpStage(chains, shared, context.schedule.longest)
 
 
 @dataclasses.dataclass
@@ -68,10 +136,12 @@ class WarmUpStage:
         context.count(*context.calls_of(record))
 
         if run.warmup in ends:
-            window = self.record.part(schedule.window_start(run.warmup))
+            window = self.record.part(schedule.window_start(run.warmup) - run.warmup)
             if run.warmup == schedule.first_settled and self._meets_new_edges(window, context):
                 return StartStage(window["position"][-1], are_given=True)
             self._refit(window, context)
+        if (self.is_tuned or run.warmup in ends) and not (self.shared.jumps or self.shared.flow):
+            self.record = self.record.part(-1)  # No later fit looks back, and it may be large.
         if run.warmup < self.length:
             return self
         return SamplingStage(self.chains, self.shared)
@@ -112,11 +182,12 @@ class WarmUpStage:
 
     def _gradients(self, window: Record, context: Context) -> tuple[np.ndarray, np.ndarray]:
         """Points of the window and the gradients there, both in the prior's coordinates."""
+        rows = np.s_[:: -(-window["position"].size // _MOST_FITTED)]
         if "gradient" in window:
-            x = window["gradient_at"]
-            return x, context.geometry(self.shared).unwhitened(x, window["gradient"])
-        context.count(gradients=window["lp"].size)
-        x = window["position"]
+            x = window["gradient_at"][rows]
+            return x, context.geometry(self.shared).unwhitened(x, window["gradient"][rows])
+        context.count(gradients=window["lp"][rows].size)
+        x = window["position"][rows]
         return x, np.array([context.evaluator.gradients(points) for points in x])
 
 
@@ -143,4 +214,4 @@ class SamplingStage:
         return self
 
 
-Stage = StartStage | WarmUpStage | SamplingStage
+Stage = StartStage | CurvatureStage | WarmUpStage | SamplingStage
