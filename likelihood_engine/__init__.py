@@ -13,6 +13,7 @@ from ._likelihood import Diagnostics, Likelihood
 
 if TYPE_CHECKING:
     from . import analysis, gw, io
+    from ._cli.problem import load
     from ._inference.diagnostics import ConvergenceWarning
     from ._inference.evidence import Evidence, evidence
     from ._inference.mcmc.flowmc import FlowMC
@@ -47,6 +48,7 @@ __all__ = [
     "gw",
     "initialize_cluster",
     "io",
+    "load",
     "maximise",
     "sample",
     "stack",
@@ -64,6 +66,7 @@ _LAZY_NAMES = {
     "Maximum": "._posterior",
     "Posterior": "._posterior",
     "evidence": "._inference.evidence",
+    "load": "._cli.problem",
     "maximise": "._posterior",
     "sample": "._inference.run",
 }

@@ -152,8 +152,9 @@ def as_leader(action: Callable[[], Any]) -> Any:
 
 
 def ask(question: Callable[[], Any]) -> Any:
-    """The leading process's answer, in every process. It is anything that JSON holds."""
-    return gather(as_leader(question))[0]
+    """The leading process's answer, in every process. It is anything that can be pickled."""
+    answer = as_leader(question)
+    return _broadcast(answer) if jax.process_count() > 1 else answer
 
 
 def replicate(tree: Any, mesh: Mesh) -> Any:

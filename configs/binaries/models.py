@@ -1,11 +1,14 @@
 """The models of the configs in this folder, each a sum of the library's parts."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from likelihood_engine import gw
 
 Z_MAX = 2.3
+TRANSITION_WIDTH = 0.05
+"""In the logarithm of the mass."""
 MASS_EDGES, RATIO_EDGES = np.geomspace(3, 100, 61), np.linspace(0.05, 1, 41)
 
 
@@ -61,3 +64,15 @@ def joint_field(p, s):
 def joint_field_prior(earlier):
     shape = len(MASS_EDGES) - 1, len(RATIO_EDGES) - 1
     return gw.field_prior(shape, earlier["roughness"], level=0.0, level_width=1.0)
+
+
+def spin_transition(p, s):
+    """Two subpopulations, whose effective spins differ below and above a primary mass."""
+    shared = masses_and_redshift(p, s)
+    above = (jnp.log(s["mass_1_source"]) - jnp.log(p["transition"])) / TRANSITION_WIDTH
+    light = gw.effective_spin(s["chi_eff"], p["mu_light"], p["sigma_light"])
+    heavy = gw.effective_spin(s["chi_eff"], p["mu_heavy"], p["sigma_heavy"])
+    return {
+        "light": shared + jax.nn.log_sigmoid(-above) + light,
+        "heavy": shared + jax.nn.log_sigmoid(above) + heavy,
+    }

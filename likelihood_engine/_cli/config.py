@@ -1,8 +1,10 @@
 """The config file. A setting that it leaves out is None here, and has the library's own default."""
 
 import dataclasses
+import functools
 import pathlib
 import tomllib
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -15,7 +17,9 @@ from .._files import decode
 from .._inference.samplers import SAMPLERS
 from .._messages import choices
 from .._mocks.scalar import POPULATIONS
+from . import variants
 from .sections import Place, Section
+from .variants import BASE
 
 _LARGEST = 10**7
 
@@ -114,6 +118,7 @@ class EventFiles(Weighted):
     label: str | list[str] | None = None
     subsample: PositiveInt | None = None
     seed: NonNegativeInt | None = None
+    exclude: list[str] | None = None
 
 
 class TableEvents(EventFiles, WithReference):
@@ -128,7 +133,6 @@ class LvkEvents(EventFiles, Lvk):
     table: str | None = None
     p_astro_threshold: NonNegativeFloat | None = None
     mass_threshold: PositiveFloat | None = None
-    exclude: list[str] | None = None
 
 
 class TableInjections(File, WithReference):
@@ -233,14 +237,46 @@ class Config(DataSet):
     compute: Compute = Compute()
 
 
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """A config with all its variants. Each is checked only when it is asked for."""
+
+    text: str
+    path: pathlib.Path
+    settings: Sequence[str] = ()
+    """Each ``KEY=VALUE`` of ``--set``."""
+
+    @classmethod
+    def read(cls, path: pathlib.Path, settings: Sequence[str] = ()) -> Self:
+        if not path.is_file() or path.stat().st_size > _LARGEST:
+            raise FileNotFoundError(f"{path} is not a config file of under 10 MB. Check the path.")
+        return cls(decode(path.read_bytes()), path, settings)
+
+    @functools.cached_property
+    def _values(self) -> dict[str, Any]:
+        try:
+            return tomllib.loads(self.text)
+        except tomllib.TOMLDecodeError as error:
+            raise ValueError(f"{self.path} is not valid TOML: {error}. Mend that line.") from error
+
+    @property
+    def names(self) -> list[str]:
+        """The base first."""
+        place = Place(self.path, self.text)
+        return [BASE, *variants.names_in(self._values, place, self._settings)]
+
+    @property
+    def _settings(self) -> list[dict[str, Any]]:
+        return list(map(variants.setting, self.settings))
+
+    def config(self, variant: str = BASE) -> Config:
+        place = Place(self.path, self.text)
+        return Config.of(*variants.changed(self._values, place, variant, self._settings))
+
+
 def read_config(path: pathlib.Path) -> Config:
-    if not path.is_file() or path.stat().st_size > _LARGEST:
-        raise FileNotFoundError(f"{path} is not a config file of under 10 MB. Check the path.")
-    return parse_config(decode(path.read_bytes()), path)
+    return Study.read(path).config()
 
 
 def parse_config(text: str, path: pathlib.Path) -> Config:
-    try:
-        return Config.of(tomllib.loads(text), Place(path, text))
-    except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{path} is not valid TOML: {error}. Mend that line.") from error
+    return Study(text, path).config()

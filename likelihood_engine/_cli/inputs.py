@@ -1,14 +1,16 @@
 """The events and injections that a config names."""
 
+import dataclasses
+import functools
 import glob
 import pathlib
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import gw
-from .._data.events import Events, Injections, Rows, holding, with_ref_prior_columns
+from .._data.events import Events, Injections, Rows, Samples, holding, with_ref_prior_columns
 from .._data.sources import LazySource, Source
 from .._data.tables import Columns, is_logarithm
 from .._data.weights import over_weights
@@ -22,8 +24,26 @@ from . import config
 from .names import ColumnsInUse
 
 
+@dataclasses.dataclass
+class Opened:
+    """What has been read. Likelihoods of the same object share its samples on the devices."""
+
+    _read: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def once(
+        self, read: Callable[[], Samples], tables: list[Any], *columns: ColumnsInUse
+    ) -> Samples:
+        """What is read depends on some tables of the config, and on the columns asked for."""
+        asked = [in_use(has) for in_use in columns for has in (lambda _: True, lambda _: False)]
+        asked = [names and sorted(names) for names in asked]
+        key = repr([[table and dict(table) for table in tables], asked])
+        if key not in self._read:
+            self._read[key] = read()
+        return self._read[key]
+
+
 def load_inputs(
-    data_set: config.DataSet, folder: pathlib.Path, columns: dict[str, ColumnsInUse]
+    data_set: config.DataSet, folder: pathlib.Path, columns: dict[str, ColumnsInUse], opened: Opened
 ) -> tuple[Events | Rows, Injections | None]:
     """``folder`` is where the paths start, and ``columns`` says what each function asks for."""
     if sizes := data_set.simulation:
@@ -38,8 +58,14 @@ def load_inputs(
         else:
             events = holding(Rows, _lazily(rows.table.place, chosen, 0.0))
     elif data_set.events:
-        data = _event_data(data_set.event_data, folder, columns) if data_set.event_data else None
-        events = _events(data_set.events, folder, columns["model"], data)
+        settings = data_set.events
+
+        def read() -> Events:
+            file = data_set.event_data
+            data = _event_data(file, folder, columns) if file else None
+            return _events(settings, folder, columns["model"], data)
+
+        events = opened.once(read, [settings, data_set.event_data], *columns.values())
     else:
         problem = "is missing. Add an [events], [rows] or [simulation] table."
         raise data_set.place.error("events", problem)
@@ -47,7 +73,8 @@ def load_inputs(
         return events, None
     _require_alike(data_set.events, data_set.injections)
     weighing = columns.get("selection_model", columns["model"])
-    return events, _injections(data_set.injections, folder, weighing)
+    read_injections = functools.partial(_injections, data_set.injections, folder, weighing)
+    return events, opened.once(read_injections, [data_set.injections], weighing)
 
 
 def _require_alike(events: Any, found: Any) -> None:
@@ -154,15 +181,13 @@ def _events(
 ) -> Events:
     files = _located(settings.files, folder)
     weights_in, weights = _logarithm(settings.weights, settings.log_weights)
-    options: dict[str, Any] = settings.given("label", "subsample")
+    options: dict[str, Any] = settings.given("label", "subsample", "exclude")
     options["seed"] = settings.subsample and settings.needed("seed")
     # By its name, a column of logarithms is known to be allowed -inf.
     options["log_weights"] = settings.log_weights or weights
     if isinstance(settings, config.LvkEvents):
         options |= settings.given("mass_frame", "distance_prior") | settings.coordinates
-        thresholds = settings.given(
-            "ifar_threshold", "p_astro_threshold", "mass_threshold", "exclude"
-        )
+        thresholds = settings.given("ifar_threshold", "p_astro_threshold", "mass_threshold")
         if settings.table:
             return gw.read_catalogue(
                 folder / settings.table, files, event_data=data, **thresholds, **options

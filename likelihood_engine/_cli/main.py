@@ -5,15 +5,12 @@ import atexit
 import gc
 import pathlib
 import sys
-import traceback
 from collections.abc import Sequence
 
-from numpy.linalg import LinAlgError
-
 from .. import __version__
-from .._data.tables import MissingName
+from .failures import reported
 
-_REFUSED, _BUG, _INTERRUPTED = 2, 70, 130
+_INTERRUPTED = 130
 _SELDOM = 100_000, 50, 50
 
 
@@ -22,16 +19,19 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
     commands = parser.add_subparsers(dest="command", required=True)
-    run = commands.add_parser("run", help="sample a config, or resume its run")
+    run = commands.add_parser("run", help="sample a config and its variants, or resume")
     check = commands.add_parser("check", help="look for faults before sampling")
     report = commands.add_parser("report", help="write DIR/report.html from a finished run")
     compare = commands.add_parser("compare", help="Bayes factors and leave-one-out scores of runs")
-    export = commands.add_parser("export", help="write DIR/popsummary.h5 from a finished run")
+    export = commands.add_parser(
+        "export", help="write a finished run's numbers and popsummary file"
+    )
     simulate = commands.add_parser("simulate", help="write a mock catalogue with a known truth")
     doctor = commands.add_parser("doctor", help="test the devices and processes of this job")
 
     for command in (run, check):
         command.add_argument("config", type=pathlib.Path, metavar="CONFIG.toml")
+        command.add_argument("--variant", metavar="NAME", help="only that one, or only the base")
     for command in (run, check, doctor):
         cluster = command.add_argument_group(
             "several processes (found by itself under Slurm or Open MPI)"
@@ -42,6 +42,13 @@ def _parser() -> argparse.ArgumentParser:
     for command in (run, check, report, compare):
         command.add_argument(
             "--no-cache", action="store_true", help="do not keep compiled programs between runs"
+        )
+        command.add_argument(
+            "--set",
+            action="append",
+            default=[],
+            metavar="KEY=VALUE",
+            help="in place of the config's, such as priors.alpha.high=6",
         )
         command.add_argument(
             "--data",
@@ -57,6 +64,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--draws", type=int, help="in place of the config's; more extend a run")
     run.add_argument("--no-report", action="store_true", help="do not write report.html")
+    run.add_argument(
+        "--fresh", action="store_true", help="do not start the variants from the base's result"
+    )
+    export.add_argument("--prefix", metavar="NAME", help="what the LaTeX macros begin with")
+    compare.add_argument(
+        "--output", type=pathlib.Path, metavar="FILE", help="the page, if not in the first DIR"
+    )
     report.add_argument("folder", type=pathlib.Path, metavar="DIR")
     report.add_argument(
         "--config", type=pathlib.Path, help="run its model, to add what the result lacks"
@@ -88,12 +102,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _is_a_refusal(error: Exception) -> bool:
-    """Whether it is of a kind with which the package refuses input, or the system a request."""
-    kinds = ImportError, MemoryError, MissingName, OSError, RuntimeError, TypeError, ValueError
-    return isinstance(error, kinds) and not isinstance(error, LinAlgError | RecursionError)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # Importing and tracing make millions of objects that stay, and Python would search them all for
@@ -109,16 +117,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if arguments.traceback:
             raise
-        if _is_a_refusal(error):
-            print(f"error: {error}", file=sys.stderr)
-            return _REFUSED
-        traceback.print_exc()
-        print(
-            "This is a bug, and not refused input. Unless it is in a Python file of your own, "
-            "please report it with the lines above.",
-            file=sys.stderr,
-        )
-        return _BUG
+        return reported(error)
     except KeyboardInterrupt:
         print("Stopped. The same command resumes a run.", file=sys.stderr)
         return _INTERRUPTED

@@ -65,25 +65,31 @@ def columns_in_use(function: Callable[..., Any], example: dict[str, Any]) -> Col
     return columns
 
 
-def refuse_misspellings(
+def unused_parameters(
     config: Config, functions: list[Callable[..., Any]], example: dict[str, Any]
-) -> None:
-    """A parameter that no function uses is refused, since that is usually a misspelling."""
+) -> list[str]:
+    """Those that a variant has from the base, and whose model has no use for.
+
+    Any other that no function uses is refused, since that is usually a misspelling.
+    """
     params, sample = _Watched(example, example.__contains__), _Watched({}, lambda _: True)
     # Which parameters are used may depend on a column that only some tables have.
     if not all(_runs(function, params, sample) for function in functions) or sample.tested:
-        return
+        return []
+    unused = []
     asked, at = params.asked, config.place.inside
     if asked and not any("function" in entry for entry in config.priors.values()):
         used = {*asked, *jax.tree.leaves(config.priors)}
         for table, names in [("fixed", config.fixed), ("priors", config.priors)]:
             for name in (name for name in names if name not in used):
-                raise at(table).error(
-                    name, f"is not a parameter of the model. {choices(name, asked)}"
-                )
+                if not at(table).is_inherited(name):
+                    problem = f"is not a parameter of the model. {choices(name, asked)}"
+                    raise at(table).error(name, problem)
+                unused.append(name)
     for name in asked:
         if name in config.hyperparameters:
             problem = "is used by the model, which cannot see one. Move it to [priors]."
             raise at("hyperparameters").error(name, problem)
         if name not in example:
             raise at("priors").error(name, "is missing. Give it a prior or a fixed value.")
+    return unused

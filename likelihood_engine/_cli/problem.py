@@ -16,11 +16,12 @@ from .._cluster import initialize_cluster, launch_of
 from .._engine import CHAINS, DATA, offer_all_cores
 from .._likelihood import Likelihood
 from .._posterior import ALONE, Posterior
-from .config import Compute, Config, DataSet, Functions
+from .config import Compute, Config, DataSet, Functions, Study
 from .functions import named_function
-from .inputs import load_inputs
-from .names import columns_in_use, refuse_misspellings
+from .inputs import Opened, load_inputs
+from .names import columns_in_use, unused_parameters
 from .priors import build_prior, example_params, numpyro_prior
+from .variants import BASE
 
 
 def start_jax(config: Config, cluster: dict[str, Any]) -> None:
@@ -29,16 +30,44 @@ def start_jax(config: Config, cluster: dict[str, Any]) -> None:
     ``cluster`` has the arguments of ``initialize_cluster`` that the user gave.
     """
     jax.config.update("jax_enable_x64", config.compute.precision == "float64")
-    if devices := config.compute.devices:
-        with contextlib.suppress(RuntimeError):  # JAX is running: the mesh is checked below.
-            launch = launch_of(os.environ)
-            count = cluster.get("processes") or (launch.size if launch else 1)
-            jax.config.update("jax_num_cpu_devices", -(-devices // count))
+    _offer_devices(config.compute, cluster.get("processes"))
     initialize_cluster(**cluster)
     offer_all_cores()
 
 
-def build_posterior(config: Config, data_folder: pathlib.Path) -> Posterior:
+def _offer_devices(compute: Compute, processes: int | None) -> None:
+    if compute.devices:
+        with contextlib.suppress(RuntimeError):  # JAX is running: the mesh is checked later.
+            launch = launch_of(os.environ)
+            count = processes or (launch.size if launch else 1)
+            jax.config.update("jax_num_cpu_devices", -(-compute.devices // count))
+
+
+def load(
+    config: str | os.PathLike[str],
+    *,
+    data: str | os.PathLike[str] | None = None,
+    variant: str | None = None,
+) -> Posterior:
+    """The posterior of a config file. That runs the Python files which the config names.
+
+    Args:
+        data: The folder where its data paths start, if not at the config.
+        variant: The name of one of its ``[variants.NAME]``.
+    """
+    path = pathlib.Path(config)
+    chosen = Study.read(path).config(variant or BASE)
+    if chosen.compute.given("precision"):
+        jax.config.update("jax_enable_x64", chosen.compute.precision == "float64")
+    _offer_devices(chosen.compute, None)
+    offer_all_cores()
+    return build_posterior(chosen, pathlib.Path(data or path.parent).resolve())
+
+
+def build_posterior(
+    config: Config, data_folder: pathlib.Path, opened: Opened | None = None
+) -> Posterior:
+    """``opened`` keeps the events and injections, so that the next variant can share them."""
     with _distributed.failing_together():
         if config.datasets is not None and (not config.datasets or "" in config.datasets):
             raise config.place.error(
@@ -57,10 +86,11 @@ def build_posterior(config: Config, data_folder: pathlib.Path) -> Posterior:
         factors = _factors(config, list(data_sets))
         functions = [x for own in options.values() for x in _watchable(own).values()]
         functions += [lambda params, _, own=own: own(params) for own in factors.values()]
-        refuse_misspellings(config, functions, example)
+        for name in unused_parameters(config, functions, example):
+            del prior[name], example[name]
         for data_set, own in zip(data_sets.values(), options.values()):
             in_use = {key: columns_in_use(x, example) for key, x in _watchable(own).items()}
-            own["events"], found = load_inputs(data_set, data_folder, in_use)
+            own["events"], found = load_inputs(data_set, data_folder, in_use, opened or Opened())
             if found and "selection" in own:
                 table = data_set.model if data_set.model.selection else config.model
                 raise table.place.error("selection", "has no use beside injections. Remove it.")

@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import pydantic
@@ -26,18 +27,43 @@ class Place(NamedTuple):
     path: pathlib.Path
     text: str
     keys: tuple[str, ...] = ()
+    variant: str | None = None
+    changes: Any = None
+    """The tables of that variant."""
+    settings: Sequence[Any] = ()
+    """The tables of each ``--set``."""
 
     def inside(self, *keys: str) -> "Place":
         return self._replace(keys=(*self.keys, *keys))
 
+    def is_inherited(self, key: str) -> bool:
+        """Whether a variant has it from the base."""
+        given = self.changes, *self.settings
+        return bool(self.variant) and not any(_has(x, (*self.keys, key)) for x in given)
+
     def error(self, key: str, problem: str) -> ValueError:
+        keys = (*self.keys, key)
+        if any(_has(tables, keys) for tables in self.settings):
+            return ValueError(f"--set: {'.'.join(keys)} {problem}")
+        lead = f"in the variant {self.variant}, " if self.variant else ""
+        if self.variant and _has(self.changes, keys):
+            keys = "variants", self.variant, *keys
+            lead = ""
         position = 0
-        for name in (*self.keys, key):
+        for name in keys:
             pattern = re.compile(rf"(?m)^[^#\n]*?(?<![\w-]){re.escape(name)}[\"']?\s*[=.\]]")
             match = pattern.search(self.text, self.text.rfind("\n", 0, position) + 1)
             position = match.end() if match else position
         line = f", line {self.text.count(chr(10), 0, position) + 1}" if position else ""
-        return ValueError(f"{self.path}{line}: {'.'.join((*self.keys, key))} {problem}")
+        return ValueError(f"{self.path}{line}: {lead}{'.'.join(keys)} {problem}")
+
+
+def _has(tables: Any, keys: Sequence[str]) -> bool:
+    for key in keys:
+        if not isinstance(tables, dict) or key not in tables:
+            return False
+        tables = tables[key]
+    return True
 
 
 class Section(pydantic.BaseModel):

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from .._engine import log_sum
 from .._files import replacing
 from .._mocks import scalar
 from .._mocks.detection import require_absent
@@ -45,7 +46,9 @@ def write_binaries(
 
     def log_model(columns: Any) -> Any:
         try:
-            return jax.jit(jax.vmap(model, (None, 0)))(config.fixed | config.truth, columns)
+            return log_sum(
+                jax.jit(jax.vmap(model, (None, 0)))(config.fixed | config.truth, columns)
+            )
         except KeyError as error:
             at = config.place.inside("truth")
             raise at.error(error.args[0], "is missing. Give its true value.") from error

@@ -1,5 +1,6 @@
 """Events, rows and injections, validated on the host."""
 
+import copy
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
@@ -13,8 +14,8 @@ from .._store.pickles import restore
 from .event_data import event_columns
 from .joining import held
 from .labels import Labelled, labelled
-from .names import Owners, event_names
-from .sources import HeldSource, LazySource, Source, are_weights, require_lazy_forms
+from .names import Owners, are_kept, event_names
+from .sources import ChosenSource, HeldSource, LazySource, Source, are_weights, require_lazy_forms
 from .tables import BARE, Columns, LogWeights, RefPrior, Tabular, length, split
 from .weights import over_weights, totals_of
 
@@ -166,6 +167,16 @@ class Events:
     def counts(self) -> np.ndarray:
         """The number of samples of each event."""
         return self._source.counts.copy()
+
+    def without(self, names: str | Iterable[str | int]) -> Self:
+        """The same events, less those of that name or those names. No sample is copied."""
+        kept = np.flatnonzero(are_kept(self.names, names))
+        events = copy.copy(self)
+        source = ChosenSource(self._source, kept)
+        data = {name: values[kept] for name, values in data_of(self).items()} or None
+        labels = tuple(self.names[index] for index in kept)
+        vars(events).update(names=labels, _source=source, _data=data)
+        return events
 
     def __len__(self) -> int:
         return len(self.names)

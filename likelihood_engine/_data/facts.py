@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import _distributed
 from .catalogue import LOG_REF_PRIOR, OFFSET, Catalogue, Name
-from .sources import LARGEST_READ, LazySource, Source
+from .sources import LARGEST_READ, Source
 from .tables import BARE
 
 
@@ -57,9 +57,7 @@ def _checksums(source: Source, names: list[Name], share_out: bool) -> list[int]:
         for index, count in enumerate(source.counts.tolist())
         for start in range(0, count, LARGEST_READ)
     ]
-    numbered = list(
-        enumerate(ranges if share_out or not isinstance(source, LazySource) else [(0, 0, 1)])
-    )
+    numbered = list(enumerate(ranges if share_out or not source.is_lazy else [(0, 0, 1)]))
     if share_out:
         numbered = numbered[jax.process_index() :: jax.process_count()]
     sums = [0] * len(names)

@@ -2,10 +2,15 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from .._messages import listing
+
+_NEAREST = 3
 
 
 def event_names(names: Sequence[Any] | None, count: int) -> tuple[str, ...]:
@@ -18,6 +23,23 @@ def event_names(names: Sequence[Any] | None, count: int) -> tuple[str, ...]:
         repeated = [name for name, times in collections.Counter(labels).items() if times > 1]
         raise ValueError(f"Duplicate event names: {listing(repeated)}. Make each name unique.")
     return labels
+
+
+def are_kept(names: Sequence[str], excluded: str | Iterable[Any]) -> np.ndarray:
+    """Whether each event stays. A name that is no event's would leave the wrong ones in."""
+    unwanted = [excluded] if isinstance(excluded, str) else list(map(str, excluded))
+    known = set(names)
+    for name in (name for name in unwanted if name not in known):
+        # A catalogue often has an event's full name, where its papers have the first part.
+        longer = [other for other in names if other.startswith(name)]
+        nearest = dict.fromkeys([*longer, *difflib.get_close_matches(name, names, _NEAREST, 0)])
+        raise ValueError(
+            f"There is no event {name!r} to leave out. The nearest names are "
+            f"{listing(list(nearest)[:_NEAREST])}."
+        )
+    if known <= set(unwanted):
+        raise ValueError("That would leave out every event. Keep at least one.")
+    return ~np.isin(names, unwanted)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -48,6 +48,8 @@ class Source:
     """Tables of known lengths, any range of which can be read."""
 
     is_weighted = False
+    is_lazy = False
+    """Whether a read is so costly that the processes share out any reading of it all."""
 
     def __init__(self, owners: Sequence[str], counts: np.ndarray) -> None:
         self.owners, self.counts = owners, counts
@@ -145,7 +147,25 @@ class JoinedSource(Source):
         return self.read_run(0, 1).columns
 
 
+class ChosenSource(Source):
+    """Some of another source's tables, which are not copied."""
+
+    def __init__(self, whole: Source, tables: np.ndarray) -> None:
+        super().__init__([whole.owners[index] for index in tables], whole.counts[tables])
+        self._whole = whole
+        self._tables = tables
+        self.is_weighted = whole.is_weighted
+        self.is_lazy = whole.is_lazy
+
+    def read(self, index: int, start: int, stop: int) -> Piece:
+        return self._whole.read(int(self._tables[index]), start, stop)
+
+    def example(self) -> Columns:
+        return self._whole.example()
+
+
 class LazySource(Source):
+    is_lazy = True
     __setstate__ = restore
 
     def __init__(

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from .. import _distributed
-from .sources import LARGEST_READ, LazySource, Source
+from .sources import LARGEST_READ, Source
 from .tables import (
     LogWeights,
     RefPrior,
@@ -38,7 +38,7 @@ _TOTALS: weakref.WeakKeyDictionary[Source, Totals] = weakref.WeakKeyDictionary()
 def totals_of(source: Source) -> Totals:
     """The processes share out the reading of lazy tables, so all must call this together."""
     if source not in _TOTALS:
-        if isinstance(source, LazySource):
+        if source.is_lazy:
             with _distributed.failing_together():
                 own = _log_sums(source, jax.process_index(), jax.process_count())
             sums = np.logaddexp.reduce(_distributed.gather(own.tolist()), axis=0)

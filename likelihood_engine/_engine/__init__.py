@@ -24,6 +24,7 @@ from .trace.tracing import (
     Model,
     TracedModel,
     freeze,
+    log_sum,
     log_weight_of,
     trace_event_term,
     trace_model,

@@ -61,7 +61,7 @@ def fault_of_weights(
     reducer: Reducer, weigh: Callable[[Flat, list[Any]], jax.Array], task: Task, example: Flat
 ) -> str | None:
     """The same for the loop behind ``weigh``, which gives each slot's log weight for a batch."""
-    if (trial := (reducer.kernels, reducer.mesh, "weights")) in _PASSED:
+    if (trial := (reducer.kernels, reducer.model, reducer.mesh, "weights")) in _PASSED:
         return None
     table, numbers = _some_samples(task.groups)
     alone = np.unique(np.linspace(0, len(numbers) - 1, _ALONE_ON_A_CARD).astype(int))

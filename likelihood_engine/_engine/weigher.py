@@ -40,12 +40,22 @@ class Weigher:
     @classmethod
     def of(cls, reducer: Reducer, task: Task, example: Flat) -> "Weigher":
         """All processes call it together."""
-        by_sample = dataclasses.replace(reducer, model=reducer.model.by_sample())
+        # It adds nothing up, so catalogues with other events can share its compiled programs.
+        model = reducer.model.by_sample()
+        by_sample = dataclasses.replace(reducer, model=model, groups=(), reaches=())
 
         def verify(kernel: CompiledKernel) -> str | None:
             return fault_of_weights(reducer, cls(by_sample, kernel).of_strips, task, example)
 
         return cls(by_sample, choose_weight_loop(by_sample, verify))
+
+    def of_component(self, name: str, task: Task, example: Flat) -> "Weigher":
+        """The same for one component of the task's model. All processes call it together."""
+        traced = task.model.component(name)
+        reducer = dataclasses.replace(
+            self.reducer, model=self.reducer.model.like(traced, task.groups.kind)
+        )
+        return Weigher.of(reducer, task._replace(model=traced), example)
 
     def of_strips(self, params: Flat, stored: list[jax.Array]) -> jax.Array:
         """As a call does, but from a batch of parameters and strips as they were placed."""

@@ -19,13 +19,16 @@ from .._posterior import (
     key_numbers,
     require_proper,
 )
+from .._progress import in_progress
 from .._store.identity import foreign_part
 from .diagnostics import MOST_R_HAT, ConvergenceWarning, mixing, superchains_of
-from .particles import Particles
+from .particles import Particles, joined
 from .proposals.fitting import fit
 from .smc.sampler import prior_share
 
 _LEAST_DRAWS, _MOST_ERROR = 100, 0.3
+_PART = 1024
+"""The points between two updates of the progress bar."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +97,9 @@ def evidence(
 
 def _evaluate(density: Density, x: np.ndarray) -> Particles:
     x = _distributed.from_leader(x)
-    return Particles.of(density, x, density.evaluate(x.astype(density.likelihood.dtype)))
+    parts = in_progress("the evidence", np.array_split(x, -(-len(x) // max(density.batch, _PART))))
+    dtype = density.likelihood.dtype
+    return joined([Particles.of(density, y, density.evaluate(y.astype(dtype))) for y in parts])
 
 
 def _bridge(

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._posterior import Density, Evaluation
+from .._posterior import Density, EarlierDraws, Evaluation
 from .._store.states import Schema
 
 State = TypeVar("State")
@@ -27,6 +27,8 @@ class Request(NamedTuple):
     """For the steps. Each folds in its own number, so it does not matter where a run pauses."""
     seeks_edges: bool = False
     """Whether the user has left it to the sampler to find the hard edges."""
+    earlier: EarlierDraws | None = None
+    """Those of a result that the user gave. They may be of another posterior."""
 
 
 class Progress(NamedTuple):
@@ -63,6 +65,8 @@ class Sampler(eqx.Module, Generic[State]):
     unit: ClassVar[str] = "it"
     """What ``Progress.done`` counts."""
     uses_hard_edges: ClassVar[bool] = False
+    has_starts: ClassVar[bool] = True
+    """Whether it has a starting point for each chain, which then identifies a stored run."""
     limits: ClassVar[tuple[str, ...]] = ()
     """The settings that only say when to stop, so that a stored run may go on under others."""
 

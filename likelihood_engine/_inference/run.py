@@ -17,15 +17,23 @@ from tqdm.auto import tqdm
 from .. import _distributed
 from .._arguments import whole_number
 from .._data.params import Params
+from .._messages import listing
 from .._posterior import (
+    Density,
+    Hint,
     Posterior,
     density_of,
+    earlier_draws,
     given_starts,
     key_numbers,
     require_agreement_at,
     require_no_fault_beside,
     require_no_fault_in_the_prior,
+    shared_names,
+    usable_draws,
 )
+from .._progress import showing_progress
+from .._store.checkpoint import facts_of_the_data
 from .._store.run import StoredRun, stored_run
 from . import keys
 from .axes import axes_of
@@ -64,7 +72,8 @@ def sample(
             they are nearly independent, so ``chains * draws`` is the effective size asked of it.
         hard_edges: Parameters that move an edge of the model's support. A gradient cannot see
             samples cross it, so they get Metropolis steps. Without this list they are searched for.
-        initial: Where the chains start: parameters, a batch of them, or an earlier result.
+        initial: An earlier result, of a posterior that shares some or all of its parameters. The
+            samplers of chains also take parameters, or a batch of them, to start from.
         output: A folder for ``checkpoint.npz`` and ``posterior.nc``. The same call then resumes,
             and more ``draws`` extend the run. Without it nothing is written.
         overwrite: Start again, and replace what ``output`` holds.
@@ -85,18 +94,29 @@ def sample(
         draws = whole_number(draws, "draws", 1)
         if not checkpoint_seconds >= 0:
             raise ValueError(f"checkpoint_seconds is {checkpoint_seconds}. Give zero or more.")
-        asked = _asked(chosen, key, chains, initial is not None)
+        earlier = _result_in(initial, density)
+        is_a_result = earlier is not None
+        # Given starts are part of what a stored run is, so that it cannot go on under others.
+        identifies = initial is not None and kind.has_starts and not isinstance(initial, Hint)
+        asked = _asked(chosen, key, chains, identifies)
         if kind.uses_hard_edges:
             asked["seeks_edges"] = hard_edges is None
         start_key, tuning_key, step_key, for_rate = keys.split(key, 4)
-        starts = None if initial is None else given_starts(density, initial, chains)
+        starts = None if initial is None or is_a_result else given_starts(density, initial, chains)
         request = Request(
             chains, draws, starts, start_key, tuning_key, step_key, hard_edges is None
         )
     others = {"draws": draws, "prior": density.fingerprint, "overwrite": overwrite}
+    others["has a result as initial"] = is_a_result
     _distributed.require_agreement(asked | others | {"has_output": bool(output)})
     facts = {name: x for name, x in asked.items() if name not in kind.limits}
-    with stored_run(output, overwrite, chosen.density, facts, starts, draws) as stored:
+    if earlier is not None:
+        request = _from_a_result(chosen, request, earlier)
+    starts = request.initial if identifies else None
+    with (
+        showing_progress(progress),
+        stored_run(output, overwrite, chosen.density, facts, starts, draws) as stored,
+    ):
         show = progress and _distributed.is_leader()
         state, seconds = _run(chosen, request, stored, checkpoint_seconds, show)
         drawn = chosen.finish(state, request)
@@ -107,6 +127,9 @@ def sample(
         density.require_enough_digits(drawn.position[-1, 0])
         described = json.dumps(asked | density.likelihood.settings())
         notes = {**(attrs or {}), "settings": described, "sampling_time": seconds}
+        notes["data"] = json.dumps(
+            facts_of_the_data(stored.facts if stored else density.likelihood.facts())
+        )
         store = stored.finish if stored else None
         result = build_result(chosen.density, drawn, key_numbers(for_rate), notes, axes, store)
     for concern in (
@@ -114,6 +137,30 @@ def sample(
     ):
         warnings.warn(concern, ConvergenceWarning, stacklevel=2)
     return result
+
+
+def _result_in(initial: Params | xr.DataTree | Hint | None, density: Density) -> xr.DataTree | None:
+    if isinstance(initial, Hint):
+        return initial.result
+    if not isinstance(initial, xr.DataTree):
+        return None
+    if not shared_names(density.prior, initial):
+        raise ValueError(
+            f"initial has no draws of {listing(density.prior.places)}. Give a result that shares "
+            "a parameter with this posterior, or leave it out."
+        )
+    return initial
+
+
+def _from_a_result(sampler: Sampler[Any], request: Request, result: xr.DataTree) -> Request:
+    random = np.random.default_rng([*key_numbers(request.start_key), 2])
+    earlier = earlier_draws(sampler.density, result, random)
+    if not len(earlier.x):
+        return request
+    if not sampler.has_starts:
+        return request._replace(earlier=earlier)
+    starts = usable_draws(sampler.density, earlier, request.chains)
+    return request._replace(initial=starts, earlier=earlier) if len(starts) else request
 
 
 def _for_faults(request: Request) -> np.random.Generator:

@@ -25,7 +25,7 @@ class Selections(NamedTuple):
 def compile_selections(density: Density) -> list[Any]:
     """Begin on the programs that ``selections_of`` needs. All processes call it together."""
     cores = [core for core in density.likelihood.cores if core.formula.has_injections]
-    return [compile_populations(x.subset_program.weighers[-1], x.host.example) for x in cores]
+    return [compile_populations(x.weigher(-1), x.host.example) for x in cores]
 
 
 def selections_of(

@@ -20,6 +20,7 @@ from .._engine import (
     Origin,
     Placed,
     Plan,
+    Weigher,
     compile_ahead,
     disagreement,
     log_weight_of,
@@ -27,6 +28,7 @@ from .._engine import (
     quick_jit,
 )
 from .._messages import is_unnamed, values_of
+from .._progress import in_progress
 from . import program as programs
 from .anywhere import chosen_sets
 from .coreset import Coresets
@@ -119,7 +121,7 @@ class Core:
         size = batch_for(self.formula.events * with_terms)
         parts = []
         with jax.set_mesh(None):
-            for start in range(0, count, size):
+            for start in in_progress("the likelihood", range(0, count, size)):
                 batch = chosen_sets(sets, np.minimum(start + np.arange(size), count - 1))
                 on_devices = self.summaries(_distributed.replicate(batch, self.mesh), with_terms)
                 parts.append(jax.tree.map(np.asarray, on_devices))
@@ -215,6 +217,22 @@ class Core:
             with jax.set_mesh(None):
                 host.subset_program = SubsetProgram.of(self._program, host.plan.tasks, host.example)
         return host.subset_program
+
+    def components(self, index: int = 0) -> tuple[str, ...]:
+        """Those of the model of one set of groups."""
+        return self.host.plan.tasks[index].model.components
+
+    def weigher(self, index: int, component: str | None = None) -> Weigher:
+        """Of one set of groups. The first time, all processes ask for it together."""
+        host = self.host
+        whole = self.subset_program.weighers[index]
+        if component is None:
+            return whole
+        if (index, component) not in host.of_components:
+            with jax.set_mesh(None):
+                part = whole.of_component(component, host.plan.tasks[index], host.example)
+            host.of_components[index, component] = part
+        return host.of_components[index, component]
 
     def coresets(self, params: Flat, exact: Diagnostics) -> Coresets:
         return Coresets(self.subset_program, self.host, self._inputs, params, exact)

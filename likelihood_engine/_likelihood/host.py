@@ -58,7 +58,9 @@ class Host:
     recipe: Any = None
     """How to build the likelihood again, for a pickle."""
     subset_program: Any = None
-    """It is made when it is first needed."""
+    """It is made when it is first needed, as the next are."""
+    of_components: dict[tuple[int, str], Any] = dataclasses.field(default_factory=dict)
+    """A weigher, by the set of groups and the component."""
 
     def __post_init__(self) -> None:
         self.label, self.serial = Label(self.catalogue.names), next(_SERIALS)

@@ -72,7 +72,8 @@ class Likelihood(eqx.Module):
     over, does not reach it. It can be pickled, copied and called from several threads.
 
     Args:
-        model: ``model(params, sample)``, the log density of one sample, in plain JAX.
+        model: ``model(params, sample)``, the log density of one sample, in plain JAX. Or it
+            gives a dict of subpopulations, each the log of one's density times its weight.
         events: The posterior samples of the events, or ``Rows``.
         params: An example that fixes the parameters' structure: any pytree.
         selection: ``Injections``, or a function ``params -> log xi``. That may return

@@ -4,7 +4,7 @@ All processes make them together, and each sees the weights of its own samples a
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from .. import _distributed
 from .._data.params import Flat, default_dtype
 from .._engine import Packing
+from .._progress import in_progress
 from .core import Core
 from .diagnostics import Diagnostics
 from .subset import PASSES, SUBSET_BATCH, TOGETHER
@@ -59,7 +60,7 @@ class Passes:
         log_sums = [np.log(groups.normalisers) + mean for groups, mean in zip(all_groups, logs)]
         totals = self.blank()
         products = []
-        for start in range(0, len(rows), PASSES):
+        for start in in_progress("the samples' weights", range(0, len(rows), PASSES)):
             chosen = rows[start : start + PASSES]
             padded = np.resize(chosen, PASSES)
             share = (np.arange(PASSES) < len(chosen))[:, None] / len(rows)
@@ -84,14 +85,11 @@ class Passes:
                 yield launched.pop(0)
         yield from launched
 
-    def drawn(
-        self, repeats: list[int], random: np.random.Generator, advance: Callable[[int], Any]
-    ) -> list[np.ndarray]:
+    def drawn(self, repeats: list[int], random: np.random.Generator) -> list[np.ndarray]:
         """For each set of groups, the ``(sets, draws)`` numbers of samples drawn by their weights.
 
         Args:
             repeats: For each set of groups, how many to draw from each group.
-            advance: It is told how many more parameter sets are done.
         """
         packings = self._core.host.placement.packings
         slots = sum(packing.slots for packing in packings)
@@ -100,7 +98,8 @@ class Passes:
         keys = [np.full(shape, -np.inf) for shape in shapes]
         numbers = [np.zeros(shape, np.int64) for shape in shapes]
         seed = int(random.integers(2**63))
-        for start, weighed in zip(range(0, self._count, size), self._log_weights(size)):
+        starts = in_progress("the reweighted samples", range(0, self._count, size))
+        for start, weighed in zip(starts, self._log_weights(size)):
             rows = slice(start, stop := min(start + size, self._count))
             for index, packing in enumerate(packings):
                 for shard, logs in packing.own_shards(weighed[index], axis=1):
@@ -112,7 +111,6 @@ class Passes:
                     best_number = numbers[index][rows, draws]
                     np.copyto(best_number, number, where=key >= best_key)
                     np.maximum(best_key, key, out=best_key)
-            advance(stop - start)
         return list(map(_best_of_the_processes, keys, numbers))
 
 

@@ -58,7 +58,7 @@ def rate_scale(core: Core, sets: Flat) -> RateScale:
     """
     task = core.host.plan.tasks[-1]
     traced = task.model
-    weigher = core.subset_program.weighers[-1]
+    weigher = core.weigher(-1)
     has_injections = core.formula.has_injections
     table = spread_samples(task.groups, _SAMPLES)
     samples = {name: table[name] for name in traced.used_columns}

@@ -73,7 +73,7 @@ def shortfalls(core: Core, sets: Flat, log_selection: np.ndarray) -> list[Shortf
 def _missing(core: Core, sets: Flat) -> Iterator[tuple[str, float, bool, float, np.ndarray]]:
     """Each sharp end, its outermost slab's width, and the log of the selection term beyond it."""
     (events, _), (traced, groups, *_) = core.catalogue.groups, core.host.plan.tasks[-1]
-    weigher = core.subset_program.weighers[-1]
+    weigher = core.weigher(-1)
     table = spread_samples(groups, _MOST_READ)
     read = len(next(iter(table.values())))
     if (count := min(_IN_A_SLAB, read // 8)) < _FEWEST_IN_A_SLAB:

@@ -14,7 +14,17 @@ import jax
 import jax.numpy as jnp
 
 from .._data.params import Flat
-from .._engine import BY_CHAIN, EVERYWHERE, Sums, Task, Weigher, in_turns, on_mesh, quick_jit
+from .._engine import (
+    BY_CHAIN,
+    EVERYWHERE,
+    Sums,
+    Task,
+    Weigher,
+    compile_ahead,
+    in_turns,
+    on_mesh,
+    quick_jit,
+)
 from .program import Program, summary_of
 
 TOGETHER = 8
@@ -61,28 +71,12 @@ class SubsetProgram:
         reducers = [x for x, _ in program.engine.reductions for _ in x.groups]
         return cls(program, tuple(Weigher.of(*pair, example) for pair in zip(reducers, tasks)))
 
-    def _by_chain(self, function: Any, batch: Any, *shared: Any) -> Any:
-        """``function(some chains, how many, *shared)`` for each turn of a device's chains."""
-
-        def on_device(own: Any, *shared: Any) -> Any:
-            chains = len(jax.tree.leaves(own)[0])
-            together = TOGETHER if self.weighers[0].reducer.planner.on_cpu else chains
-            shape = chains // together, together
-            turns = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), own)
-            return in_turns(lambda turn: function(turn, together, *shared), turns)
-
-        specs = BY_CHAIN, *[EVERYWHERE] * len(shared)
-        return on_mesh(on_device, self.program.mesh, specs, BY_CHAIN)(batch, *shared)
-
-    @functools.partial(quick_jit, effort=1, static_argnums=0)
     def prepare(self, params: Flat) -> list[Any]:
         """The work on parameters alone, for each set."""
+        return _prepared(self.weighers, params)
 
-        def turn(params: Flat, _: int) -> list[Any]:
-            found = {x: x.prepare(params) for x in dict.fromkeys(self.weighers)}
-            return [found[x] for x in self.weighers]
-
-        return self._by_chain(turn, params)
+    def compile_prepare(self, params: Flat) -> Any:
+        return compile_ahead(_prepared, self.weighers, params)
 
     def blank(self, placed: Any) -> list[jax.Array]:
         return [weigher.blank(strips) for weigher, strips in zip(self.weighers, placed)]
@@ -111,7 +105,7 @@ class SubsetProgram:
         def turn(batch: Any, chains: int, stored: list[Any]) -> list[jax.Array]:
             return [x(y, z, chains) for x, y, z in zip(self.weighers, batch[1], stored)]
 
-        return self._by_chain(turn, (params, prepared), stored)
+        return _by_chain(self.weighers[0], turn, (params, prepared), stored)
 
     @functools.partial(quick_jit, effort=1, static_argnums=0)
     def summaries(self, params: Flat, prepared: list[Any], subset: Subset) -> jax.Array:
@@ -126,7 +120,7 @@ class SubsetProgram:
                 jax.vmap(functools.partial(self._summary, subset))(batch[0], *terms), 1
             )
 
-        return self._by_chain(turn, (params, prepared), subset)
+        return _by_chain(self.weighers[0], turn, (params, prepared), subset)
 
     def _summary(self, subset: Subset, params: Flat, events: Any, injections: Any = None) -> Any:
         formula, scales = self.program.formula, jnp.array([1, subset.variance_scale])[:, None]
@@ -139,6 +133,29 @@ class SubsetProgram:
         added = jax.vmap(group, out_axes=1)(events[0], events[1], subset.event_data)
         variances = jnp.zeros_like(added[1]) if formula.is_exact else added[1]
         return summary_of(formula(added.sum(axis=1), selection), added[0], variances)
+
+
+def _by_chain(weigher: Weigher, function: Any, batch: Any, *shared: Any) -> Any:
+    """``function(some chains, how many, *shared)`` for each turn of a device's chains."""
+
+    def on_device(batch: Any, *shared: Any) -> Any:
+        chains = len(jax.tree.leaves(batch)[0])
+        together = TOGETHER if weigher.reducer.planner.on_cpu else chains
+        shape = chains // together, together
+        turns = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), batch)
+        return in_turns(lambda turn: function(turn, together, *shared), turns)
+
+    specs = BY_CHAIN, *[EVERYWHERE] * len(shared)
+    return on_mesh(on_device, weigher.reducer.mesh, specs, BY_CHAIN)(batch, *shared)
+
+
+@functools.partial(quick_jit, effort=1, static_argnums=0)
+def _prepared(weighers: tuple[Weigher, ...], params: Flat) -> list[Any]:
+    def turn(params: Flat, _: int) -> list[Any]:
+        prepared = {weigher: weigher.prepare(params) for weigher in dict.fromkeys(weighers)}
+        return [prepared[weigher] for weigher in weighers]
+
+    return _by_chain(weighers[0], turn, params)
 
 
 def _terms(weigher: Weigher, log_weights: jax.Array, kept: Kept) -> jax.Array:

@@ -4,6 +4,7 @@ from .._engine import compile_ahead, quick_jit
 from .blame import blame
 from .centring import Amplitudes, Centring, Modes, modes_of
 from .density import Density, Evaluation
+from .earlier import EarlierDraws, Hint, earlier_draws, shared_names, usable_draws
 from .edges import EdgeSearch, hard_edges_near, prior_steps
 from .faults import (
     REMEDY,

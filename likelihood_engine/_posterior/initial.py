@@ -5,14 +5,13 @@ from typing import Any
 
 import jax
 import numpy as np
-import xarray as xr
 
 from .._data.params import stack
 from .._likelihood import BATCH
 from .._messages import listing
 from .blame import blame
 from .density import Density, Evaluation
-from .points import from_params, from_result
+from .points import from_params
 
 Gradients = Callable[[np.ndarray], np.ndarray]
 _ROUNDS = 120
@@ -150,13 +149,10 @@ def _rough(density: Density, points: np.ndarray) -> str:
 
 
 def given_starts(density: Density, initial: Any, chains: int) -> np.ndarray:
-    """A point for each chain, from parameters, a batch of them or a result."""
+    """A point for each chain, from parameters or a batch of them."""
     prior = density.prior
-    if isinstance(initial, xr.DataTree):
-        points = from_result(prior, initial)[:, ::-1]  # The last draw of the first chain leads.
-    else:
-        is_list = isinstance(initial, list) and jax.tree.structure(initial) != prior.structure.tree
-        points = np.asarray(from_params(prior, stack(initial) if is_list else initial))
+    is_list = isinstance(initial, list) and jax.tree.structure(initial) != prior.structure.tree
+    points = np.asarray(from_params(prior, stack(initial) if is_list else initial))
     points = points.reshape(-1, prior.size)
     if not len(points):
         raise ValueError("initial is an empty batch. Give at least one parameter set.")

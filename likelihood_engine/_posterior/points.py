@@ -39,12 +39,19 @@ def from_result(prior: Prior, result: xr.DataTree) -> np.ndarray:
     drawn = result["posterior"].data_vars
     if missing := [name for name in prior.places if stored_name(name) not in drawn]:
         raise ValueError(f"The result has no draws of {listing(missing)}. Give one that has.")
-    values = {name: drawn[stored_name(name)].values for name in prior.places}
-    if COORDINATES in result:
-        points = np.asarray(result[COORDINATES]["x"])
-        if _are_at(prior, points, values):
-            return points
-    return np.asarray(_from_names(prior, jax.tree.map(jnp.asarray, values)))
+    if (points := stored_coordinates(prior, result)) is not None:
+        return points
+    values = {name: jnp.asarray(drawn[stored_name(name)].values) for name in prior.places}
+    return np.asarray(_from_names(prior, values))
+
+
+def stored_coordinates(prior: Prior, result: xr.DataTree) -> np.ndarray | None:
+    """Those of a result with all the prior's parameters, if it has any that mean the same."""
+    if COORDINATES not in result:
+        return None
+    points = np.asarray(result[COORDINATES]["x"])
+    values = {name: np.asarray(result["posterior"][stored_name(name)]) for name in prior.places}
+    return points if _are_at(prior, points, values) else None
 
 
 def _are_at(prior: Prior, points: np.ndarray, values: Mapping[str, np.ndarray]) -> bool:

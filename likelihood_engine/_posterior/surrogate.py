@@ -10,8 +10,7 @@ import numpy as np
 
 from .. import _distributed
 from .._data.params import Flat
-from .._engine import compile_ahead
-from .._likelihood import SUBSET_BATCH, TOGETHER, Core, Subset, SubsetProgram, Summary
+from .._likelihood import SUBSET_BATCH, TOGETHER, Core, Subset, Summary
 from .density import Density, Evaluation
 
 TRAINING, HELD_OUT = SUBSET_BATCH, 32
@@ -32,7 +31,9 @@ class Surrogate:
         self._options = [
             core.subset_sizes() if core.work() >= _WORTH_A_SUBSET else [] for core in cores
         ]
-        self._programs = [x and core.subset_program for core, x in zip(cores, self._options)]
+        self._programs = [
+            core.subset_program if sizes else None for core, sizes in zip(cores, self._options)
+        ]
         self._subsets: list[Subset | None] = [None] * len(cores)
         self.sizes: tuple[Any, ...] = (None,) * len(cores)
         """Those of each likelihood's subset."""
@@ -45,11 +46,8 @@ class Surrogate:
             return []
         with jax.set_mesh(None):
             params = [core.blank_sets(self._batch) for core in self._density.likelihood.cores]
-            return [
-                compile_ahead(SubsetProgram.prepare, *x)
-                for x in zip(self._programs, params)
-                if x[0]
-            ]
+            each = zip(self._programs, params)
+            return [program.compile_prepare(sets) for program, sets in each if program]
 
     @property
     def is_possible(self) -> bool:

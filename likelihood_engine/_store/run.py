@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import json
 import os
 import pathlib
 from collections.abc import Callable, Iterable, Iterator
@@ -21,9 +20,9 @@ from .lock import locked
 from .result import FORMAT_VERSION, PENDING, Piece, open_result, write_result
 from .result import NAME as RESULT
 
-REPORT, EXPORT = "report.html", "popsummary.h5"
+REPORT, EXPORT, NUMBERS, COMPARISON = "report.html", "popsummary.h5", "numbers", "comparison.html"
 """What the commands make of a result, and put beside it."""
-_RENEWED = "curves", "checks", "reweighted"
+_RENEWED = "curves", "checks", "reweighted", "subpopulations"
 """The groups that another config can change, as by asking for a further curve."""
 
 
@@ -53,6 +52,10 @@ class StoredRun:
         """The draws and the attributes of the stored result."""
         self.notice: str | None = None
         """What the user should know, if the run is to go on."""
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self._checkpoint.facts
 
     @property
     def seconds(self) -> float:
@@ -107,7 +110,6 @@ class StoredRun:
         All processes make the ``pending`` pieces together. The leader's result then has those
         variables from the file, and the others' lack them.
         """
-        result.attrs["data"] = json.dumps(checkpoint.facts_of_the_data(self._checkpoint.facts))
         draws, attrs = self._finished
         if (
             self._draws > draws
@@ -155,7 +157,7 @@ class StoredRun:
 
     def _remove_what_shows_the_result(self) -> None:
         """Beside a new result, these would be taken to show its draws."""
-        for name in (REPORT, EXPORT):
+        for name in (REPORT, EXPORT, f"{NUMBERS}.json", f"{NUMBERS}.tex", COMPARISON):
             (self._folder / name).unlink(missing_ok=True)
 
     def _read(self) -> bytes | None:

@@ -42,7 +42,7 @@ _SHARED: Schema = {
     "jumps": {"number": _NUMBER, "center": "coordinate", "factor": "coordinate coordinate"},
     "flow": {"weights": "weight", "center": "coordinate", "factor": "..."},
 }
-_START = {"points": "chain coordinate", "are_given": _NUMBER}
+_START = {"points": "chain coordinate", "are_given": _NUMBER, "earlier": "point coordinate"}
 _TUNED: Schema = {
     "chains": {
         "position": "chain coordinate",
@@ -74,7 +74,11 @@ CHAINS: Schema = {
             "drawn": "chain coordinate",
             "steps": _NUMBER,
         },
-        warm_up={**_TUNED, **_numbers("length", "is_tuned"), "record": {**_RECORD, **_GRADIENTS}},
+        warm_up={
+            **_TUNED,
+            **_numbers("length", "is_tuned", "first_fit"),
+            "record": {**_RECORD, **_GRADIENTS},
+        },
         sampling=_TUNED,
     ),
 }
@@ -90,6 +94,7 @@ _ROUND = {
     **_numbers("candidates", "log_squares", "unreached"),
 }
 _PRIOR_SHARE = _numbers("kept", "error")
+_EARLIER = _along("draw", "log_likelihood")
 _FINDINGS = {
     "prior_share": _PRIOR_SHARE,
     **_numbers("searched", "has_modes_left"),
@@ -112,6 +117,7 @@ _TEMPERING: Schema = {
     "start": _MIXTURE,
     "prior_share": _PRIOR_SHARE,
     "training": _TRAINING_SET,
+    "earlier": _EARLIER,
 }
 _PROPOSAL: Schema = {
     "shares": "part",
@@ -135,14 +141,18 @@ _ADAPTATION: Schema = {
         "proposal": _PROPOSAL,
         "training": _TRAINING_SET,
         "defensive": _MIXTURE,
-        **_numbers("rounds", "spent", "efficiency"),
+        **_numbers("rounds", "spent", "efficiency", "has_earlier_draws"),
     },
     "findings": _FINDINGS,
     "best": _ROUND,
 }
 SMC: Schema = {
     "stage": OneOf(
-        optimisation={"earlier_points": "point coordinate", "prior_share": _PRIOR_SHARE},
+        optimisation={
+            "earlier_points": "point coordinate",
+            "prior_share": _PRIOR_SHARE,
+            "earlier": _EARLIER,
+        },
         tempering=_TEMPERING,
         adaptation=_ADAPTATION,
         sampling={"before": _ADAPTATION, "draws": _ROUND, **_numbers("ratio", "review_at")},

@@ -4,7 +4,6 @@ import numpy as np
 import xarray as xr
 
 from .._likelihood import Likelihood, Passes, core_of
-from .._progress import progress_bar
 from ._draws import draw_numbers, parameter_draws, require_events, samples_at
 
 _GROUP = "reweighted"
@@ -21,8 +20,7 @@ def drawn_columns(
     core = core_of(likelihood)
     sets = parameter_draws(likelihood, result, draws, other_likelihood)
     repeats = [1, len(core.catalogue.events)][: len(core.catalogue.groups)]
-    with progress_bar("the reweighted samples", len(sets.reals), "draws") as bar:
-        numbers = Passes(core, sets).drawn(repeats, random, bar.update)
+    numbers = Passes(core, sets).drawn(repeats, random)
     tables = [samples_at(core, *each) for each in zip(core.catalogue.groups, numbers)]
     return {name: np.concatenate([table[name] for table in tables], axis=1) for name in tables[0]}
 

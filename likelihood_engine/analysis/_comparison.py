@@ -1,49 +1,90 @@
-"""Runs of different models on the same data, side by side."""
+"""Runs side by side. Only those on the same data have a Bayes factor between them."""
 
 import json
 import math
 import shlex
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from .._inference import diagnostics, noise, summary
+from .._inference import diagnostics, noise
 from .._messages import fact_name, listing
 from .._store.result import DataSet, data_sets_of
+from . import _summary as summary
+from ._draws import was_sampled_here
 from ._loo import event_names, leave_one_out
 
+_WITH_ERRORS = "log evidence", "log Bayes factor", "LOO score", "LOO difference"
+_COLUMNS = [*(x for name in _WITH_ERRORS for x in (name, f"{name} error")), "prior kept"]
 
-def _require_the_same_data(results: Mapping[str, xr.DataTree]) -> None:
-    """Each run has checksums only of the columns that its model reads, so those in common count."""
-    first: dict[str, tuple[str, Any]] = {}
-    for run, result in results.items():
-        if "data" not in result.attrs:
-            raise ValueError(
-                f"The result in {run} does not say which data it came from, nor does a checkpoint "
-                "beside it. Restore that, or run the model again with an output folder."
+
+def _difference(first: xr.DataTree, second: xr.DataTree) -> str | None:
+    """In their data. Each has checksums only of the columns it reads, so those in common count."""
+    if not all("data" in result.attrs for result in (first, second)):
+        return "one of them does not say which data it came from"
+    if "observed_data" in first and "observed_data" in second:
+        others = second["observed_data"].data_vars
+        for site, observed in first["observed_data"].data_vars.items():
+            if site in others and not np.array_equal(np.ravel(observed), np.ravel(others[site])):
+                return f"their observations of {site!r} differ"
+    ours, theirs = (json.loads(result.attrs["data"]) for result in (first, second))
+    for fact in (fact for fact in ours if theirs.get(fact, ours[fact]) != ours[fact]):
+        return f"{fact_name(fact)} is {ours[fact]!r} in one and {theirs[fact]!r} in the other"
+    return None
+
+
+def _on_the_same_data(results: Mapping[str, xr.DataTree]) -> tuple[list[list[str]], list[str]]:
+    """Groups of runs, and what sets each apart from the first."""
+    groups: list[list[str]] = []
+    reasons = []
+    for name, result in results.items():
+        differences = [
+            next(filter(None, (_difference(results[other], result) for other in group)), None)
+            for group in groups
+        ]
+        if None in differences:
+            groups[differences.index(None)].append(name)
+            continue
+        if groups:
+            reasons.append(
+                f"{groups[0][0]} and {name} were run on different data, so there is no Bayes "
+                f"factor between them: {differences[0]}."
             )
-        observed = result["observed_data"].data_vars if "observed_data" in result else {}
-        for site, values in observed.items():
-            other, expected = first.setdefault(f"observed/{site}", (run, values.values))
-            if not np.array_equal(np.ravel(values), np.ravel(expected)):
-                raise ValueError(
-                    f"{other} and {run} were run on different data: their observations of "
-                    f"{site!r} differ. Run both on the same."
-                )
-        for fact, value in json.loads(result.attrs["data"]).items():
-            other, expected = first.setdefault(fact, (run, value))
-            if value != expected:
-                raise ValueError(
-                    f"{other} and {run} were run on different data: {fact_name(fact)} is "
-                    f"{expected!r} in one and {value!r} in the other. Run both on the same files."
-                )
+        groups.append([name])
+    return groups, reasons
 
 
-def comparison(results: Mapping[str, xr.DataTree]) -> str:
-    """A table of the runs in those folders, best first, and what to know before trusting it."""
-    _require_the_same_data(results)
+def compare(results: Mapping[str, xr.DataTree]) -> pd.DataFrame:
+    """What the command prints: a row for each run, with its evidence and its leave-one-out score.
+
+    Runs on the same data have the same number under ``data``, and come best first. Bayes factors
+    and differences are against the best of those, and are NaN for a run that is alone. The errors
+    are whole, with the noise of the samples. The ``attrs`` have the ``notes`` and the ``warnings``.
+    """
+    if not isinstance(results, Mapping) or isinstance(results, xr.DataTree) or not results:
+        raise TypeError('Give the results by name, as in compare({"first": a, "second": b}).')
+    for name, result in results.items():
+        if not (isinstance(result, xr.DataTree) and was_sampled_here(result)):
+            raise ValueError(
+                f"{name!r} was not sampled here. Give what sample or io.read_result returned."
+            )
+    groups, notes = _on_the_same_data(results)
+    tables = [_of_a_group({name: results[name] for name in group}) for group in groups]
+    remarks = [table.attrs for table in tables]
+    for number, table in enumerate(tables, 1):
+        table.attrs = {}
+        table.insert(0, "data", number)
+    joined = pd.concat(tables).rename_axis("run")
+    joined.attrs = {
+        "notes": notes + [note for of_group in remarks for note in of_group["notes"]],
+        "warnings": [warning for of_group in remarks for warning in of_group["warnings"]],
+    }
+    return joined
+
+
+def _of_a_group(results: Mapping[str, xr.DataTree]) -> pd.DataFrame:
     scores = {name: _scores(result) for name, result in results.items()}
     known = {
         n: float(x.attrs["log_evidence"]) for n, x in results.items() if "log_evidence" in x.attrs
@@ -52,44 +93,57 @@ def comparison(results: Mapping[str, xr.DataTree]) -> str:
     favoured = max(known, key=known.__getitem__, default="")
     totals = {name: float(x[0].sum()) for name, x in scores.items() if x is not None}
     best = scores[max(totals, key=totals.__getitem__)] if totals else None
+    names = sorted(results, key=lambda name: -(known or totals).get(name, -np.inf))
+    table = pd.DataFrame(np.nan, names, _COLUMNS)
+    notes = []
 
-    rows = [
-        ["run", "log evidence", "log Bayes factor", "prior kept", "LOO score", "LOO difference"]
-    ]
-    remarks = []
-    for name in sorted(scores, key=lambda name: -(known or totals).get(name, -np.inf)):
-        cells = [name, *["-"] * 5]
+    def fill(name: str, column: str, value: float, error: float) -> None:
+        table.loc[name, [column, f"{column} error"]] = value, error
+
+    for name in names:
         result = results[name]
         if name in known:
             error, parts = summary.evidence_error(result)
-            cells[1] = f"{known[name]:.2f} +- {error:.2f}"
-            remarks += [f"{name}: the log evidence's error is {parts}."]
-            if len(forms) == 1 and name == favoured:
-                cells[2] = "0"
-            elif len(forms) == 1:
-                error, parts = _error_between(result, results[favoured])
-                cells[2] = f"{known[name] - known[favoured]:.2f} +- {error:.2f}"
-                remarks += [f"{name}: the log Bayes factor's error is {parts}."]
-            cells[3] = f"{100 * result.attrs['prior_share_kept']:.3g}%"
+            fill(name, "log evidence", known[name], error)
+            notes.append(f"{name}: the log evidence's error is {parts}.")
+            table.loc[name, "prior kept"] = result.attrs["prior_share_kept"]
+        if name in known and len(forms) == 1 and len(results) > 1:
+            error, parts = _error_between(result, results[favoured])
+            fill(
+                name, "log Bayes factor", known[name] - known[favoured], error * (name != favoured)
+            )
+            notes += [f"{name}: the log Bayes factor's error is {parts}."] * (name != favoured)
         if best is not None and (score := scores[name]) is not None:
-            cells[4] = _total(score[0])
-            if score is best:
-                cells[5] = "0"
-            elif score.shape == best.shape:
-                cells[5] = _total(score[0] - best[0])
-        rows.append(cells)
-        remarks += [f"{name}: {line}" for line in summary.noise_lines(result)]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = [
-        "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    ]
-    notes = [note for name in results for note in _run_notes(name, results[name], scores[name])]
+            fill(name, "LOO score", *_total(score[0]))
+            if score.shape == best.shape and len(results) > 1:
+                fill(name, "LOO difference", *_total(score[0] - best[0]))
+        notes += [f"{name}: {line}" for line in summary.noise_lines(result)]
+    warnings = [x for name in results for x in _run_notes(name, results[name], scores[name])]
     if len(forms) > 1:
-        notes += [
+        warnings.append(
             "There are no Bayes factors, because only some runs have the Poisson form. The others' "
             "evidence leaves out the number of events. Run all in one form."
-        ]
-    return "\n".join([*lines, *remarks, *(f"WARNING: {note}" for note in notes)])
+        )
+    table.attrs = {"notes": notes, "warnings": warnings}
+    return table
+
+
+def cells_of(table: pd.DataFrame) -> list[list[str]]:
+    """The titles and the rows of a comparison, as text."""
+
+    def with_error(row: pd.Series, column: str) -> str:
+        value, error = row[column], row[f"{column} error"]
+        if np.isnan(value):
+            return "-"
+        return "0" if value == error == 0 else f"{value:.2f} +- {error:.2f}"
+
+    has_groups = bool(table["data"].max() > 1)
+    rows = [["run", *_WITH_ERRORS[:2], "prior kept", *_WITH_ERRORS[2:]] + ["data"] * has_groups]
+    for name, row in table.iterrows():
+        cells = [with_error(row, column) for column in _WITH_ERRORS]
+        cells.insert(2, "-" if np.isnan(kept := row["prior kept"]) else f"{100 * kept:.3g}%")
+        rows.append([str(name), *cells] + [f"{row['data']:.0f}"] * has_groups)
+    return rows
 
 
 def _error_between(first: xr.DataTree, second: xr.DataTree) -> tuple[float, str]:
@@ -119,8 +173,8 @@ def _scores(result: xr.DataTree) -> np.ndarray | None:
     return np.concatenate(known, axis=1) if known and len(known) == len(scores) else None
 
 
-def _total(by_event: np.ndarray) -> str:
-    return f"{by_event.sum():.2f} +- {np.sqrt(len(by_event)) * by_event.std():.2f}"
+def _total(by_event: np.ndarray) -> tuple[float, float]:
+    return by_event.sum(), np.sqrt(len(by_event)) * by_event.std()
 
 
 def _run_notes(name: str, result: xr.DataTree, score: np.ndarray | None) -> list[str]:

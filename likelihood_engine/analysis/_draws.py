@@ -1,8 +1,10 @@
 """The parameters of finished chains, and the samples that they weigh."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from .. import _distributed
@@ -10,12 +12,41 @@ from .._data.catalogue import Groups
 from .._data.params import Flat
 from .._data.sources import LARGEST_READ
 from .._data.tables import Columns
+from .._inference.pointwise import DRAW_DIMS
 from .._likelihood import Core, Likelihood, core_of, flat_batch
 from .._messages import stored_name
 from .._store.result import DataSet, data_sets_of, draw_numbers
 
 _COMPARED = 16
 _MOST_TYPICAL = 2**18
+Drawn: TypeAlias = xr.DataTree | pd.DataFrame | Mapping[str, Any]
+"""A result, or a table of draws such as a paper has published."""
+
+
+def as_result(drawn: Drawn) -> xr.DataTree:
+    """A table becomes one chain. In a dict, the first axis of each array has the draws."""
+    if isinstance(drawn, xr.DataTree) and "posterior" in drawn:
+        return drawn
+    if isinstance(drawn, xr.DataTree) or not isinstance(drawn, pd.DataFrame | Mapping):
+        raise TypeError(
+            "This needs a result. Give what sample or io.read_result returned, or a DataFrame or "
+            "a dict of draws."
+        )
+    columns = {stored_name(str(name)): np.asarray(values) for name, values in drawn.items()}
+    columns = {n: x for n, x in columns.items() if x.dtype.kind in "iuf" and n not in DRAW_DIMS}
+    lengths = {len(values) if values.ndim else 0 for values in columns.values()}
+    if len(lengths) != 1 or 0 in lengths:
+        shapes = {name: values.shape for name, values in columns.items()}
+        raise ValueError(f"The draws have the shapes {shapes}. Give as many numbers of each.")
+    variables = {
+        name: ((*DRAW_DIMS, *(f"{name}_dim_{axis}" for axis in range(x.ndim - 1))), x[None])
+        for name, x in columns.items()
+    }
+    return xr.DataTree.from_dict({"posterior": xr.Dataset(variables)})
+
+
+def was_sampled_here(result: xr.DataTree) -> bool:
+    return "settings" in result.attrs and "sample_stats" in result
 
 
 def data_sets_of_likelihood(likelihood: Likelihood, result: xr.DataTree) -> list[DataSet]:
@@ -23,7 +54,7 @@ def data_sets_of_likelihood(likelihood: Likelihood, result: xr.DataTree) -> list
 
     Any other is refused. Draws that were not made here have no such values, and give none.
     """
-    if "settings" not in result.attrs or "sample_stats" not in result:
+    if not was_sampled_here(result):
         return []
     core = core_of(likelihood)
     sets = _parameter_sets(likelihood, result, _COMPARED)
@@ -45,15 +76,28 @@ def data_sets_of_likelihood(likelihood: Likelihood, result: xr.DataTree) -> list
 
 
 def parameter_draws(
-    likelihood: Likelihood, result: xr.DataTree, draws: int, other_likelihood: bool = False
+    likelihood: Likelihood, result: Drawn, draws: int, other_likelihood: bool = False
 ) -> Flat:
     """At most that many parameter sets, spread evenly over all chains.
 
     Everything that takes a likelihood and a result gets its draws here, and so checks the pair.
     """
+    result = as_result(result)
     if not other_likelihood:
         data_sets_of_likelihood(likelihood, result)
     return _parameter_sets(likelihood, result, draws)
+
+
+def log_selections(
+    likelihood: Likelihood, result: Drawn, sets: Flat, is_sampled: bool
+) -> np.ndarray:
+    """At those of the result's draws. If it ``is_sampled`` from the likelihood, it has them."""
+    core = core_of(likelihood)
+    result = as_result(result)
+    if data_sets := is_sampled and data_sets_of_likelihood(likelihood, result):
+        stored = np.ravel(result["sample_stats"][data_sets[0].variable("log_selection")])
+        return stored[draw_numbers(result, len(sets.reals))].astype(float)
+    return core.evaluate(sets, core.has_few_terms)[0].log_selection.astype(float)
 
 
 def posterior_draws(result: xr.DataTree) -> dict[str, np.ndarray]:
@@ -66,8 +110,6 @@ def posterior_draws(result: xr.DataTree) -> dict[str, np.ndarray]:
 
 
 def _parameter_sets(likelihood: Likelihood, result: xr.DataTree, draws: int) -> Flat:
-    if not isinstance(result, xr.DataTree) or "posterior" not in result:
-        raise TypeError("This needs a result. Give what sample or io.read_result returned.")
     structure = core_of(likelihood).structure
     sampled = result["posterior"]
     fixed = result["constant_data"].data_vars if "constant_data" in result else {}

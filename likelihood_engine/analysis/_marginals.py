@@ -93,10 +93,10 @@ class Marginals:
         self._integrals: dict[tuple[Any, ...], np.ndarray] = {}
         self._conditionals = {}
 
-    def thin(self, most: int) -> None:
-        """Keep only so many sets, if some integrals have several dimensions and so are slow."""
-        if max(map(len, self._groups)) > 2:
-            self.populations = self.populations.spread(most)
+    @property
+    def is_slow(self) -> bool:
+        """Whether some of its integrals have several dimensions."""
+        return max(map(len, self._groups)) > 2
 
     def _group_of(self, name: str) -> list[str]:
         return next(group for group in self._groups if name in group)
@@ -304,6 +304,3 @@ class Marginals:
         return values[np.append(order[:, 0], order[-1, -1])], np.pad(
             masses.cumsum(axis=1), [(0, 0), (1, 0)]
         )
-
-    def grid(self, name: str, points: int = 2 * BINS) -> np.ndarray:
-        return spread(midpoints(points), self.edges[name])[0]

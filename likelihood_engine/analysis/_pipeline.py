@@ -6,25 +6,28 @@ that a result names, which in somebody else's folder would be somebody else's co
 
 import json
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 import jax
 import xarray as xr
-from tqdm.auto import tqdm
 
-from .. import _distributed
 from .._inference.diagnostics import ConvergenceWarning, has_noise
 from .._inference.evidence import evidence
 from .._inference.noise import stored_error, with_noise
-from .._likelihood import Likelihood
+from .._likelihood import Likelihood, core_of
 from .._posterior import Posterior, likelihoods_of
+from .._progress import in_progress
 from .._store.result import DataSet, data_sets_of
-from ._curves import Curve, Derived, curves_from, derived_curve, marginals_of, with_curves
+from ._curve import Curve, Meaning
+from ._curves import Derived, curves_from, derived_curves, population_of
 from ._draws import NotApplicable
-from ._marginals import Marginals
 from ._noise import noises_of
+from ._population import Population
 from ._stored_checks import checks_of, with_checks
+from ._stored_curves import with_curves
+from ._subpopulations import with_subpopulations
+from ._summary import share_lines
 
 _CURVE_DRAWS, _SLOW_CURVE_DRAWS = 500, 100
 
@@ -37,17 +40,22 @@ class Added(NamedTuple):
     """Sentences for the user."""
 
 
-class FurtherCurves(NamedTuple):
-    """What one field of research adds to the curves of the model's columns."""
+class Field(Protocol):
+    """What one field of research, or a config, adds to the curves of the model's columns."""
 
-    curves: Mapping[str, Curve]
-    labels: Mapping[str, tuple[str, str]]
-    derived: Mapping[str, Derived]
-    """Functions of one sample, whose densities are wanted."""
-    lines: list[str]
+    def curves(
+        self, data_set: DataSet, likelihood: Likelihood, result: xr.DataTree, part: Population
+    ) -> tuple[Mapping[str, Curve], list[str]]:
+        """Further ones of the whole or of a component, and sentences about them."""
 
+    def meaning(self, column: str) -> Meaning | None:
+        """That of a column's density."""
 
-Further = Callable[[DataSet, Likelihood, Marginals], FurtherCurves]
+    def derived(self, columns: Collection[str]) -> Mapping[str, Derived]:
+        """Functions of one sample, whose densities are wanted."""
+
+    def checked(self, columns: Collection[str]) -> Mapping[str, Derived]:
+        """Further ones, which only the predictive check takes."""
 
 
 def with_evidence(result: xr.DataTree, posterior: Posterior) -> Added:
@@ -55,10 +63,8 @@ def with_evidence(result: xr.DataTree, posterior: Posterior) -> Added:
     if "log_evidence" in result.attrs:
         return Added(result, [])
     try:
-        with _bar("the evidence", 1) as bar:
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                bridged = evidence(posterior, result, key=jax.random.key(0))
-            bar.update()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            bridged = evidence(posterior, result, key=jax.random.key(0))
     except ValueError as error:
         return Added(result, [f"There is no evidence. {error}"])
     doubts = [str(each.message) for each in caught if each.category is ConvergenceWarning]
@@ -77,31 +83,43 @@ def with_monte_carlo_error(result: xr.DataTree, posterior: Posterior) -> Added:
     if stored_error(result.attrs) or not has_noise(result):
         return Added(result, [])
     try:
-        with _bar("the Monte Carlo error", 1) as bar:
-            noises = noises_of(posterior.likelihood, result)
-            bar.update()
+        noises = noises_of(posterior.likelihood, result)
     except NotApplicable as error:
         return Added(result, [str(error)])
     return Added(with_noise(result, noises), [])
 
 
-def curves_and_checks(
-    result: xr.DataTree, posterior: Posterior, further: Further
-) -> Iterator[Added]:
-    """Each likelihood's curves, and then its checks."""
+def curves_and_checks(result: xr.DataTree, posterior: Posterior, field: Field) -> Iterator[Added]:
+    """Each likelihood's curves, then any subpopulations, and then its checks."""
     for data_set in data_sets_of(result):
         likelihood = likelihoods_of(posterior)[data_set.name]
+        columns = core_of(likelihood).columns
         notes: list[str] = []
-        draws = _SLOW_CURVE_DRAWS
+        derived = dict(field.derived(columns))
+        population = None
         try:
-            added, draws = _with_its_curves(result, data_set, likelihood, further, notes)
+            population = population_of(likelihood, result, _CURVE_DRAWS)
+            population.thin(_SLOW_CURVE_DRAWS)
+            added = _with_its_curves(result, data_set, likelihood, population, field)
             result = added.result
-            yield added
+            for name, function in list(derived.items()):
+                try:
+                    parts = derived_curves(population, name, function)
+                except NotApplicable as error:
+                    notes.append(str(error))
+                    del derived[name]
+                    continue
+                for component, curve in parts.items():
+                    result = with_curves(result, {data_set.curve(name): curve}, component=component)
+            yield Added(result, added.lines)
         except NotApplicable as error:
             notes.append(str(error))
-        with _bar("the checks", 1) as bar:
-            checks = checks_of(likelihood, result, notes, draws)
-            bar.update()
+            population = None
+        if core_of(likelihood).components():
+            result = with_subpopulations(result, data_set, likelihood, population)
+            yield Added(result, list(map(data_set.about, share_lines(result, data_set))))
+        draws = len(population.sets.reals) if population else _SLOW_CURVE_DRAWS
+        checks = checks_of(likelihood, result, notes, draws, {**derived, **field.checked(columns)})
         result = with_checks(result, data_set, checks)
         yield Added(result, [data_set.about(note) for note in dict.fromkeys(checks.notes)])
 
@@ -110,33 +128,15 @@ def _with_its_curves(
     result: xr.DataTree,
     data_set: DataSet,
     likelihood: Likelihood,
-    further: Further,
-    notes: list[str],
-) -> tuple[Added, int]:
-    """Also the number of draws that they have. A curve that is left out adds to the ``notes``."""
-    with _bar("the curves", 3) as bar:
-        marginals = marginals_of(likelihood, result, _CURVE_DRAWS, None)
-        marginals.thin(_SLOW_CURVE_DRAWS)
-        bar.update()
-        of_columns = curves_from(marginals)
-        bar.update()
-        more = further(data_set, likelihood, marginals)
-        curves = {**more.curves, **of_columns}
-        bar.total += len(more.derived)
-        bar.update()
-        for name, function in more.derived.items():
-            try:
-                curves[name] = derived_curve(marginals, name, function)
-            except NotApplicable as error:
-                notes.append(str(error))
-            bar.update()
-    named = {data_set.curve(name): curve for name, curve in curves.items()}
-    labels = {data_set.curve(name): pair for name, pair in more.labels.items()}
-    lines = list(map(data_set.about, more.lines))
-    return Added(with_curves(result, named, labels), lines), len(marginals.populations)
-
-
-def _bar(label: str, parts: int) -> tqdm:
-    return tqdm(
-        desc=label, total=parts, unit=" parts", leave=False, disable=not _distributed.is_leader()
-    )
+    population: Population,
+    field: Field,
+) -> Added:
+    lines = []
+    for component in in_progress("the curves", [None, *population.components]):
+        part = population.part(component)
+        of_columns = {n: x.meant(field.meaning(n)) for n, x in curves_from(part).items()}
+        further, sentences = field.curves(data_set, likelihood, result, part)
+        named = {data_set.curve(name): x for name, x in {**further, **of_columns}.items()}
+        result = with_curves(result, named, component=component)
+        lines += [f"Of the component {component!r}: {x}" if component else x for x in sentences]
+    return Added(result, list(map(data_set.about, lines)))

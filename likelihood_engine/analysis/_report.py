@@ -1,33 +1,35 @@
 """One self-contained page on a finished run."""
 
-import base64
 import contextlib
-import io
 import json
 import os
-import pathlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from .. import _distributed
-from .._files import replacing
-from .._inference import diagnostics, summary
+from .._inference import diagnostics
 from .._inference.noise import stored_error, with_noise
 from .._likelihood import Likelihood
+from .._messages import listing
+from .._progress import progress_bar
 from .._store.result import DataSet, data_sets_of
-from . import _figures
-from ._curves import population_curves, stored_curves, stored_labels
+from . import _summary as summary
+from ._curve import Curve
+from ._curve_figures import plot_curves, plot_predictive
+from ._curves import curves_from, population_of
+from ._draw_figures import plot_corner, plot_traces
 from ._draws import NotApplicable
 from ._loo import event_names, leave_one_out, mean_terms
 from ._noise import by_data_set, noises_of
-from ._stored_checks import MOST_PANELS, Checks, checks_of, stored_checks
+from ._pages import MOST_IN_A_CORNER, image, write_page
+from ._stored_checks import MOST_PANELS, checks_of, stored_checks, with_checks
+from ._stored_curves import components_with_curves, stored_curves, with_curves
+from ._subpopulations import stored_subpopulations, with_any_subpopulations
 from ._weights import INJECTIONS
 
-FORMAT_VERSION = 1
-_MOST_IN_CORNER, _MOST_TRACES, _MOST_EVENTS = 8, 24, 300
+_MOST_TRACES, _MOST_EVENTS, _CURVE_DRAWS, _FEWEST_IN_A_CORNER = 24, 300, 100, 8
 
 
 def write_report(
@@ -47,85 +49,94 @@ def write_report(
     if likelihood is not None and diagnostics.has_noise(result) and not stored_error(result.attrs):
         with contextlib.suppress(ValueError):  # The page then says that the figure is missing.
             result = with_noise(result, noises_of(likelihood, result))
-    sections = [
-        _section(named.get(data_set.name), data_set, result) for data_set in data_sets_of(result)
-    ]
-    # The other processes wait here, or they would leave while the leader is still drawing.
-    with _distributed.failing_together():
-        if _distributed.is_leader():
-            with replacing(pathlib.Path(path)) as draft:
-                draft.write_text(_render(result, sections, truth or {}), encoding="utf-8")
+    for data_set in (x for x in data_sets_of(result) if x.name in named):
+        result = _completed(result, data_set, named[data_set.name])
+    result = with_any_subpopulations(result, dict(named))
+    write_page(path, "report.html", lambda: _contents(result, truth or {}))
 
 
-def _section(
-    likelihood: Likelihood | None, data_set: DataSet, result: xr.DataTree
-) -> dict[str, Any]:
-    """One likelihood's figures. What the result lacks is computed, in which all processes join."""
-    prefix = data_set.curve("")
-    checks = stored_checks(result, data_set)
+def _completed(result: xr.DataTree, data_set: DataSet, likelihood: Likelihood) -> xr.DataTree:
+    """With what it lacks of one likelihood, in which all processes join."""
+    if stored_checks(result, data_set):
+        return result
     notes = []
-    curves = {
-        n.removeprefix(prefix): x for n, x in stored_curves(result).items() if n.startswith(prefix)
-    }
-    labels = {name.removeprefix(prefix): pair for name, pair in stored_labels(result).items()}
-    if checks is None and likelihood is not None:
-        try:
-            curves = curves or population_curves(likelihood, result)
-        except NotApplicable as error:
-            notes.append(str(error))
-        checks = checks_of(likelihood, result, notes)
+    try:
+        if not _curves_of(result, data_set):
+            population = population_of(likelihood, result, _CURVE_DRAWS)
+            for component in (None, *population.components):
+                curves = curves_from(population.part(component))
+                named = {data_set.curve(name): curve for name, curve in curves.items()}
+                result = with_curves(result, named, component=component)
+    except NotApplicable as error:
+        notes.append(str(error))
+    return with_checks(result, data_set, checks_of(likelihood, result, notes))
+
+
+def _curves_of(result: xr.DataTree, data_set: DataSet) -> dict[str, dict[str, Curve]]:
+    """Those of the whole, and then of each component."""
+    prefix = data_set.curve("")
+    sets = {}
+    for component in (None, *components_with_curves(result)):
+        stored = stored_curves(result, component=component).items()
+        curves = [(name.removeprefix(prefix), x) for name, x in stored if name.startswith(prefix)]
+        if curves:
+            sets[component] = dict(curves[:MOST_PANELS])
+    whole = "all components" if len(sets) > 1 else ""
+    return {component or whole: curves for component, curves in sets.items()}
+
+
+def _section(result: xr.DataTree, data_set: DataSet) -> dict[str, Any]:
+    """One likelihood's figures and tables."""
+    checks = stored_checks(result, data_set)
+    curves = _curves_of(result, data_set)
     absent = "This run's samples and model are not at hand, so what needs them is left out."
-    advice, predictions, notes, _ = checks or Checks(None, {}, [absent])
-    first = dict(list(curves.items())[:MOST_PANELS])
-    return {
+    section: dict[str, Any] = {
         "data_set": data_set,
-        "notes": notes,
-        "advice": advice,
-        "curves": _image(_figures.plot_curves(first, labels=labels)) if curves else None,
-        "predictive": _image(_figures.plot_predictive(predictions)) if predictions else None,
+        "notes": checks.notes if checks else [absent],
+        "curves": curves and image(plot_curves(curves)),
+        "predictive": checks and checks.predictions and image(plot_predictive(checks.predictions)),
     }
+    if subpopulations := stored_subpopulations(result, data_set):
+        table = subpopulations.membership
+        section |= {
+            "shares": summary.share_lines(result, data_set),
+            "components": list(table.columns),
+            "membership": list(table.head(_MOST_EVENTS).itertuples()),
+            "members": len(table),
+        }
+    return section | _events(result, data_set, checks.advice if checks else None)
 
 
-def _render(result: xr.DataTree, sections: list[dict[str, Any]], truth: Mapping[str, float]) -> str:
-    import jinja2
-
+def _contents(result: xr.DataTree, truth: Mapping[str, float]) -> dict[str, Any]:
     rows = diagnostics.summarise(result)
     by_r_hat = sorted(rows, key=lambda row: -np.nan_to_num(row.r_hat, nan=np.inf))
     traced = {row.name for row in by_r_hat[:_MOST_TRACES]}
-    joint = [row.name for row in rows if row.sd > 0][:_MOST_IN_CORNER]
-    has_corner = joint and result["posterior"].sizes["draw"] > _MOST_IN_CORNER
-    sections = [page | _events(result, page["data_set"], page["advice"]) for page in sections]
-    loader = jinja2.FileSystemLoader(pathlib.Path(__file__).parent)
-    template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")
-    return template.render(
-        sections=sections,
-        concerns=diagnostics.concerns(result, rows),
-        rows=rows,
-        units=summary.unit_lines(result)
-        + summary.chain_lines(result)
-        + summary.thinning_lines(result),
-        truth=truth,
-        corner=_image(_figures.plot_corner(result, joint, truth=truth)) if has_corner else None,
-        in_corner=len(joint),
-        traces=_image(_figures.plot_traces(result, [x.name for x in rows if x.name in traced])),
-        traced=len(traced),
-        surprising=[name for page in sections for name in page["surprising"]],
-        sizes=result["posterior"].sizes,
-        stats={name: float(x.mean()) for name, x in result["sample_stats"].data_vars.items()},
-        attrs=result.attrs,
-        remarks=summary.noise_lines(result) + summary.evidence_lines(result),
-        settings=json.loads(result.attrs["settings"]),
-        format_version=FORMAT_VERSION,
-    )
-
-
-def _image(axes: np.ndarray) -> dict[str, Any]:
-    buffer = io.BytesIO()
-    figure = axes.flat[0].figure
-    figure.savefig(buffer, format="png", dpi=130, bbox_inches="tight")
+    varying = [row.name for row in rows if row.sd > 0]
+    has_corner = varying and result["posterior"].sizes["draw"] > _FEWEST_IN_A_CORNER
+    with progress_bar("the report", 3, "parts") as bar:
+        sections = [_section(result, data_set) for data_set in data_sets_of(result)]
+        bar.update()
+        corner = has_corner and image(plot_corner(result, varying[:MOST_IN_A_CORNER], truth=truth))
+        bar.update()
+        traces = image(plot_traces(result, [row.name for row in rows if row.name in traced]))
+    units = summary.unit_lines, summary.chain_lines, summary.thinning_lines
     return {
-        "png": base64.b64encode(buffer.getvalue()).decode(),
-        "width": int(95 * figure.get_figwidth()),
+        "sections": sections,
+        "concerns": diagnostics.concerns(result, rows),
+        "rows": rows,
+        "units": [line for lines in units for line in lines(result)],
+        "truth": truth,
+        "corner": corner,
+        "left_out": varying[MOST_IN_A_CORNER:] and listing(varying[MOST_IN_A_CORNER:]),
+        "traces": traces,
+        "traced": len(traced),
+        "surprising": [name for section in sections for name in section["surprising"]],
+        "sizes": result["posterior"].sizes,
+        "stats": {name: float(x.mean()) for name, x in result["sample_stats"].data_vars.items()},
+        "attrs": result.attrs,
+        "overrides": json.loads(result.attrs.get("overrides", "[]")),
+        "remarks": summary.noise_lines(result) + summary.evidence_lines(result),
+        "settings": json.loads(result.attrs["settings"]),
     }
 
 

@@ -1,6 +1,7 @@
 """What a report needs of the samples, kept in the result so that no model has to be run for it."""
 
 import json
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import xarray as xr
 from .._likelihood import Likelihood, core_of
 from .._store.result import DataSet, data_sets_of
 from ._catalogues import catalogues_from, drawn_columns, with_catalogues
+from ._curves import Derived
 from ._draws import NotApplicable
 from ._predictive import Prediction, predictions_from
 from ._weights import variance_advice
@@ -27,13 +29,18 @@ class Checks(NamedTuple):
 
 
 def checks_of(
-    likelihood: Likelihood, result: xr.DataTree, notes: list[str], draws: int = _PREDICTED
+    likelihood: Likelihood,
+    result: xr.DataTree,
+    notes: list[str],
+    draws: int = _PREDICTED,
+    derived: Mapping[str, Derived] | None = None,
 ) -> Checks:
     """Every process takes part in this.
 
     Args:
         notes: Those that the curves have given.
         draws: How many the curves have, so that an export has a catalogue for each of its rows.
+        derived: Further quantities for the predictive check.
     """
     if core_of(likelihood).has_rows:
         note = "Rows have no population curves or predictive check, and no Monte Carlo noise."
@@ -43,7 +50,7 @@ def checks_of(
     drawn = drawn_columns(likelihood, result, random, draws if is_small else _PREDICTED)
     some = {name: x[:: -(-len(x) // _PREDICTED)] for name, x in drawn.items()}
     try:
-        by_column = predictions_from(some, likelihood, result, random)
+        by_column = predictions_from(some, likelihood, result, random, derived or {})
     except NotApplicable as error:
         by_column = {}
         notes = [*notes, str(error)]

@@ -6,9 +6,11 @@ import numpy as np
 import xarray as xr
 
 from .. import _distributed
+from .._data.params import Flat
 from .._data.tables import BARE
-from .._likelihood import Likelihood, Passes, core_of
-from ._draws import parameter_draws, require_events
+from .._likelihood import Core, Likelihood, Passes, core_of, shares_of_samples
+from ._draws import Drawn, parameter_draws, require_events
+from ._population import require_component
 
 INJECTIONS = "(injections)"
 
@@ -21,22 +23,27 @@ class Reweighted(NamedTuple):
 
 
 def reweighted_samples(
-    likelihood: Likelihood, result: xr.DataTree, *, draws: int = 200, other_likelihood: bool = False
+    likelihood: Likelihood,
+    result: Drawn,
+    *,
+    draws: int = 200,
+    component: str | None = None,
+    other_likelihood: bool = False,
 ) -> dict[str, Reweighted]:
     """Each event's samples, with weights averaged over that many draws of the population.
+
+    With a ``component`` they give the event's posterior if it belongs to that. They are all zero
+    for an event that cannot.
 
     A likelihood other than the one that was sampled is refused, here and in the functions like
     this. ``other_likelihood=True`` applies the draws to it all the same, as for new events.
     """
     require_events(likelihood, "Reweighting")
     core = core_of(likelihood)
+    require_component(core, component)
     sets = parameter_draws(likelihood, result, draws, other_likelihood)
     catalogue = core.catalogue
-    count = len(sets.reals)
-    passes = Passes(core, sets)
-    ones = [np.ones((count, len(groups.normalisers))) for groups in catalogue.groups]
-    means, _ = passes.mean_shares(core.diagnostics(sets), ones, np.arange(count), passes.blank())
-    totals = core.host.placement.packings[0].unpack(_distributed.to_host(means[0])).astype(float)
+    totals = shares_of_samples(core, sets, component) if component else _mean_shares(core, sets)
     source = catalogue.groups[0].source
     events = {}
     for index, (name, weights) in enumerate(
@@ -45,6 +52,14 @@ def reweighted_samples(
         table = source.read(index, 0, len(weights)).columns
         events[name] = Reweighted(table.get(BARE, table), weights / (weights.sum() or 1))
     return events
+
+
+def _mean_shares(core: Core, sets: Flat) -> np.ndarray:
+    count = len(sets.reals)
+    passes = Passes(core, sets)
+    ones = [np.ones((count, len(groups.normalisers))) for groups in core.catalogue.groups]
+    means, _ = passes.mean_shares(core.diagnostics(sets), ones, np.arange(count), passes.blank())
+    return core.host.placement.packings[0].unpack(_distributed.to_host(means[0])).astype(float)
 
 
 def variance_advice(

@@ -16,6 +16,7 @@ from ._models import broken_power_law_two_peaks, gwtc3, gwtc4, power_law_dip_bre
 from ._popsummary import write_popsummary
 from ._priors import gwtc3_prior, gwtc4_prior
 from ._rates import Rates, merger_rates
+from ._read_popsummary import read_popsummary
 from ._redshift import (
     madau_dickinson,
     power_law_volume,
@@ -56,6 +57,7 @@ __all__ = [
     "read_catalogue",
     "read_events",
     "read_injections",
+    "read_popsummary",
     "redshift_law",
     "redshift_power_law",
     "signal_or_noise",

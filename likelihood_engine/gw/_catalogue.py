@@ -9,7 +9,8 @@ import numpy as np
 from .._arguments import positive
 from .._data import Events
 from .._data.events import with_conventions
-from .._messages import choices, listing
+from .._data.names import are_kept
+from .._messages import listing
 from ..io._cells import BOUNDS, is_number, number_in
 from ..io._event_files import Files, paths_of
 from ..io._events import EventData
@@ -49,11 +50,7 @@ def read_catalogue(
         raise ValueError(
             f"{table} has several rows for {listing(map(str, repeated))}. Keep one of each."
         )
-    for name in (name for name in exclude if name not in names):
-        raise ValueError(
-            f"exclude has {name!r}, which {table} lacks. {choices(name, names.tolist())}"
-        )
-    kept = ~np.isin(names, list(exclude))
+    kept = are_kept(names.tolist(), exclude)
     most_far = None if ifar_threshold is None else 1 / positive(ifar_threshold, "ifar_threshold")
     cuts = [
         ("far", "<", most_far),

@@ -15,6 +15,7 @@ from ._isotropic import chi_eff_chi_p_prior, chi_eff_prior, precession_factor
 SPINS: list[Any] = [True, False, "chi_eff", "chi_eff_chi_p"]
 FRAMES: list[Any] = ["source", "detector"]
 COMPONENTS = ("a_1", "cos_tilt_1", "a_2", "cos_tilt_2")
+UNITS = {"mass_1_source": "Msun", "mass_1_detector": "Msun", "luminosity_distance": "Mpc"}
 
 
 def magnitude_and_cos_tilt(
@@ -128,3 +129,10 @@ def derived_spins(columns: Container[str]) -> dict[str, Any]:
 
     needed = "mass_ratio", "a_1", "a_2", "cos_tilt_1", "cos_tilt_2"
     return {"chi_eff": chi_eff} if all(name in columns for name in needed) else {}
+
+
+def derived_masses(columns: Container[str]) -> dict[str, Any]:
+    """Likewise the second mass."""
+    if "mass_1_source" in columns and "mass_ratio" in columns:
+        return {"mass_2_source": lambda s: s["mass_1_source"] * s["mass_ratio"]}
+    return {}

@@ -3,6 +3,7 @@
 import os
 import pathlib
 import tomllib
+import urllib.parse
 import warnings
 from typing import Any
 
@@ -14,8 +15,10 @@ from ._redshift import RATE_UNIT
 
 FORMAT_VERSION = 2
 _GRID_POINTS, _CATALOGUES = 1000, 500
-_LVK_COLUMNS = {"mass_1_source": "mass_1"}
-_RATES = {"R(z)": "redshift", "dR/dm1": "mass_1", "dR/dq": "mass_ratio"}
+LVK_COLUMNS = {"mass_1_source": "mass_1"}
+RATES = {"R(z)": "redshift", "dR/dm1": "mass_1", "dR/dq": "mass_ratio"}
+SHOWN = "column_units", "scale", "shown", "quoted_at"
+"""The attributes of a stored curve that its grid keeps as they are."""
 _OF_BOTH_SPINS = {"a": ("a_1", "a_2"), "cos_tilt": ("cos_tilt_1", "cos_tilt_2")}
 
 
@@ -41,10 +44,11 @@ def write_popsummary(
         from popsummary.popresult import PopulationResult
     except ImportError as error:
         raise ImportError("This needs popsummary. Install it, or the 'gw' extra.") from error
-    from ..analysis._draws import data_sets_of_likelihood
+    from ..analysis._noise import by_data_set
+    from ..analysis._subpopulations import with_any_subpopulations
 
     if likelihood is not None:
-        data_sets_of_likelihood(likelihood, result)
+        result = with_any_subpopulations(result, dict(by_data_set(likelihood, result)))
     columns, grids = _hyperparameters(result), _grids(result)
     table = np.stack(list(columns.values()), axis=1)
     rows, catalogues = _rows_and_catalogues(result, grids, likelihood, len(table))
@@ -58,9 +62,12 @@ def write_popsummary(
         for key, grid in grids.items():
             kept = np.isin(grid["draws"], rows)
             arrays = grid["x"], grid["values"][kept], np.searchsorted(rows, grid["draws"][kept])
-            file.set_rates_on_grids(key, grid["column"], *arrays, ["quantity"], [grid["quantity"]])
+            attrs = {name: grid[name] for name in ("quantity", "name", "component") if name in grid}
+            attrs |= {name: x for name, x in grid["attrs"].items() if name in SHOWN}
+            file.set_rates_on_grids(key, grid["column"], *arrays, [*attrs], [*attrs.values()])
         if catalogues is not None:
             _add_catalogues(file, catalogues.isel(sample=np.isin(catalogues["sample"], rows)), rows)
+        _add_subpopulations(draft, result)
     for omission in _omissions(grids, catalogues):
         warnings.warn(f"{path} has no {omission}", OmissionWarning, stacklevel=2)
 
@@ -139,25 +146,40 @@ def _begin(path: pathlib.Path, table: np.ndarray) -> None:
 def _grids(result: Any) -> dict[str, dict[str, Any]]:
     """Each stored curve by its key. In a joint analysis that begins with its likelihood's name."""
     from .._store.result import data_sets_of
-    from ..analysis._curves import stored_variables
+    from ..analysis._stored_curves import components_with_curves, stored_variables
 
     grids, stored = dict[str, Any](), stored_variables(result)
     for data_set in data_sets_of(result):
         prefix, own = data_set.curve(""), dict[str, Any]()
         for name in [name for name in stored if name.startswith(prefix)]:
             curve, key = stored.pop(name), name.removeprefix(prefix)
-            own[key] = _grid(key, curve)
+            own[key] = _grid(key, curve) | {"name": name}
         sampled = result["posterior"].get(data_set.variable("rate"))
         is_local = sampled is not None and sampled.attrs.get("units") == RATE_UNIT
         own = _as_the_lvks(own, np.ravel(sampled) if is_local else None)
         grids |= {prefix.replace(": ", "_") + key: grid for key, grid in own.items()}
-    grids |= {name: _grid(name, curve) for name, curve in stored.items()}
+    grids |= {name: _grid(name, curve) | {"name": name} for name, curve in stored.items()}
+    wholes = dict(grids)
+    for component in components_with_curves(result):
+        parts = stored_variables(result, component)
+        for key, whole in wholes.items():
+            if (part := parts.get(whole.get("name"))) is not None:
+                grid = _grid(key, part) | {
+                    name: whole[name] for name in ("name", "column", "quantity")
+                }
+                # A rate's part is scaled as its whole was, if it is of the same draws.
+                if "factor" not in whole or np.array_equal(grid["draws"], whole["draws"]):
+                    grid |= {
+                        "values": grid["values"] * whole.get("factor", 1),
+                        "component": component,
+                    }
+                    grids[f"{key}[{urllib.parse.quote(component, safe=' ')}]"] = grid
     return {key.replace("/", "_") or "sample": _evened(grid) for key, grid in grids.items()}
 
 
 def _evened(grid: dict[str, Any]) -> dict[str, Any]:
     """The LVK's grids are even, and scripts add up their values as if all were."""
-    from ..analysis._curves import Curve, evenly_spaced
+    from ..analysis._curve import Curve, evenly_spaced
 
     curve = Curve(grid["x"], grid["values"])
     if grid["quantity"].startswith("R(z)"):  # It is no density, and is read at its first point.
@@ -172,13 +194,14 @@ def _grid(name: str, curve: Any) -> dict[str, Any]:
         (curve[axis].values for axis in curve.dims),
         curve.attrs.get("column", name),
     )
-    quantity, column = curve.attrs.get("quantity", "density"), _LVK_COLUMNS.get(column, column)
+    quantity, column = curve.attrs.get("quantity", "density"), LVK_COLUMNS.get(column, column)
     return {
         "x": x,
         "values": curve.values,
         "draws": draws,
         "column": column or "sample",
         "quantity": quantity,
+        "attrs": curve.attrs,
     }
 
 
@@ -190,10 +213,10 @@ def _as_the_lvks(grids: dict[str, Any], local_rates: np.ndarray | None) -> dict[
         if all(name in grids for name in both):
             first, second = (grids[name] for name in both)
             values = first["values"] + Curve(second["x"], second["values"]).at(first["x"])
-            grids[key] = first | {"values": values / 2, "column": key}
+            grids[key] = first | {"values": values / 2, "column": key, "name": key}
     if "R(z)" not in grids:
         return grids | {"mass_1": grids["mass_1_source"]} if "mass_1_source" in grids else grids
-    rates = {key: grids.pop(name) for name, key in _RATES.items() if name in grids}
+    rates = {key: grids.pop(name) for name, key in RATES.items() if name in grids}
     local = rates["redshift"]["values"][:, 0]
     # A marginalised rate is drawn at random, and the file should hold one such draw for each row.
     local = local if local_rates is None else local_rates[rates["redshift"]["draws"]]
@@ -201,18 +224,39 @@ def _as_the_lvks(grids: dict[str, Any], local_rates: np.ndarray | None) -> dict[
         values = grid["values"]
         total = values[:, 0] if key == "redshift" else Curve(grid["x"], values).integral()
         with np.errstate(all="ignore"):
-            grid["values"] = np.where(np.c_[total > 0], values * np.c_[local / total], values)
+            grid["factor"] = np.where(total > 0, local / total, 1)[:, None]
+        grid["values"] = values * grid["factor"]
         grid["quantity"] += "" if key == "redshift" else ", scaled to the rate at redshift 0"
     return {f"p_{key}" if key in rates else key: grid for key, grid in grids.items()} | rates
 
 
 def _add_catalogues(file: Any, catalogues: Any, rows: np.ndarray) -> None:
-    names = [_LVK_COLUMNS.get(x, x) for x in catalogues["column"].values.tolist()]
+    names = [LVK_COLUMNS.get(x, x) for x in catalogues["column"].values.tolist()]
     file.set_metadata("event_parameters", names)
     numbers = np.searchsorted(rows, catalogues["sample"].values)
     file.set_reweighted_event_samples(catalogues["events"].values[:, None], numbers)
     if "injections" in catalogues:
         file.set_reweighted_injections(catalogues["injections"].values[:, None], numbers)
+
+
+def _add_subpopulations(path: pathlib.Path, result: Any) -> None:
+    """popsummary has no place for these, so they get groups beside its own."""
+    import h5py
+
+    from .._store.result import data_sets_of
+    from ..analysis._subpopulations import stored_subpopulations
+
+    for data_set in data_sets_of(result):
+        if stored := stored_subpopulations(result, data_set):
+            with h5py.File(path, "a") as file:
+                group = file.create_group(data_set.variable("subpopulations"))
+                group["components"] = list(stored.membership.columns)
+                group["events"] = list(stored.membership.index)
+                group["membership"] = stored.membership.to_numpy()
+                if stored.shares:
+                    group["draws"] = stored.shares["sample"].values
+                    for kind, shares in stored.shares.data_vars.items():
+                        group[f"share_of_{kind}"] = shares.values
 
 
 def _omissions(grids: dict[str, Any], catalogues: Any) -> list[str]:

@@ -7,18 +7,23 @@ import numpy as np
 from scipy.special import gammaincinv
 
 from .._data.params import Flat
-from .._likelihood import Likelihood, core_of
+from .._likelihood import Likelihood, core_of, spread_samples
+from ._coordinates import UNITS
 from ._cosmology import Cosmology, cosmology_of
 from ._redshift import RATE_UNIT
 
 if TYPE_CHECKING:
     from ..analysis import Curve
+    from ..analysis._draws import Drawn
+    from ..analysis._population import Population
 
 _AXES = {
     "dR/dm1": ("mass_1_source", f"{RATE_UNIT} Msun^-1"),
     "dR/dq": ("mass_ratio", RATE_UNIT),
 }
 _NEAREST, _QUOTED_REDSHIFT = 1e-4, 0.2
+_REACH, _SAMPLES_FOR_THE_REACH = 0.999, 2**16
+"""The events are taken to reach the redshift below which that share of their samples lie."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -46,61 +51,81 @@ class Rates:
 
 def merger_rates(
     likelihood: Likelihood,
-    result: Any,
+    result: "Drawn",
     *,
     redshift: float,
     cosmology: Cosmology | str = "Planck15",
     draws: int = 400,
+    component: str | None = None,
     other_likelihood: bool = False,
 ) -> Rates:
     """The rates of any model with a ``redshift`` column, in either form of the likelihood.
 
-    The injections' time must be in years, and ``cosmology`` the one that the model uses.
+    The injections' time must be in years, and ``cosmology`` the one that the model uses. With a
+    ``component`` they are that subpopulation's part, so that the parts add up for each draw.
     """
-    from ..analysis._curves import marginals_of
-
-    marginals = marginals_of(likelihood, result, draws, None, ["redshift"], other_likelihood)
-    return _rates_from(marginals, likelihood, redshift, cosmology)
-
-
-def quoted_rates(marginals: Any, likelihood: Likelihood, cosmology: Any) -> Rates | None:
-    """At the redshift that the catalogues quote, if it is of binaries and has a rate."""
-    formula = core_of(likelihood).formula
-    has_rate = formula.has_injections and (formula.poisson or formula.event_term is None)
-    if has_rate and {"redshift", "mass_1_source"} <= marginals.edges.keys():
-        return _rates_from(marginals, likelihood, _QUOTED_REDSHIFT, cosmology or "Planck15")
-    return None
-
-
-def _rates_from(
-    marginals: Any, likelihood: Likelihood, redshift: float, cosmology: Cosmology | str
-) -> Rates:
-    from ..analysis._curves import Curve, slice_at
+    from ..analysis._curves import population_of
 
     if not 0 <= redshift < np.inf:
         raise ValueError(f"redshift is {redshift}. Give zero or more.")
-    mergers = _mergers_a_year(likelihood, marginals.populations.sets)[:, None]
+    options = ["redshift"], other_likelihood, component
+    population = population_of(likelihood, result, draws, None, *options)
+    mergers = _mergers_a_year(likelihood, result, population.sets, not other_likelihood)
+    return _rates_from(population, likelihood, mergers, redshift, cosmology)
+
+
+def quoted_rates(
+    population: "Population", likelihood: Likelihood, result: "Drawn", cosmology: Any
+) -> Rates | None:
+    """At the redshift that the catalogues quote, if it is of binaries and has a rate."""
+    formula = core_of(likelihood).formula
+    has_rate = formula.has_injections and (formula.poisson or formula.event_term is None)
+    if not (has_rate and {"redshift", "mass_1_source"} <= population.edges.keys()):
+        return None
+    mergers = _mergers_a_year(likelihood, result, population.sets, is_sampled=True)
+    return _rates_from(population, likelihood, mergers, _QUOTED_REDSHIFT, cosmology or "Planck15")
+
+
+def _rates_from(
+    population: "Population",
+    likelihood: Likelihood,
+    mergers: np.ndarray,
+    redshift: float,
+    cosmology: Cosmology | str,
+) -> Rates:
+    from ..analysis._curve import Curve, Meaning
+    from ..analysis._curves import slice_at
 
     def per_volume(z: Any) -> Any:
-        return mergers * (1 + z) * np.exp(-cosmology_of(cosmology).log_comoving_volume(z))
+        return mergers[:, None] * (1 + z) * np.exp(-cosmology_of(cosmology).log_comoving_volume(z))
 
     # Both the density and the volume vanish at redshift 0, and their ratio does not.
-    z, grid = np.array([max(redshift, _NEAREST)]), marginals.grid("redshift")
-    grid = np.append(_NEAREST, grid[grid > _NEAREST])
-    rates = marginals.density({"redshift": np.append(z, grid)}) * per_volume(np.append(z, grid))
-    curves = {"R(z)": Curve(grid, rates[:, 1:])}
-    labels = {"R(z)": ("redshift", f"R(z) ({RATE_UNIT})")}
+    z = max(redshift, _NEAREST)
+    grid = np.union1d(np.maximum(population.grid("redshift"), _NEAREST), [_NEAREST, z])
+    rates = population.density({"redshift": grid}) * per_volume(grid)
+    samples = spread_samples(core_of(likelihood).catalogue.groups[0], _SAMPLES_FOR_THE_REACH)
+    reach = 0.0, max(float(np.quantile(samples["redshift"], _REACH)), z)
+    meanings = {"R(z)": Meaning("redshift", f"R(z) ({RATE_UNIT})", "", True, reach, redshift)}
+    curves = {"R(z)": Curve(grid, rates)}
     for name, (column, unit) in _AXES.items():
-        if column in marginals.edges:
-            x, density = slice_at(marginals, column, {"redshift": z[0]})
-            curves[name] = Curve(x, density * per_volume(z))
-            labels[name] = column, f"{name} at z = {redshift:g} ({unit})"
-    return Rates(redshift, rates[:, 0], curves, labels)
+        if column in population.edges:
+            x, density = slice_at(population, column, {"redshift": z})
+            curves[name] = Curve(x, density * per_volume(np.array([z])))
+            quantity = f"{name} at z = {redshift:g} ({unit})"
+            meanings[name] = Meaning(column, quantity, UNITS.get(column, ""))
+    return Rates(
+        redshift,
+        rates[:, np.searchsorted(grid, z)],
+        {name: curve.meant(meanings[name]) for name, curve in curves.items()},
+        {name: (meaning.column, meaning.quantity) for name, meaning in meanings.items()},
+    )
 
 
-def _mergers_a_year(likelihood: Likelihood, sets: Flat) -> np.ndarray:
+def _mergers_a_year(
+    likelihood: Likelihood, result: "Drawn", sets: Flat, is_sampled: bool
+) -> np.ndarray:
     """What turns the model into a density of mergers in a year."""
-    from ..analysis._draws import NotApplicable
+    from ..analysis._draws import NotApplicable, log_selections
 
     core = core_of(likelihood)
     draws = len(sets.reals)
@@ -112,6 +137,5 @@ def _mergers_a_year(likelihood: Likelihood, sets: Flat) -> np.ndarray:
         )
     # The counts' quantiles in a shuffled order have less noise than independent draws.
     counts = gammaincinv(core.formula.events, (np.arange(draws) + 0.5) / draws)
-    summary, _ = core.evaluate(sets, core.has_few_terms)
-    exposure = np.exp(summary.log_selection.astype(float)) * found.time
+    exposure = np.exp(log_selections(likelihood, result, sets, is_sampled)) * found.time
     return np.random.default_rng(0).permutation(counts) / exposure

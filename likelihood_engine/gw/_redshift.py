@@ -86,14 +86,14 @@ def madau_dickinson(
     return redshift_law(z, log_rate, z_max, cosmology)
 
 
-def spectral_siren(model: Callable[..., Any]) -> Callable[[Any, Any], jax.Array]:
+def spectral_siren(model: Callable[..., Any]) -> Callable[[Any, Any], Any]:
     """A model of detector-frame samples, with the further parameters ``H0``, ``Om0`` and ``w0``.
 
     ``model(params, sample, cosmology=...)`` is a density in the source frame, such as ``gwtc3``.
     It must hand that cosmology to its redshift law. Read the data with ``frame="detector"``.
     """
 
-    def in_the_detector(params: Mapping[str, Any], sample: Mapping[str, Any]) -> jax.Array:
+    def in_the_detector(params: Mapping[str, Any], sample: Mapping[str, Any]) -> Any:
         cosmology = Cosmology(params["H0"], params["Om0"], params["w0"])
         z = cosmology.redshift(jnp.asarray(sample["luminosity_distance"]))
         source = {"mass_1_source": sample["mass_1_detector"] / (1 + z), "redshift": z}
@@ -101,6 +101,8 @@ def spectral_siren(model: Callable[..., Any]) -> Callable[[Any, Any], jax.Array]
         # Unlike a merged dict, a chain asks for a column only when the model does.
         chained: Any = sample
         density = model(params, collections.ChainMap(source, chained), cosmology=cosmology)
+        if isinstance(density, Mapping):
+            return {name: part - jnp.log(jacobian) for name, part in density.items()}
         return density - jnp.log(jacobian)
 
     return in_the_detector

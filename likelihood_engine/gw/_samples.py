@@ -1,7 +1,7 @@
 """The LVK's posterior samples, as source-frame columns with their reference prior."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ def read_events(
     frame: str = "source",
     cosmology: Cosmology | str = OF_THE_LVK,
     a_max: float = 1.0,
+    exclude: Sequence[str] = (),
 ) -> Events:
     """Events with the columns of the standard models, from parameter-estimation files.
 
@@ -92,6 +93,7 @@ def read_events(
         "subsample": subsample,
         "seed": seed,
         "log_weights": log_weights,
+        "exclude": exclude,
     }
     prior = operator.itemgetter("log_ref_prior")
     events = events_from(files, plan, prior, data=data_from(event_data), **options)

@@ -1,5 +1,6 @@
 """Events from files, read lazily."""
 
+import itertools
 import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from .._arguments import whole_number
 from .._data.event_data import event_columns
 from .._data.events import Events, holding, with_ref_prior_columns
-from .._data.names import event_names
+from .._data.names import are_kept, event_names
 from .._data.sources import LazySource
 from .._data.tables import Columns, LogWeights, RefPrior, looks_like_a_weight, unused_weights
 from ._event_files import Files, tables_of_events
@@ -51,6 +52,7 @@ def read_events(
     names: Sequence[str] | None = None,
     burn_in: float | None = None,
     ref_prior_columns: Sequence[str] = (),
+    exclude: Sequence[str] = (),
 ) -> Events:
     """Events from files. Samples of binary files are read when a likelihood places them.
 
@@ -71,6 +73,7 @@ def read_events(
         names: The names of all the columns, for files that have none.
         burn_in: The share of each chain to leave out, from its first row on.
         ref_prior_columns: As for ``Events``.
+        exclude: The names of events to leave out. Their columns and samples are not looked at.
     """
     wanted = columns if columns is None or isinstance(columns, str) else list(columns)
 
@@ -94,6 +97,7 @@ def read_events(
         exact=exact,
         column_names=names,
         burn_in=burn_in,
+        exclude=exclude,
         # Only the likelihood can tell whether its model uses a column that has been asked for.
         weights_are_settled=log_weights is not None,
     )
@@ -161,12 +165,18 @@ def events_from(
     exact: bool = False,
     column_names: Sequence[str] | None = None,
     burn_in: float | None = None,
+    exclude: Sequence[str] = (),
     weights_are_settled: bool = True,
 ) -> Events:
     if exact and subsample is not None:
         raise ValueError("A subsample of an exact sum is not exact. Leave out one of the two.")
     events = []
+    unwanted = {exclude} if isinstance(exclude, str) else set(map(str, exclude))
+    left_out = []
     for name, table in tables_of_events(files, label, column_names, event_column, burn_in):
+        if name in unwanted and not event_column:
+            left_out.append(name)
+            continue
         reading = plan(name, table)
         if table.weights and log_weights is None:
             reading = _with_own_weights(reading, table)
@@ -175,6 +185,9 @@ def events_from(
         if sum(map(len, groups.values())) != count:
             raise ValueError(f"{table.place}: {event_column!r} differs in length from the samples.")
         events += [_Event(event, table.place, reading, rows) for event, rows in groups.items()]
+    if unwanted:
+        kept = are_kept([*(event.name for event in events), *left_out], exclude)
+        events = list(itertools.compress(events, kept))
     if any(_OWN_WEIGHTS in event.reading.columns for event in events):
         log_weights, weights_are_settled = _OWN_WEIGHTS, True
     if subsample is not None:

@@ -16,6 +16,7 @@ from scipy import stats
 from test_verdicts import result_of
 
 import likelihood_engine as le
+from likelihood_engine._cli.printing import summary_lines
 from likelihood_engine._inference.diagnostics import concerns, summarise
 from likelihood_engine._inference.mcmc import curvature
 from likelihood_engine._inference.mcmc.evaluator import ChainEvaluator
@@ -23,7 +24,6 @@ from likelihood_engine._inference.mcmc.geometry import Geometry
 from likelihood_engine._inference.mcmc.mass_matrix import MassMatrix
 from likelihood_engine._inference.mcmc.sampler import ChainSampler
 from likelihood_engine._inference.mcmc.schedule import Schedule, WarmUpTuning
-from likelihood_engine._inference.summary import summary_lines
 from likelihood_engine._posterior import density_of
 
 pytestmark = pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")

@@ -15,9 +15,10 @@ from problems import X, location, normal_mean
 
 import likelihood_engine as le
 from likelihood_engine._cli.main import main
-from likelihood_engine._inference import pointwise, summary
+from likelihood_engine._inference import pointwise
 from likelihood_engine._inference.mcmc.sampler import ChainSampler
 from likelihood_engine._store import identity
+from likelihood_engine.analysis import _summary as summary
 
 pytestmark = pytest.mark.filterwarnings("ignore::likelihood_engine.ConvergenceWarning")
 NUTS, FLOW = le.NUTS(warmup=40), le.FlowMC(warmup=40, training_steps=5, flow_layers=1)

@@ -35,8 +35,8 @@ from likelihood_engine._inference.smc.tuning import (
     TemperingTuning,
     Tuning,
 )
-from likelihood_engine._inference.summary import search_lines
 from likelihood_engine._posterior import density_of
+from likelihood_engine.analysis._summary import search_lines
 
 pytestmark = pytest.mark.filterwarnings(
     "error::likelihood_engine.ConvergenceWarning", "error::RuntimeWarning"

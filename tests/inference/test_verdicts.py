@@ -10,8 +10,8 @@ from problems import normal_mean, of_function, result_at
 from scipy import stats
 
 import likelihood_engine as le
+from likelihood_engine._cli.printing import summary_lines
 from likelihood_engine._inference.diagnostics import concerns, summarise
-from likelihood_engine._inference.summary import summary_lines
 from likelihood_engine.analysis._loo import leave_one_out
 
 pytestmark = pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")

@@ -92,6 +92,10 @@ class StagedModel:
         traced, kind, *options = self._identity
         return stage(traced, kind._replace(by_group=frozenset()), *options)
 
+    def like(self, traced: TracedModel, kind: Kind) -> "StagedModel":
+        """Another model, staged for the same kind of device and kernel."""
+        return stage(traced, kind, *self._identity[2:])
+
     @property
     def gradient_size(self) -> int:
         """How many numbers of ``Prepared`` have a gradient."""
@@ -107,7 +111,7 @@ class StagedModel:
         """Work on constants alone does not count, since LLVM makes literals of it."""
         return sum(op.depends != Depends.NOTHING for op in self._loop)
 
-    @property
+    @functools.cached_property
     def loop_elements(self) -> int:
         """How many numbers the loop computes for one sample: a measure of its work and scratch."""
         computed = sum(op.elements for op in self._loop)

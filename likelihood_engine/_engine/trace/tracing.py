@@ -1,22 +1,25 @@
 """The user's model traced for one sample, with its faults put in the user's terms."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from ..._data.catalogue import LOG_REF_PRIOR, Shapes
 from ..._data.params import Flat, Structure
 from ..._data.tables import BARE, MissingName, missing_column
-from ..._messages import choices
+from ..._messages import choices, listing
 from .function import FrozenFunction, like
 from .graph import Depends, Var
 
 Model = Callable[[Any, Any], Any]
 
+_COMPONENT = "the component "
 _VALUE_DEPENDENT = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -32,6 +35,17 @@ class TracedModel:
     function: FrozenFunction
     """Of the real parameters, the integer ones, the log reference prior and each column."""
     columns: tuple[str, ...]
+    components: tuple[str, ...] = ()
+    """Their names, if the model is a sum of some."""
+
+    def component(self, name: str) -> "TracedModel":
+        """That part of the sum alone, with the same arguments."""
+        mark = dict(self.function.marked(_COMPONENT))[str(self.components.index(name))]
+
+        def log_weight(*arguments: Any) -> jax.Array:
+            return self.function.value_of(mark, *arguments)[0]
+
+        return TracedModel(FrozenFunction(log_weight, self.function.inputs), self.columns)
 
     @property
     def used_columns(self) -> list[str]:
@@ -56,17 +70,46 @@ class TracedModel:
 def trace_model(
     who: str, model: Model, structure: Structure, columns: Shapes, with_prior: bool = True
 ) -> TracedModel:
+    components: list[str] = []
+
     def log_weight(reals: Any, integers: Any, log_ref_prior: jax.Array, *values: Any) -> jax.Array:
         sample, params = dict(zip(columns, values)), structure.unflatten(Flat(reals, integers))
+
+        def weighed(density: jax.Array) -> jax.Array:
+            return density - log_ref_prior if with_prior else density
+
         try:
-            density = call_traced(who, model, params, sample.get(BARE, sample))
+            returned = _call(who, model, params, sample.get(BARE, sample))
         except KeyError as error:
             raise _explain_key(who, error, model, params, sample) from error
-        return density - log_ref_prior if with_prior else density
+        if isinstance(returned, Mapping):
+            components[:] = _names_of_components(who, returned)
+            returned = {n: _one_number(f"{who}'s component {n!r}", x) for n, x in returned.items()}
+            # The number keeps two marks apart, even if their components are the same.
+            for number, part in enumerate(returned.values()):
+                checkpoint_name(jnp.stack([weighed(part), number + 0.0]), f"{_COMPONENT}{number}")
+        return weighed(_one_number(who, log_sum(returned)))
 
     data = [jax.ShapeDtypeStruct((), jnp.result_type(float)), *columns.values()]
     inputs = [*_parameters(structure), *(like(shape, Depends.DATA) for shape in data)]
-    return TracedModel(FrozenFunction(log_weight, inputs), tuple(columns))
+    function = FrozenFunction(log_weight, inputs)
+    return TracedModel(function, tuple(columns), tuple(components))
+
+
+def _names_of_components(who: str, returned: Mapping[Any, Any]) -> list[str]:
+    if not returned or not all(isinstance(name, str) and name.strip() for name in returned):
+        raise ValueError(
+            f"{who} returns a dict whose keys are {listing(returned)}. Give each component a name, "
+            "as text, or return one log density."
+        )
+    return list(returned)
+
+
+def log_sum(returned: Any) -> Any:
+    """A model's log density, from what it returns. That may be a dict of its components."""
+    if isinstance(returned, Mapping):
+        return functools.reduce(jnp.logaddexp, returned.values())
+    return returned
 
 
 def log_weight_of(model: Model, structure: Structure, columns: Sequence[str]) -> Any:
@@ -74,7 +117,7 @@ def log_weight_of(model: Model, structure: Structure, columns: Sequence[str]) ->
 
     def log_weight(reals: Any, integers: Any, log_ref_prior: jax.Array, *values: Any) -> jax.Array:
         sample, params = dict(zip(columns, values)), structure.unflatten(Flat(reals, integers))
-        return jnp.asarray(model(params, sample.get(BARE, sample)), float) - log_ref_prior
+        return jnp.asarray(log_sum(model(params, sample.get(BARE, sample))), float) - log_ref_prior
 
     return log_weight
 

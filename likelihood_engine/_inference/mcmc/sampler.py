@@ -19,6 +19,7 @@ from .starts import choose_starts, distinct_starts
 from .state import ChainsState
 
 _NOT_IN_THE_RESULT = ("position", "extra_gradients", "jumps")
+_FEWEST_TUNED_TO, _MOST_TUNED_TO = 64, 256
 
 
 class ChainSampler(Sampler[ChainsState]):
@@ -41,7 +42,8 @@ class ChainSampler(Sampler[ChainsState]):
 
         def begin() -> np.ndarray:
             choose_starts(context)
-            state.stage = StartStage(state.run.starts, are_given=request.initial is not None)
+            are_given = request.initial is not None
+            state.stage = StartStage(state.run.starts, are_given, _to_tune_to(request))
             return state.run.starts
 
         return state, context.evaluator.lead(begin)
@@ -88,6 +90,14 @@ class ChainSampler(Sampler[ChainsState]):
     def finish(self, state: ChainsState, request: Request) -> Draws:
         context = self._context(state, request)
         return context.evaluator.lead(lambda: _draws(context))
+
+
+def _to_tune_to(request: Request) -> np.ndarray | None:
+    """Draws of an earlier result, if it has enough different ones."""
+    if request.earlier is None:
+        return None
+    draws = np.unique(request.earlier.spread(_MOST_TUNED_TO).x, axis=0)
+    return draws if len(draws) >= _FEWEST_TUNED_TO else None
 
 
 def _draws(context: Context) -> Draws:

@@ -25,15 +25,35 @@ class StartStage:
     points: np.ndarray
     are_given: bool = False
     """Whether they come from the user or from an earlier release's run, and so are to be kept."""
+    earlier: np.ndarray | None = None
+    """Draws of an earlier result, to which the geometry is fitted at once."""
 
     def step(self, context: Context) -> "Stage":
         geometry = context.first_geometry
         schedule = context.schedule
+        if self.earlier is not None and schedule.longest:
+            return self._tuned_to(self.earlier, context)
         # A dense mass matrix is quickly learnt from draws, and needs no other program compiled.
         if context.has_many_coordinates and schedule.longest and schedule.tuning.uses_curvature:
             shared = Shared(geometry.mass_matrix, geometry.centring)
             return CurvatureStage(self, shared, self.points[0], self.points[:0])
         return _begun(geometry, self.points, context)
+
+    def _tuned_to(self, draws: np.ndarray, context: Context) -> "Stage":
+        """Their gradients are the new posterior's, so the fit suits it though the draws may not."""
+        geometry = context.first_geometry
+        slopes = [context.evaluator.slope(y, geometry.centring) for y in geometry.y_of(draws)]
+        context.count(gradients=len(slopes))
+        in_y = np.array([slope.gradient for slope in slopes])
+        usable = np.isfinite([slope.lp for slope in slopes]) & np.isfinite(in_y).all(axis=1)
+        if 2 * usable.sum() < len(draws):
+            return StartStage(self.points, self.are_given)
+        in_x = geometry.gradients_in_x(draws[usable], in_y[usable])
+        geometry = geometry.refitted(draws[usable, None], in_x[:, None]).geometry
+        stage = _begun(geometry, self.points, context)
+        assert isinstance(stage, WarmUpStage)
+        stage.first_fit = context.schedule.first_settled
+        return stage
 
 
 @dataclasses.dataclass
@@ -118,12 +138,15 @@ class WarmUpStage:
     length: int
     is_tuned: bool = False
     """Once it is, the ``length`` has been cut, and only the step sizes still change."""
+    first_fit: int = 0
+    """No window ends sooner. Its few draws would only spoil a fit to an earlier result's."""
     record: Record = dataclasses.field(default_factory=Record)
 
     def step(self, context: Context) -> "Stage":
         run = context.run
         schedule = context.schedule
-        ends = [end for end in schedule.window_ends if end > run.warmup and not self.is_tuned]
+        soonest = max(run.warmup + 1, self.first_fit)
+        ends = [end for end in schedule.window_ends if end >= soonest and not self.is_tuned]
         phase = Phase(is_warm_up=True)
         if len(ends) > 1 and schedule.tuning.cuts_trajectories:
             # Under the first, poor mass matrices a whole trajectory can take a thousand steps.
@@ -136,7 +159,8 @@ class WarmUpStage:
         context.count(*context.calls_of(record))
 
         if run.warmup in ends:
-            window = self.record.part(schedule.window_start(run.warmup) - run.warmup)
+            start = 0 if run.warmup == self.first_fit else schedule.window_start(run.warmup)
+            window = self.record.part(start - run.warmup)
             if run.warmup == schedule.first_settled and self._meets_new_edges(window, context):
                 return StartStage(window["position"][-1], are_given=True)
             self._refit(window, context)

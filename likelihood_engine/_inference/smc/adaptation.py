@@ -58,6 +58,8 @@ class Adaptation:
     """The draws of all those."""
     efficiency: float = 0.0
     """That of the latest."""
+    has_earlier_draws: bool = False
+    """With so many from the start, further rounds would not mend a mixture that fits badly."""
 
     @classmethod
     def start(cls, defensive: Mixture, training: TrainingSet, context: Context) -> "Adaptation":
@@ -70,6 +72,17 @@ class Adaptation:
         triangular = _triangular_map(draws, context.tuning.adaptation)
         shares = np.array([0.75, 0.25] if triangular else [1.0])
         return cls(Proposal(shares, mixture, triangular), training.scaled(1 / 4), defensive)
+
+    def begin_from(self, earlier: TrainingSet, context: Context) -> None:
+        """Before the first round, take in the reweighted draws of an earlier run."""
+        self.training = self.training.joined(earlier)
+        self.has_earlier_draws = True
+        draws = self.training.draws(context.random)
+        # They may hold a mode that this run's own search has missed.
+        fitted = fit(draws.x, draws.weights, draws.weights.sum(), _MOST_COMPONENTS // 2)
+        self.defensive = self.defensive.blended(fitted, 1 / 2)
+        triangular = _triangular_map(draws, context.tuning.adaptation)
+        self.proposal = Proposal(self.proposal.shares, self.defensive, triangular)
 
     def draws(self, tuning: AdaptationTuning, uses_subsets: bool) -> int:
         """Of the next round. Rounds grow, as a posterior that needs many is a hard one.
@@ -123,6 +136,7 @@ class Adaptation:
         # A funnel is followed a stretch at a time, and the triangular map does that best.
         is_promising = self.efficiency >= _HOPEFUL or trial.unreached > _IN_A_FUNNEL
         needs_a_flow = self.rounds > _ROUNDS_WITHOUT_A_FLOW or not is_promising
+        needs_a_flow |= self.has_earlier_draws and self.efficiency >= _HOPEFUL / 2
         self._refit(log_mean_exp(clipped(trial.log_weights, 4)), needs_a_flow, context)
 
     def learn_from(self, exact: TrainingSet, log_evidence: float, context: Context) -> None:
@@ -132,7 +146,7 @@ class Adaptation:
         evaluator = context.evaluator
         heaviest = exact.x[np.argsort(-exact.weights)[:HELD_OUT]]
         if evaluator.uses_subsets and evaluator.misfit(heaviest, 1.0) > 2 * MOST_MISFIT:
-            self._fit_subsets(evaluator.strictness + 1, context)
+            self.fit_subsets(evaluator.strictness + 1, context)
 
     def keep_subsets_fit(self, context: Context) -> None:
         """Those that choose the draws wait for the first round, which spans more of the posterior.
@@ -141,13 +155,13 @@ class Adaptation:
         """
         evaluator = context.evaluator
         if evaluator.can_use_subsets and self.rounds and not evaluator.strictness:
-            self._fit_subsets(1, context)
+            self.fit_subsets(1, context)
         elif evaluator.strictness and evaluator.uses_subsets:
             points = self.training.spread(HELD_OUT, _WIDE, self.defensive, context.random)
             if evaluator.misfit(points, 1.0) > MOST_MISFIT:
-                self._fit_subsets(evaluator.strictness, context)
+                self.fit_subsets(evaluator.strictness, context)
 
-    def _fit_subsets(self, strictness: int, context: Context) -> None:
+    def fit_subsets(self, strictness: int, context: Context) -> None:
         evaluator = context.evaluator
         random = context.random
         is_stricter = strictness > evaluator.strictness
@@ -191,7 +205,7 @@ class Adaptation:
         # It is trained most on the points that the present proposal underrates.
         priorities = 1 + np.clip(wanted - self.proposal.log_density(points), 0, 6)
         values = points, wanted, mixture.log_density(points) + _FLOOR
-        steps = _TRAINING_STEPS * min(1 + self.rounds // 4, _MOST_GROWTH)
+        steps = _TRAINING_STEPS * min(1 + self.has_earlier_draws + self.rounds // 4, _MOST_GROWTH)
         good = context.tuning.adaptation.good_efficiency
         flow = flow._replace(breadth=float(np.interp(self.efficiency, [0, good], _BREADTHS)))
         resampled = draws.x[resample(draws.weights, len(draws.x), random)]

@@ -14,6 +14,8 @@ from ..cholesky import cholesky_from_root
 from ..proposals.mixture import Mixture
 
 LogDensity = Callable[[np.ndarray], np.ndarray]
+Region = Callable[[np.ndarray], np.ndarray]
+"""Tells whether each point is in it."""
 _SPACING = 0.3
 LENGTHS = np.array([1 / 256, 1 / 32, 1 / 4, 1 / 2, 1, 2, 8, 64])
 """Those of Newton's step that are tried."""
@@ -54,8 +56,17 @@ def usual_calls(size: int) -> int:
 
 
 @np.errstate(all="ignore")
-def maximise(log_density: LogDensity, starts: np.ndarray, roots: np.ndarray, eps: float) -> Maxima:
-    """``roots`` are first guesses of each start's, and ``eps`` is the density's rounding error."""
+def maximise(
+    log_density: LogDensity,
+    starts: np.ndarray,
+    roots: np.ndarray,
+    eps: float,
+    is_known: Region | None = None,
+) -> Maxima:
+    """``roots`` are first guesses of each start's, and ``eps`` is the density's rounding error.
+
+    A climb ends at a point which ``is_known``.
+    """
     count, size = starts.shape
     points = starts.copy()
     values = log_density(points) if count else np.zeros(0)
@@ -73,6 +84,8 @@ def maximise(log_density: LogDensity, starts: np.ndarray, roots: np.ndarray, eps
             # Along a ridge nothing is gained until the coordinates have stretched to its length.
             waiting = np.where(is_whitened, _PATIENCE, idle[rows] + 1)
             idle[rows] = np.where(values[rows] - before < _SMALL_GAIN, waiting, 0)
+        if is_known and len(active):
+            idle[active[is_known(points[active])]] = _PATIENCE
         if len(active) and idle[best := np.argmax(values)]:
             # Those within the highest one's own width would only follow it, so they stop there.
             offsets = np.linalg.pinv(roots[best], rtol=0) @ (points[active] - points[best]).T

@@ -17,13 +17,13 @@ from ..._store import states
 from ..evaluator import Evaluator, Ledger
 from ..protocol import Draws, Progress, Request, Sampler
 from ..weights import resample
-from .stages import Outcome, SamplingStage, TemperingStage, first_subsets
+from .stages import OptimisationStage, Outcome, SamplingStage, TemperingStage, first_subsets
 from .state import ParticleState
-from .tempering import FIRST_BATCHES, PriorShare, Tempering
+from .tempering import FIRST_BATCHES, PriorShare, share_of_the_prior
 from .tuning import Context, Tuning
 
 MOST_COORDINATES = 100
-_IDENTIFYING_POINTS = 16
+_IDENTIFYING_POINTS, _MOST_EARLIER = 16, 4096
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,6 +53,7 @@ class ParticleSampler(Sampler[ParticleState]):
     state_type = ParticleState
     schema = states.SMC
     unit = " calls"
+    has_starts = False
     limits = ("max_calls",)
     tuning: ClassVar[Tuning] = Tuning()
 
@@ -67,13 +68,15 @@ class ParticleSampler(Sampler[ParticleState]):
             )
         if request.initial is not None:
             raise ValueError(
-                'The particle sampler starts from the prior. Leave out initial, or use "nuts".'
+                "The particle sampler starts from the prior, or from a result. Give a result as "
+                'initial, leave that out, or use "nuts".'
             )
         require_proper(
             self.density.prior, 'The particle sampler starts from it. Use sampler="nuts".'
         )
         compiling = self.density.compile_prior_draws()  # The likelihood is traced meanwhile.
-        state = ParticleState()
+        earlier = request.earlier and request.earlier.spread(_MOST_EARLIER)
+        state = ParticleState(OptimisationStage(earlier=earlier))
         context = self._context(state, request.start_key)
         compiling.result()
         # Most draws of a prior can have no likelihood, and would show no change of model.
@@ -175,11 +178,6 @@ def prior_share(density: Density, key: jax.Array) -> tuple[PriorShare, int]:
 
     def lower_the_threshold() -> PriorShare:
         drawn = evaluator.exact(evaluator.prior_draws(FIRST_BATCHES * SMC().particles, random))
-        tempering = Tempering.start(drawn, tuning, random)
-        while tempering.threshold and not tempering.has_stalled:
-            tempering.accept(evaluator.exact(tempering.propose(random)), tuning, random)
-            if tempering.has_mixed(tuning):
-                tempering.next_stage(tuning, random)
-        return tempering.prior_share() if not tempering.threshold else PriorShare(np.nan, np.nan)
+        return share_of_the_prior(drawn, evaluator.exact, tuning, random)
 
     return evaluator.lead(lower_the_threshold), evaluator.ledger.exact

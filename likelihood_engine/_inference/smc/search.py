@@ -18,7 +18,7 @@ from ..proposals.mixture import Mixture
 from ..proposals.training import TrainingSet
 from ..weights import clipped, effective_size, log_mean_exp
 from . import newton
-from .newton import Maxima
+from .newton import Maxima, Region
 from .screening import stray_points
 from .tuning import Context
 
@@ -62,8 +62,11 @@ class Weighed(NamedTuple):
     efficiency: float
 
 
-def optimise(drawn: Particles, context: Context) -> Optimised:
-    """From the first of those draws of the prior that have any likelihood."""
+def optimise(drawn: Particles, context: Context, is_known: Region | None = None) -> Optimised:
+    """From the first of those draws of the prior that have any likelihood.
+
+    A climb that comes to a point which ``is_known`` stops, and gives no maximum.
+    """
     tuning = context.tuning.search
     size = drawn.x.shape[1]
     budget = tuning.budget_with_subsets if context.evaluator.uses_subsets else tuning.budget
@@ -73,8 +76,10 @@ def optimise(drawn: Particles, context: Context) -> Optimised:
     ranked = drawn.at(np.argsort(drawn.distance > 0, kind="stable"))
     of_the_prior = ranked.x[ranked.log_density > -np.inf][:count]
     widths = np.subtract(*np.quantile(drawn.x, [0.84, 0.16], axis=0)) / 2 + 1e-100
-    maxima = _maximise(of_the_prior, np.diag(_FIRST_STEP * widths), context)
+    maxima = _maximise(of_the_prior, np.diag(_FIRST_STEP * widths), context, is_known)
     searched = int(maxima.has_converged.sum())
+    if is_known and len(maxima.x):
+        maxima = maxima.at(~is_known(maxima.x))
     if 2 * searched < count and not context.evaluator.uses_subsets:
         # The draws of a vague prior can be too absurd to climb from.
         boxes = starts_in_boxes(2 * tuning.fewest_starts, size, context.random)
@@ -83,9 +88,11 @@ def optimise(drawn: Particles, context: Context) -> Optimised:
     return Optimised(maxima, searched, widths)
 
 
-def _maximise(starts: np.ndarray, roots: np.ndarray, context: Context) -> Maxima:
+def _maximise(
+    starts: np.ndarray, roots: np.ndarray, context: Context, is_known: Region | None = None
+) -> Maxima:
     eps = float(np.finfo(context.evaluator.density.likelihood.dtype).eps)
-    return newton.maximise(context.evaluator.searching, starts, roots, eps)
+    return newton.maximise(context.evaluator.searching, starts, roots, eps, is_known)
 
 
 def distant_posterior(maxima: Maxima, context: Context) -> Mixture | None:

@@ -9,18 +9,18 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from ..._messages import listing
-from ..._posterior import HELD_OUT, MOST_MISFIT, TRAINING
+from ..._posterior import HELD_OUT, MOST_MISFIT, TRAINING, EarlierDraws
 from ..diagnostics import MOST_PARETO_K
 from ..particles import Particles
 from ..proposals.fitting import fit, with_missed_modes
 from ..proposals.mixture import Mixture
 from ..proposals.training import TrainingSet
-from . import search
+from . import earlier, search
 from .adaptation import REVALUED, Adaptation, Trial
 from .importance import LEAST_DRAWS, Round, best_ratio, in_two_stages, weigh
 from .probes import counted_calls
 from .search import Optimised
-from .tempering import FIRST_BATCHES, PriorShare, Tempering
+from .tempering import FIRST_BATCHES, PriorShare, Tempering, share_of_the_prior
 from .tuning import Context
 
 _FIRST_DRAWS = 128
@@ -72,12 +72,17 @@ class OptimisationStage:
     """Those that an earlier run has reached, to begin from in place of the prior."""
     prior_share: PriorShare | None = None
     """What that run has found."""
+    earlier: EarlierDraws | None = None
+    """Of a result that the user gave, which may be of another posterior."""
 
     def step(self, context: Context) -> "Stage":
         evaluator = context.evaluator
         random = context.random
         count = FIRST_BATCHES * context.particles
         drawn = evaluator.surrogate(context.prior_draws(count))
+        # Where calls are cheap, a shorter way would save little and see less.
+        if self.earlier and evaluator.uses_subsets:
+            return self._from_earlier(self.earlier, drawn, context)
         optimised = search.optimise(drawn, context)
         start = self._start(optimised, context)
         if start is not None:
@@ -86,7 +91,24 @@ class OptimisationStage:
             drawn = evaluator.surrogate(start.draw(count, random)).relative_to(start)
         tempering = Tempering.start(drawn, context.tuning.tempering, random)
         prior_share = self.prior_share or (PriorShare(1.0, 0.0) if start else None)
-        return TemperingStage(tempering, optimised, start, prior_share)
+        return TemperingStage(tempering, optimised, start, prior_share, earlier=self.earlier)
+
+    def _from_earlier(self, draws: EarlierDraws, drawn: Particles, context: Context) -> "Stage":
+        """``drawn`` are from the prior, which the subsets still suit."""
+        evaluator = context.evaluator
+        tuning = context.tuning.tempering
+        of_the_prior = evaluator.ledger.subset_fit
+        prior_share = share_of_the_prior(drawn, evaluator.surrogate, tuning, context.random)
+        optimised = search.optimise(drawn, context, earlier.region_of(draws, context))
+        start = earlier.start_of_the_tempering(draws, context)
+        if start is None or np.isnan(prior_share.kept):
+            assert of_the_prior
+            evaluator.fit_subsets(*of_the_prior)
+            return OptimisationStage()
+        points = start.draw(len(drawn.x) // 2, context.random)
+        near = evaluator.surrogate(points).relative_to(start)
+        tempering = Tempering.start(near, tuning, context.random)
+        return TemperingStage(tempering, optimised, start, prior_share, earlier=draws)
 
     def _start(self, optimised: Optimised, context: Context) -> Mixture | None:
         if (points := self.earlier_points) is not None:
@@ -114,6 +136,7 @@ class TemperingStage:
     prior_share: PriorShare | None = None
     """It is known beforehand in that case."""
     training: TrainingSet | None = None
+    earlier: EarlierDraws | None = None
 
     def _evaluated(self, points: np.ndarray, context: Context) -> Particles:
         particles = context.evaluator.surrogate(points)
@@ -161,7 +184,7 @@ class TemperingStage:
             tempering.revalue(self._evaluated(starts, context))
 
     def _with_all_modes(self, training: TrainingSet, context: Context) -> "AdaptationStage":
-        independent = 2 * context.particles
+        independent = 2 * len(self.tempering.chains.x)
         moved = self.tempering.moved
         weights = np.full(len(moved.x), 1 / len(moved.x))
         mixture = fit(moved.x, weights, independent, context.tuning.tempering.most_components)
@@ -174,10 +197,14 @@ class TemperingStage:
             has_modes_left=modes.added > context.tuning.search.most_modes,
         )
         training = training.joined(*(draws.scaled(independent) for draws in modes.draws))
-        return AdaptationStage(Adaptation.start(modes.mixture, training, context), findings)
+        adaptation = Adaptation.start(modes.mixture, training, context)
+        if self.earlier:
+            earlier.inform(adaptation, self.earlier, context)
+        return AdaptationStage(adaptation, findings)
 
     def most_calls(self, context: Context) -> int:
-        return 2 * context.particles + _for_subsets(context)
+        of_earlier = len(self.earlier.x) if self.earlier else 0
+        return 2 * context.particles + of_earlier + _for_subsets(context)
 
     def label(self, wanted: int) -> str:
         if not (inverse_temperature := self.tempering.inverse_temperature):

@@ -11,6 +11,7 @@ particle for the next stage, as in waste-free SMC (Dau and Chopin, 2022).
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -256,6 +257,21 @@ class Tempering:
             1.0 if rise == rest else min(float(self.inverse_temperature + np.exp(rise)), 1.0)
         )
         return np.exp(rise) * values
+
+
+def share_of_the_prior(
+    drawn: Particles,
+    evaluate: Callable[[np.ndarray], Particles],
+    tuning: TemperingTuning,
+    random: np.random.Generator,
+) -> PriorShare:
+    """From its draws, by the first stages alone. It is NaN if they reach no usable point."""
+    tempering = Tempering.start(drawn, tuning, random)
+    while tempering.threshold and not tempering.has_stalled:
+        tempering.accept(evaluate(tempering.propose(random)), tuning, random)
+        if tempering.has_mixed(tuning):
+            tempering.next_stage(tuning, random)
+    return PriorShare(np.nan, np.nan) if tempering.threshold else tempering.prior_share()
 
 
 def _correlation(pairs: np.ndarray) -> np.ndarray:

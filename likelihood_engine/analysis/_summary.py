@@ -1,14 +1,12 @@
-"""What a finished run prints."""
+"""The numbers and the sentences that sum up a result."""
 
 import json
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from .._messages import listing
-from .diagnostics import (
-    MOST_PRINTED,
-    Estimate,
+from .._inference.diagnostics import (
     concerns,
     constant_entries,
     has_noise,
@@ -17,7 +15,13 @@ from .diagnostics import (
     summarise,
     superchains_of,
 )
-from .noise import error_parts, stored_error
+from .._inference.noise import error_parts, stored_error
+from .._messages import listing
+from .._store.result import DataSet
+from ._draws import Drawn, as_result, was_sampled_here
+from ._subpopulations import stored_subpopulations
+
+_COLUMNS = "median", "5%", "95%", "sd", "bulk ESS", "tail ESS", "R-hat"
 
 
 def noise_lines(result: xr.DataTree) -> list[str]:
@@ -89,40 +93,61 @@ def evidence_lines(result: xr.DataTree) -> list[str]:
     return [line]
 
 
-def summary_lines(result: xr.DataTree, truth: dict[str, float]) -> list[str]:
-    """What a finished run prints."""
-    estimates = summarise(result, True)
+def share_lines(result: xr.DataTree, data_set: DataSet) -> list[str]:
+    stored = stored_subpopulations(result, data_set)
+    lines = []
+    for name in stored.membership.columns if stored and stored.shares else ():
+        assert stored and stored.shares
+        parts = []
+        for kind, shares in stored.shares.sel(component=name).data_vars.items():
+            if np.isfinite(shares).all():
+                low, median, high = 100 * np.quantile(shares, [0.05, 0.5, 0.95])
+                parts.append(f"{median:.3g}% of the {kind} ({low:.3g} to {high:.3g} at 90%)")
+        lines.append(f"The component {name!r} is {' and '.join(parts)}.")
+    return lines
+
+
+def _effort(result: xr.DataTree, fewest: float) -> str:
     stats = result["sample_stats"]
     attrs = result.attrs
     seconds = attrs["sampling_time"]
-    # A parameter that never moved has no effective size, and counts as having no effective draws.
-    fewest = np.nan_to_num([each.effective for each in estimates]).min()
     divergent = f", {int(stats['diverging'].sum()):,} divergent" if "diverging" in stats else ""
     on_subsets = f" and {count:,} on a subset" if (count := attrs.get("subset_calls")) else ""
-    return [
-        _table(estimates, truth, len(scalar_draws(result)) - len(constant_entries(result))),
+    return (
         f"{seconds:.0f} s of sampling, {attrs['likelihood_calls']:,} likelihood calls{on_subsets}, "
         f"at least {fewest:.0f} effective draws ({fewest / seconds:.3g} a second){divergent}, "
-        f"likelihood variance up to {float(stats['likelihood_variance'].max()):.2g}",
-        *unit_lines(result),
-        *thinning_lines(result),
-        *chain_lines(result),
-        *search_lines(result),
-        *noise_lines(result),
-        *evidence_lines(result),
-        *(f"WARNING: {concern}" for concern in concerns(result, estimates)),
-    ]
+        f"likelihood variance up to {float(stats['likelihood_variance'].max()):.2g}"
+    )
 
 
-def _table(estimates: list[Estimate], truth: dict[str, float], count: int) -> str:
-    width = max(9, *(len(each.name) for each in estimates))
-    titles = ["median", "5%", "95%", "sd", "bulk ESS", "tail ESS", "R-hat"] + ["true"] * bool(truth)
-    lines = [f"{'parameter':<{width}}" + "".join(f"{title:>11}" for title in titles)]
-    for each in estimates[:MOST_PRINTED]:
-        numbers = "".join(f"{number:11.4g}" for number in each[1:5])
-        true = f"{truth[each.name]:11.4g}" if each.name in truth else ""
-        numbers += f"{each.effective:11.0f}{each.tail:11.0f}{each.r_hat:11.3f}"
-        lines.append(f"{each.name:<{width}}{numbers}{true}")
-    if count > MOST_PRINTED:
-        lines.append(f"and {count - MOST_PRINTED:,} more")
-    return "\n".join(lines)
+def summary(result: Drawn, *, brief: bool = False) -> pd.DataFrame:
+    """What ``run`` prints: a row for each parameter, with its median and its 90% interval.
+
+    Its ``attrs`` have the ``notes`` and the ``warnings``, the number of ``parameters``, and any
+    ``log_evidence`` with its whole ``log_evidence_error``. Draws from elsewhere may have been
+    sorted or thinned, so they get no effective sizes.
+
+    Args:
+        brief: Of very many parameters, keep only the first 60 and the 60 that seem to mix worst.
+    """
+    result = as_result(result)
+    is_ours = was_sampled_here(result)
+    estimates = summarise(result, screened=brief)
+    names = pd.Index([each.name for each in estimates], name="parameter")
+    table = pd.DataFrame([each[1:] for each in estimates], names, _COLUMNS)
+    table = table if is_ours else table.iloc[:, :4]
+    table.attrs = {
+        "parameters": len(scalar_draws(result)) - len(constant_entries(result)),
+        "notes": unit_lines(result),
+        "warnings": concerns(result, estimates) if is_ours else [],
+    }
+    if "log_evidence" in result.attrs:
+        table.attrs["log_evidence"] = float(result.attrs["log_evidence"])
+        error = evidence_error(result)[0] if is_ours else result.attrs.get("log_evidence_error")
+        table.attrs["log_evidence_error"] = np.nan if error is None else float(error)
+    if is_ours and "sampling_time" in result.attrs:
+        # A parameter that never moved has no effective size, and counts as having no such draws.
+        table.attrs["notes"].insert(0, _effort(result, table["bulk ESS"].fillna(0).min()))
+        for lines in (thinning_lines, chain_lines, search_lines, noise_lines, evidence_lines):
+            table.attrs["notes"] += lines(result)
+    return table
