@@ -1,4 +1,4 @@
-"""Time to an answer, on real data or at full size: each sampler as a whole, cold command."""
+"""Time to an answer, on real data or at full size: each sampler as a whole command."""
 
 import argparse
 import itertools
@@ -6,9 +6,6 @@ import json
 import os
 import pathlib
 import re
-import subprocess
-import sys
-import tempfile
 import time
 from typing import Any
 
@@ -19,9 +16,8 @@ from arviz_stats.base import array_stats
 import likelihood_engine as le
 from likelihood_engine._cli.config import read_config
 from likelihood_engine._cli.problem import build_posterior, start_jax
-from likelihood_engine._posterior import density_of, from_result
 
-from . import rivals, timing, workloads
+from . import rivals, timing, variants, workloads
 
 Row = dict[str, Any]
 _FULL_SIZE = ["--events", 150, "--samples", 10_000, "--injections", 1_000_000]
@@ -32,8 +28,9 @@ _COLUMNS = {
     "calls": "{:,}",
     "subset calls": "{:,}",
     "gradients": "{:,}",
-    "seconds": "{:,.0f}",
-    "in calls": "{:,.0f}",
+    "seconds": "{:,.1f}",
+    "in calls": "{:,.1f}",
+    "after the draws": "{:,.1f}",
     "peak MB": "{:,.0f}",
     "effective": "{:,.0f}",
     "a second": "{:.3g}",
@@ -47,53 +44,29 @@ def posterior_of(config: pathlib.Path, data: pathlib.Path) -> le.Posterior:
     return build_posterior(section, data)
 
 
-def timed(command: list[Any], checkout: pathlib.Path) -> Row:
-    """It runs on the cores that this process has just now."""
-    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    with tempfile.TemporaryFile("w+") as log:
-        began, options = time.perf_counter(), {"env": environment, "stdout": log, "stderr": log}
-        child = subprocess.Popen(
-            [sys.executable, "-m", *map(str, command)], cwd=checkout, **options
-        )
-        _, child.returncode, usage = os.wait4(child.pid, 0)
-        if child.returncode:
-            log.seek(0)
-            raise SystemExit(log.read())
-    return {"seconds": time.perf_counter() - began, "peak MB": usage.ru_maxrss / 1024}
-
-
-def seconds_of_a_call(config: pathlib.Path, data: pathlib.Path, result: Any) -> float:
-    """In a batch of draws. It stands in where a checkout does not time its own calls."""
-    density = density_of(posterior_of(config, data)).in_large_batches()
-    points = from_result(density.prior, result).reshape(-1, density.prior.size)[:64]
-    return timing.interleaved({0: lambda: density.evaluate(points).log_prior}, 3)[0] / len(points)
-
-
-def ours(sampler: str, checkout: pathlib.Path, config: pathlib.Path, data: pathlib.Path) -> Row:
+def ours(
+    sampler: str, checkout: pathlib.Path, config: pathlib.Path, data: pathlib.Path, is_warm: bool
+) -> Row:
     folder = config.parent
     command = ["likelihood_engine", "run", config, "--data", data, "--output", folder]
-    row = timed([*command, "--sampler", sampler, "--overwrite", "--no-report"], checkout)
+    command += ["--sampler", sampler, "--overwrite"]
+    cache = folder / "cache" if is_warm else None
+    if is_warm:
+        timing.timed_command(command, checkout, cache)
+    row: Row = timing.timed_command(command, checkout, cache)
     result = le.io.read_result(folder / "posterior.nc")
     drawn = {name: x.values for name, x in result["posterior"].data_vars.items()}
     row |= {
         "effective": min(float(array_stats.ess(x)) for x in drawn.values()),
         "medians": {name: float(np.median(x)) for name, x in drawn.items()},
     }
-    if "likelihood_calls" in result.attrs:
-        row["calls"] = int(result.attrs["likelihood_calls"])
-        row["gradients"] = int(result.attrs.get("gradient_calls", 0))
+    row["calls"] = int(result.attrs["likelihood_calls"])
+    row["gradients"] = int(result.attrs.get("gradient_calls", 0))
+    row["subset calls"] = int(result.attrs.get("subset_calls", 0))
     if "device_seconds" in result.attrs:
-        row["subset calls"] = int(result.attrs["subset_calls"])
         row["in calls"] = float(result.attrs["device_seconds"])
-    elif sampler == "smc":  # It called the likelihood once more for each distinct draw.
-        again = len(np.unique(result["sample_stats"]["lp"]))
-        row["in calls"] = (row["calls"] + again) * seconds_of_a_call(config, data, result)
-    if "log_evidence" in result.attrs:
-        found = result.attrs["log_evidence"], result.attrs["log_evidence_error"]
-    else:  # An older checkout stores none for chains, so its seconds do not include it.
-        bridged = le.evidence(posterior_of(config, data), result, key=jax.random.key(0))
-        found = bridged.log_evidence, bridged.error
-    return row | dict(zip(["log evidence", "error"], map(float, found)))
+    row["log evidence"] = float(result.attrs["log_evidence"])
+    return row | {"error": float(result.attrs["log_evidence_error"])}
 
 
 def nested(config: pathlib.Path, data: pathlib.Path) -> None:
@@ -148,11 +121,14 @@ def measure(name: str, seed: int, arguments: argparse.Namespace) -> dict[str, Ro
     checkout, data = pathlib.Path(other or ".").resolve(), arguments.data.resolve()
     folder = arguments.output.resolve() / f"{sampler}-{checkout.name}-{seed}"
     folder.mkdir(parents=True, exist_ok=True)
-    config, text = folder / "config.toml", (checkout / arguments.config).read_text()
+    config = folder / "config.toml"
+    text = (checkout / arguments.config).read_text()
     config.write_text(re.sub(r"(?m)^seed = \d+", f"seed = {seed}", text))
     if sampler != "nautilus":
-        return {name: ours(sampler, checkout, config, data)}
-    spent = timed([__spec__.name, "--nested", "--config", config, "--data", data], checkout)
+        return {name: ours(sampler, checkout, config, data, arguments.warm)}
+    spent = timing.timed_command(
+        [__spec__.name, "--nested", "--config", config, "--data", data], checkout
+    )
     row = json.loads((folder / "nautilus.json").read_text()) | spent
     if read_config(config).model.function != "gwtc3" or arguments.full_size:
         return {name: row}
@@ -164,7 +140,7 @@ def full_size(model: str, output: pathlib.Path) -> tuple[pathlib.Path, pathlib.P
     folder = (output / f"full-{model}").resolve()
     if not (config := folder / "config.toml").exists():
         command = ["likelihood_engine", "simulate", "--population", model, "--output", folder]
-        timed([*command, *_FULL_SIZE], pathlib.Path())
+        timing.timed_command([*command, *_FULL_SIZE], pathlib.Path())
         config.write_text(re.sub(r"(?m)^draws = \d+", "draws = 1000", config.read_text()))
     return config, folder
 
@@ -184,12 +160,26 @@ def main() -> None:
         default=["smc", "nuts", "flowmc", "nautilus"],
         help="NAME@CHECKOUT runs one from another checkout, such as the last release",
     )
+    parser.add_argument("--warm", action="store_true", help="time a second run, with its cache")
+    parser.add_argument(
+        "--variants",
+        nargs="?",
+        const="",
+        metavar="CHECKOUT",
+        help="time runs from an earlier result, or with CHECKOUT ten variants beside its commands",
+    )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--output", type=pathlib.Path, default="results/answer")
     parser.add_argument("--nested", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.nested:
         return nested(arguments.config, arguments.data)
+    if arguments.variants is not None:
+        print(timing.machine())
+        folders = arguments.data.resolve(), arguments.output.resolve()
+        if not arguments.variants:
+            return variants.pairs(*folders, arguments.seeds)
+        return variants.study(*folders, arguments.seeds[0], pathlib.Path(arguments.variants))
     if arguments.full_size:
         arguments.config, arguments.data = full_size(arguments.full_size, arguments.output)
     start_jax(read_config(arguments.config), {})

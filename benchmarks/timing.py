@@ -4,6 +4,8 @@ import collections
 import os
 import pathlib
 import platform
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -59,6 +61,40 @@ def interleaved(calls: dict[Any, Callable[[], Any]], seconds: float) -> dict[Any
         order.rotate()
         rounds += 1
     return {name: float(np.median(values)) for name, values in times.items()}
+
+
+def timed_command(
+    command: list[Any], checkout: pathlib.Path, cache: pathlib.Path | None = None
+) -> dict[str, float]:
+    """Of a module, on the cores that this process has just now. Without a ``cache`` it is cold.
+
+    It also notes when ``run`` said that it had stored the draws.
+    """
+    environment = {n: x for n, x in os.environ.items() if n != "PYTHONDONTWRITEBYTECODE"}
+    if cache:
+        environment["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+    else:
+        environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    began = time.perf_counter()
+    child = subprocess.Popen(
+        [sys.executable, "-m", *map(str, command)],
+        cwd=checkout,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    lines = [(time.perf_counter(), line) for line in child.stdout or ()]
+    _, child.returncode, usage = os.wait4(child.pid, 0)
+    ended = time.perf_counter()
+    if child.returncode:
+        raise SystemExit("".join(line for _, line in lines))
+    drawn = max((when for when, line in lines if "The draws are in" in line), default=ended)
+    return {
+        "seconds": ended - began,
+        "after the draws": ended - drawn,
+        "peak MB": usage.ru_maxrss / 1024,
+    }
 
 
 def free_bytes() -> int:

@@ -3,7 +3,7 @@
 import pathlib
 from collections.abc import Callable
 
-from . import generated, hard, large, populations, posteriordb
+from . import generated, hard, large, pairs, populations, posteriordb
 from .problem import Problem
 
 
@@ -12,6 +12,7 @@ def problems(data: pathlib.Path | None, seed: int) -> dict[str, Callable[[], Pro
         "posteriordb": posteriordb.problems(data) if data else {},
         "hard": hard.problems(),
         "populations": populations.problems(),
+        "pairs": pairs.problems(),
         "generated": generated.problems(seed),
     }
     return {

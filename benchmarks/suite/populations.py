@@ -5,7 +5,7 @@ Each answer is a grid in NumPy over the same samples, so it has the same Monte C
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -109,6 +109,8 @@ class Survey:
     """The share of every event's samples that lie at 70 +- 0.1."""
     second_mode: Callable[[Any, Any], Any] | None = None
     """Whether the two parameters are in it."""
+    outlier: float | None = None
+    """What the first event is measured as, in place of its own value."""
 
     def is_detected(self, measured: np.ndarray, random: np.random.Generator) -> np.ndarray:
         chance = special.expit((measured - 35) / 10) if self.has_selection else 1
@@ -120,6 +122,8 @@ class Survey:
         random = np.random.default_rng(0)
         measured = random.normal(self.model.sources(random, 100 * self.events), self.noise)
         measured = measured[self.is_detected(measured, random)][: self.events, None]
+        if self.outlier:
+            measured[0] = self.outlier
         spread = self.noise * (1.5 if self.is_weighted else 1)
         ends = (1 - measured) / spread, (_TOP - measured) / spread
         shape = self.events, self.samples
@@ -131,19 +135,20 @@ class Survey:
         found = injected[self.is_detected(random.normal(injected, self.noise), random)]
         return samples, log_weights, found
 
-    def posterior(self) -> le.Posterior:
+    def posterior(self, without: Sequence[int] = (), **prior: Any) -> le.Posterior:
+        """The answer is for all the events, and for the model's own prior."""
         samples, log_weights, found = self.data
         weights = list(log_weights) if self.is_weighted else None
         injections = le.Injections(found, log_ref_prior=-np.log(_TOP - 1), total=_INJECTIONS)
         likelihood = le.Likelihood(
             lambda p, x: self.model.log_density(jnp, p["a"], p["b"], x),
-            le.Events(list(samples), log_ref_prior=0.0, log_weights=weights),
+            le.Events(list(samples), log_ref_prior=0.0, log_weights=weights).without(without),
             {"a": self.model.a.quantile(0.5), "b": self.model.b.quantile(0.5)},
             selection=injections if self.has_selection else None,
             max_variance=self.max_variance,
             taper=self.taper,
         )
-        return le.Posterior(likelihood, {"a": self.model.a.law(), "b": self.model.b.law()})
+        return le.Posterior(likelihood, {"a": self.model.a.law(), "b": self.model.b.law()} | prior)
 
     @functools.cached_property
     def _binned(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

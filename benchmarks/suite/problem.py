@@ -43,6 +43,8 @@ class Problem:
     numpyro_model: Callable[[], None] | None = None
     draws: int = 1000
     """Of each chain, as by default."""
+    earlier: Callable[[], le.Posterior] | None = None
+    """Another posterior, from whose result the run starts."""
 
 
 def of_function(log_likelihood: Callable[[Any], Any], prior: Any, example: Any) -> le.Posterior:

@@ -30,6 +30,11 @@ class Run(NamedTuple):
 
 
 def run(problem: Problem, sampler: str, seed: int) -> Run:
+    initial = None
+    if problem.earlier and sampler not in RIVALS:
+        with warnings.catch_warnings(action="ignore", category=le.ConvergenceWarning):
+            key = jax.random.key(~seed)
+            initial = le.sample(problem.earlier(), sampler=sampler, key=key, progress=False)
     began = time.perf_counter()
     with warnings.catch_warnings(record=True, action="always") as said:
         if sampler == "nautilus":
@@ -37,17 +42,15 @@ def run(problem: Problem, sampler: str, seed: int) -> Run:
         elif sampler in RIVALS:
             draws, facts = _numpyro(problem, seed, is_dense=sampler.endswith("dense"))
         else:
-            draws, facts = _ours(problem, sampler, seed)
+            draws, facts = _ours(problem, sampler, seed, initial)
     texts = [str(each.message) for each in said if each.category is le.ConvergenceWarning]
     texts = [text for text in texts if not any(words in text for words in _OF_THE_SAMPLES)]
     return Run(draws, time.perf_counter() - began, texts, facts)
 
 
-def _ours(problem: Problem, sampler: str, seed: int) -> tuple[Draws, dict[str, Any]]:
-    key = jax.random.key(seed)
-    result = le.sample(
-        problem.posterior(), sampler=sampler, key=key, draws=problem.draws, progress=False
-    )
+def _ours(problem: Problem, sampler: str, seed: int, initial: Any) -> tuple[Draws, dict[str, Any]]:
+    options: Any = {"sampler": sampler, "draws": problem.draws, "initial": initial}
+    result = le.sample(problem.posterior(), key=jax.random.key(seed), progress=False, **options)
     kept = "log_evidence", "log_evidence_error", "likelihood_calls", "subset_calls", "warmup", "smc"
     facts = {name: result.attrs[name] for name in kept if name in result.attrs}
     if "diverging" in result["sample_stats"]:

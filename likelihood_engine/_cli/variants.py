@@ -56,14 +56,14 @@ def setting(text: str) -> Tables:
 
 
 def names_in(values: Tables, place: Place, settings: list[Tables]) -> list[str]:
-    return list(_variants_in(functools.reduce(_merged, settings, values), place))
+    return list(_variants_in(functools.reduce(merged_tables, settings, values), place))
 
 
 def changed(
     values: Tables, place: Place, variant: str, settings: list[Tables]
 ) -> tuple[Tables, Place]:
     """The tables of one variant, and where each of their keys comes from."""
-    values = functools.reduce(_merged, settings, values)
+    values = functools.reduce(merged_tables, settings, values)
     variants = _variants_in(values, place)
     values = {key: value for key, value in values.items() if key != "variants"}
     if variant == BASE:
@@ -79,13 +79,13 @@ def changed(
     compute = changes.get("compute")
     for key in (key for key in _OF_THE_PROCESS if isinstance(compute, dict) and key in compute):
         raise at.inside("compute").error(key, "is one for all variants. Set it in the base.")
-    values = _merged(_without(values, changes.pop("remove", []), at), changes)
+    values = merged_tables(_without(values, changes.pop("remove", []), at), changes)
     for tables in settings:  # What is given for this run comes before all that the file says.
-        values = _merged(values, {key: x for key, x in tables.items() if key != "variants"})
+        values = merged_tables(values, {key: x for key, x in tables.items() if key != "variants"})
     return values, place._replace(variant=variant, changes=changes, settings=settings)
 
 
-def _merged(base: Tables, changes: Tables, parent: str = "") -> Tables:
+def merged_tables(base: Tables, changes: Tables, parent: str = "") -> Tables:
     merged = dict(base)
     for key, value in changes.items():
         old = base.get(key)
@@ -94,7 +94,7 @@ def _merged(base: Tables, changes: Tables, parent: str = "") -> Tables:
         elif parent in ("priors", "hyperparameters") and _KINDS_OF_PRIOR & value.keys():
             merged[key] = value  # The old distribution's arguments mean nothing to a new one.
         else:
-            merged[key] = _merged(old, value, key)
+            merged[key] = merged_tables(old, value, key)
     for table, other in () if parent else _EITHER_OR.items():
         given = changes.get(table)
         if isinstance(given, dict) and isinstance(entries := merged.get(other), dict):

@@ -199,6 +199,6 @@ def _run_notes(name: str, result: xr.DataTree, score: np.ndarray | None) -> list
         events = listing(np.concatenate(names)[heavy].tolist())
         notes += [
             f"{name}: the leave-one-out scores of {events} are unreliable (Pareto k above "
-            f"{diagnostics.MOST_PARETO_K}). Refit without them."
+            f"{diagnostics.MOST_PARETO_K}). Refit without them, by `exclude` in a variant."
         ]
     return notes

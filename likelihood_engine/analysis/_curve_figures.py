@@ -4,6 +4,7 @@ No figure uses Matplotlib's global state. Each draws on the ``figure`` that it i
 one, which is the ``figure`` attribute of any of the axes.
 """
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 Curves: TypeAlias = Mapping[str, Curve] | xr.DataTree
 _FAINTEST, _LONG_TAIL = 1e-5, 0.03
 """Shares of a curve's peak: the least that is shown, and one that a linear axis would hide."""
+_LONGEST_LABEL = 28
 _MOST_BANDS = 4
 """With more sets of curves, only the first has its band."""
 
@@ -70,22 +72,35 @@ def plot_curves(
     earlier = max(len(panel.lines) for panel in axes)
     for panel, ((name, _), members) in zip(axes, by_panel.items()):
         meaning = next((x.meaning for x in members.values() if x.meaning), None) or Meaning(name)
-        bands = [(curve.x, *curve.band()) for curve in members.values()]
-        has_earlier = bool(panel.lines)
-        for number, (x, low, median, high) in zip(members, bands):
+        limits = [panel.get_xlim(), panel.get_ylim()] if panel.lines else None
+        bands = []
+        for number, curve in members.items():
             style = style_of(earlier + number)
+            low, median, high = curve.band()
             if len(sets) <= _MOST_BANDS or not number:
-                panel.fill_between(x, low, high, color=style["color"], alpha=0.22, linewidth=0)
-            panel.plot(x, median, linewidth=1.3, **style)
-        if not has_earlier:
-            _frame(panel, meaning, bands)
+                panel.fill_between(curve.x, low, high, color=style["color"], alpha=0.22, lw=0)
+            else:
+                low = high = median
+            panel.plot(curve.x, median, linewidth=1.3, **style)
+            bands.append((curve.x, low, median, high))
+        _frame(panel, meaning, bands)
+        if limits:
+            _keep_in_view(panel, *limits)
     _legend(axes[0], list(sets), earlier)
     return axes
 
 
+def _label(text: str) -> str:
+    """A unit in brackets at its end gets raised powers, and if need be a line of its own."""
+    if not (parts := re.fullmatch(r"(.+) (\([^()]+\))", plain(text))):
+        return plain(text)
+    unit = re.sub(r"(?<=\w)\^(-?\d+)", r"$^{\1}$", parts[2])
+    return parts[1] + ("\n" if len(text) > _LONGEST_LABEL else " ") + unit
+
+
 def _frame(panel: Any, meaning: Meaning, bands: list[tuple[np.ndarray, ...]]) -> None:
     unit = f" ({meaning.unit})" if meaning.unit else ""
-    panel.set(xlabel=plain(meaning.column + unit), ylabel=plain(meaning.quantity))
+    panel.set(xlabel=_label(meaning.column + unit), ylabel=_label(meaning.quantity))
     x, low, _, high = (np.concatenate(arrays) for arrays in zip(*bands))
     if meaning.shown:
         is_shown = (x >= meaning.shown[0]) & (x <= meaning.shown[1])
@@ -109,6 +124,13 @@ def _frame(panel: Any, meaning: Meaning, bands: list[tuple[np.ndarray, ...]]) ->
         panel.set_ylim(0, 1.08 * top)
 
 
+def _keep_in_view(panel: Any, x: tuple[float, float], y: tuple[float, float]) -> None:
+    """What an earlier call has drawn within those limits."""
+    xs = [*x, *panel.get_xlim()]
+    ys = [end for end in (*y, *panel.get_ylim()) if end > 0 or panel.get_yscale() == "linear"]
+    panel.set(xlim=(min(xs), max(xs)), ylim=(min(ys), max(ys)))
+
+
 def _legend(panel: Any, names: list[str], earlier: int) -> None:
     from matplotlib.lines import Line2D
     from matplotlib.patches import Patch
@@ -120,7 +142,8 @@ def _legend(panel: Any, names: list[str], earlier: int) -> None:
         return
     lines = [Line2D([], [], **style_of(earlier + index)) for index in range(len(names))]
     if len(names) > _MOST_BANDS:
-        add_legend(panel.figure, lines, names, loc="outside upper center", ncols=_MOST_BANDS)
+        columns = 1 + int(panel.figure.get_figwidth() / 3)
+        add_legend(panel.figure, lines, names, loc="outside upper center", ncols=columns)
     else:
         add_legend(panel, lines, names, fontsize="small")
 

@@ -37,7 +37,9 @@ def relabelled(name: str, curve: Curve, labels: Mapping[str, tuple[str, str]] | 
     if not labels or name not in labels:
         return curve
     column, quantity = labels[name]
-    return curve.meant((curve.meaning or Meaning(name))._replace(column=column, quantity=quantity))
+    meaning = curve.meaning or Meaning(name)
+    unit = meaning.unit if column == meaning.column else ""  # A new label may have its own.
+    return curve.meant(meaning._replace(column=column, quantity=quantity, unit=unit))
 
 
 def as_variable(name: str, curve: Curve, draws: np.ndarray, component: str | None) -> xr.DataArray:

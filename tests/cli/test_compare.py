@@ -96,8 +96,9 @@ def test_errors_with_and_without_the_samples_noise_and_different_data(run, capsy
     del result.attrs["data"]
     result.attrs["format_version"] = 1
     result.to_netcdf(older / "posterior.nc", engine="h5netcdf")
+    assert main(["compare", narrow, str(older)]) == 0
+    assert "no Bayes factor between them: the checksum of" in capsys.readouterr().out
     for folders, message in [
-        ([narrow, older], "were run on different data: the checksum of"),
         ([narrow, narrow], "two or more different folders"),
         ([narrow, tmp_path], "is missing or is not a result"),
     ]:

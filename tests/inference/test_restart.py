@@ -1,7 +1,6 @@
 import contextlib
 import errno
 import os
-import pathlib
 import signal
 
 import filelock
@@ -17,6 +16,7 @@ import likelihood_engine as le
 from likelihood_engine._cli.main import main
 from likelihood_engine._inference import pointwise
 from likelihood_engine._inference.mcmc.sampler import ChainSampler
+from likelihood_engine._inference.mcmc.stages import CurvatureStage
 from likelihood_engine._store import identity
 from likelihood_engine.analysis import _summary as summary
 
@@ -68,13 +68,12 @@ def test_a_broken_run_ends_with_the_draws_of_an_unbroken_one(sampler, tmp_path):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
-    def write_half(path, content):
-        with open(path, "wb") as file:
-            file.write(content[: len(content) // 2])
+    def write_a_part(file, **arrays):
+        file.write(b"PK")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="Free some space"):
-        act_at(patch, 5, lambda: patch.setattr(pathlib.Path, "write_bytes", write_half))
+        act_at(patch, 5, lambda: patch.setattr(np, "savez", write_a_part))
         run(tmp_path, checkpoint_seconds=0)
     assert saved_iterations(tmp_path) == 5
     (tmp_path / "checkpoint.npz.partial").write_bytes(b"as a kill in mid-write leaves it")
@@ -224,3 +223,30 @@ def test_terms_too_many_to_store_are_kept_for_some_draws(finished, monkeypatch):
     assert thinned["posterior"].sizes["draw"] == 30
     assert "one draw in 3" in summary.thinning_lines(thinned)[0]
     assert thinned.attrs["precision"] == "float64"
+
+
+def test_a_run_that_is_broken_while_it_finds_the_curvature(tmp_path):
+    rows = le.Rows({"y": np.resize(X, 160), "group": np.arange(160) % 80})
+    built = le.Likelihood(lambda p, x: -((x["y"] - p[x["group"]]) ** 2), rows, np.zeros(80))
+    posterior, step = le.Posterior(built, Normal(0.0, 2.0)), CurvatureStage.step
+
+    def watched(stage, context):
+        if stage.steps == 1:
+            os.kill(os.getpid(), signal.SIGINT)
+        return step(stage, context)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(CurvatureStage, "step", watched)
+        run(tmp_path, posterior)
+    assert_same_draws(run(tmp_path, posterior), run(None, posterior))
+
+
+def test_a_large_result_is_written_in_pieces_and_outlives_its_file(tmp_path, monkeypatch):
+    whole = run(None)
+    for name in ("_store.result.LARGE", "_inference.result.LARGE", "_store.result._IN_A_PIECE"):
+        monkeypatch.setattr(f"likelihood_engine.{name}", 100)
+    streamed = run(tmp_path)
+    assert not any(x.variable._in_memory for x in streamed["log_likelihood"].data_vars.values())
+    run(tmp_path, draws=31)
+    assert_same_draws(streamed, whole)
+    assert le.io.read_result(tmp_path / "posterior.nc")["log_likelihood"].sizes["draw"] == 31

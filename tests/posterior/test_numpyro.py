@@ -20,7 +20,6 @@ from scipy import stats
 import likelihood_engine as le
 from benchmarks import numpyro_models
 from likelihood_engine._cli.main import main
-from likelihood_engine.analysis._comparison import comparison
 
 KEY = jax.random.key(0)
 OPTIONS = {"key": KEY, "progress": False}
@@ -330,7 +329,7 @@ def test_each_observation_in_two_plates_has_its_term(nights, tmp_path):
     assert_close(observed["all"].sel(trap="b").values, y[1])
     assert_close(observed["some"].sel(some_by_trap_and_night="a, 1").values, y[0, 1])
     le.analysis.write_report(stored, tmp_path / "page.html", likelihood=posterior.likelihood)
-    assert "LOO" in comparison({"a": stored, "b": result})
+    assert le.analysis.compare({"a": stored, "b": result})["LOO difference"].eq(0).all()
 
 
 def test_missing_values_under_the_particle_sampler():

@@ -207,11 +207,12 @@ def test_a_changed_run_is_refused_through_its_migration(changed, message, tmp_pa
 
 
 def test_the_old_files_stay_if_the_new_ones_cannot_be_written(tmp_path, monkeypatch):
-    def full(path, content):
+    def full(*arguments, **arrays):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     folder = shutil.copytree(HERE / "c84cfd2/finished", tmp_path / "run")
     monkeypatch.setattr(pathlib.Path, "write_bytes", full)
+    monkeypatch.setattr(np, "savez", full)
     with pytest.raises(OSError, match="Free some space"):
         le.sample(normal_mean(), sampler=NUTS, output=folder, draws=9, **OPTIONS)
     assert contents(folder) == contents(HERE / "c84cfd2/finished")
@@ -221,8 +222,9 @@ def test_results_of_every_release_and_of_this_one_are_compared(tmp_path, capsys)
     le.sample(normal_mean(), sampler=NUTS, output=tmp_path, draws=5, **OPTIONS)
     same = [str(x) for x in (tmp_path, *sorted(HERE.glob("*/finished")))]
     assert main(["compare", *same]) == 0
-    assert main(["compare", same[1], str(HERE / "c84cfd2/transformed-prior")]) == 2
-    assert "different data: the checksum of the sample array" in capsys.readouterr().err
+    assert "different data" not in capsys.readouterr().out
+    assert main(["compare", same[0], str(HERE / "c84cfd2/transformed-prior")]) == 0
+    assert "no Bayes factor between them: the checksum of the sample" in capsys.readouterr().out
 
 
 def log_evidence_of_the_hard_edge():
