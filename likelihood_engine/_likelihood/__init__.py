@@ -1,7 +1,7 @@
 """The population likelihood. The layers above use ``Likelihood``, and ``core_of`` one."""
 
 from .._engine import RUN
-from .anywhere import Populations, Table, chosen_sets, compile_populations, spread_samples
+from .anywhere import Populations, Table, chosen_sets, compile_populations
 from .components import shares_of_events, shares_of_injections, shares_of_samples
 from .core import BATCH, Core, Detail, batch_for, flat_batch
 from .diagnostics import Diagnostics, Summary, added_terms, pointwise

@@ -73,7 +73,7 @@ def plot_curves(
     for panel, ((name, _), members) in zip(axes, by_panel.items()):
         meaning = next((x.meaning for x in members.values() if x.meaning), None) or Meaning(name)
         limits = [panel.get_xlim(), panel.get_ylim()] if panel.lines else None
-        bands = []
+        bands: list[tuple[np.ndarray, ...]] = []
         for number, curve in members.items():
             style = style_of(earlier + number)
             low, median, high = curve.band()

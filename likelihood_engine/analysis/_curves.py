@@ -12,7 +12,14 @@ from .._engine import freeze, quick_jit
 from .._likelihood import Likelihood, core_of
 from .._messages import choices, listing
 from ._curve import Curve, Surface, cells_of
-from ._draws import Drawn, NotApplicable, parameter_draws, require_events, typical_samples
+from ._draws import (
+    Drawn,
+    NotApplicable,
+    joined_tables,
+    parameter_draws,
+    require_events,
+    typical_samples,
+)
 from ._population import Population, require_component
 
 Ranges = Mapping[str, tuple[float, float]]
@@ -38,7 +45,8 @@ def population_of(
         raise NotApplicable(
             f"There are no population curves, as each event has its own {listing(per_event)}."
         )
-    columns = typical_samples(core)
+    samples = typical_samples(core)
+    columns = joined_tables(samples)
     if lacking := [name for name in core.columns if name not in columns]:
         raise NotApplicable(
             f"There are no population curves, as the injections lack {listing(lacking)}."
@@ -59,7 +67,7 @@ def population_of(
             )
     if not columns:
         raise NotApplicable("Curves need a model that uses a column.")
-    return Population(core, sets, columns, ranges).part(component)
+    return Population(core, sets, samples, ranges).part(component)
 
 
 def curves_from(population: Population) -> dict[str, Curve]:

@@ -141,22 +141,25 @@ def _pieces(core: Core, groups: Groups) -> Iterator[tuple[int, Columns]]:
         yield start, {name: piece[name] for name in names}
 
 
-def _joined(tables: list[Columns]) -> Columns:
+def joined_tables(tables: list[Columns]) -> Columns:
     return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
 
-def typical_samples(core: Core) -> Columns:
-    """Some from all over the events and the injections, with the extremes of each column."""
+def typical_samples(core: Core) -> list[Columns]:
+    """Some from all over the events, and from any injections, with the extremes of each column."""
     stride = -(-int(core.catalogue.counts.sum()) // _MOST_TYPICAL)
-    kept = []
-    for groups in core.catalogue.groups:
-        for _, piece in _pieces(core, groups):
-            scalar = [values for values in piece.values() if values.ndim == 1]
-            extremes = [find(values) for values in scalar for find in (np.argmin, np.argmax)]
-            length = max(map(len, piece.values()), default=0)
-            rows = np.union1d(np.arange(0, length, stride), np.array(extremes, int))
-            kept.append({name: values[rows] for name, values in piece.items()})
-    return _joined(kept)
+
+    def some_of(piece: Columns) -> Columns:
+        scalar = [values for values in piece.values() if values.ndim == 1]
+        extremes = [find(values) for values in scalar for find in (np.argmin, np.argmax)]
+        length = max(map(len, piece.values()), default=0)
+        rows = np.union1d(np.arange(0, length, stride), np.array(extremes, int))
+        return {name: values[rows] for name, values in piece.items()}
+
+    return [
+        joined_tables([some_of(piece) for _, piece in _pieces(core, groups)])
+        for groups in core.catalogue.groups
+    ]
 
 
 def samples_at(core: Core, groups: Groups, numbers: np.ndarray) -> Columns:
@@ -166,7 +169,7 @@ def samples_at(core: Core, groups: Groups, numbers: np.ndarray) -> Columns:
     for start, piece in _pieces(core, groups):
         rows = wanted[slice(*np.searchsorted(wanted, [start, start + LARGEST_READ]))] - start
         kept.append({name: values[rows] for name, values in piece.items()})
-    return {name: x[places.reshape(numbers.shape)] for name, x in _joined(kept).items()}
+    return {name: x[places.reshape(numbers.shape)] for name, x in joined_tables(kept).items()}
 
 
 class NotApplicable(ValueError):

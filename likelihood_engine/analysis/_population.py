@@ -13,6 +13,7 @@ from .._data.params import Flat
 from .._data.tables import Columns
 from .._likelihood import Core, Populations
 from .._messages import choices
+from ._draws import joined_tables
 from ._marginals import Marginals, spread
 from ._quadrature import midpoints
 from ._support import BINS, equal_shares
@@ -27,12 +28,23 @@ def require_component(core: Core, component: str | None) -> None:
 
 
 class Population:
-    """For some parameter sets. The arguments but ``core`` are those of ``Marginals``."""
+    """For some parameter sets.
+
+    Args:
+        samples: Some of the events', and then of any injections'. They show where to look.
+        ranges: As for ``Marginals``.
+    """
 
     def __init__(
-        self, core: Core, sets: Flat, columns: Columns, ranges: Mapping[str, tuple[float, float]]
+        self,
+        core: Core,
+        sets: Flat,
+        samples: list[Columns],
+        ranges: Mapping[str, tuple[float, float]],
     ) -> None:
         self.components = core.components()
+        self.samples_of_events = samples[0]
+        columns = joined_tables(samples)
         self._parts = {
             name: Marginals(Populations(core.weigher(0, name), sets), columns, ranges)
             for name in self.components or [None]

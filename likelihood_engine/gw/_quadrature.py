@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 
+@functools.cache
 def unit_rule(nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """Gauss-Legendre nodes and weights on ``[0, 1]``."""
     points, weights = np.polynomial.legendre.leggauss(nodes)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import gammaincinv
 
 from .._data.params import Flat
-from .._likelihood import Likelihood, core_of, spread_samples
+from .._likelihood import Likelihood, core_of
 from ._coordinates import UNITS
 from ._cosmology import Cosmology, cosmology_of
 from ._redshift import RATE_UNIT
@@ -22,7 +22,7 @@ _AXES = {
     "dR/dq": ("mass_ratio", RATE_UNIT),
 }
 _NEAREST, _QUOTED_REDSHIFT = 1e-4, 0.2
-_REACH, _SAMPLES_FOR_THE_REACH = 0.999, 2**16
+_REACH = 0.999
 """The events are taken to reach the redshift below which that share of their samples lie."""
 
 
@@ -71,7 +71,7 @@ def merger_rates(
     options = ["redshift"], other_likelihood, component
     population = population_of(likelihood, result, draws, None, *options)
     mergers = _mergers_a_year(likelihood, result, population.sets, not other_likelihood)
-    return _rates_from(population, likelihood, mergers, redshift, cosmology)
+    return _rates_from(population, mergers, redshift, cosmology)
 
 
 def quoted_rates(
@@ -83,12 +83,11 @@ def quoted_rates(
     if not (has_rate and {"redshift", "mass_1_source"} <= population.edges.keys()):
         return None
     mergers = _mergers_a_year(likelihood, result, population.sets, is_sampled=True)
-    return _rates_from(population, likelihood, mergers, _QUOTED_REDSHIFT, cosmology or "Planck15")
+    return _rates_from(population, mergers, _QUOTED_REDSHIFT, cosmology or "Planck15")
 
 
 def _rates_from(
     population: "Population",
-    likelihood: Likelihood,
     mergers: np.ndarray,
     redshift: float,
     cosmology: Cosmology | str,
@@ -103,8 +102,9 @@ def _rates_from(
     z = max(redshift, _NEAREST)
     grid = np.union1d(np.maximum(population.grid("redshift"), _NEAREST), [_NEAREST, z])
     rates = population.density({"redshift": grid}) * per_volume(grid)
-    samples = spread_samples(core_of(likelihood).catalogue.groups[0], _SAMPLES_FOR_THE_REACH)
-    reach = 0.0, max(float(np.quantile(samples["redshift"], _REACH)), z)
+    of_events = np.quantile(population.samples_of_events["redshift"], _REACH)
+    of_model = grid[(rates > 0).any(axis=0)].max(initial=0)
+    reach = 0.0, float(max(min(of_events, of_model), z))
     meanings = {"R(z)": Meaning("redshift", f"R(z) ({RATE_UNIT})", "", True, reach, redshift)}
     curves = {"R(z)": Curve(grid, rates)}
     for name, (column, unit) in _AXES.items():
