@@ -29,6 +29,6 @@ plugins:
 nav:
   - index.md
   - Learning: [tutorial.md, numpyro.md, recipes.md, paper.md]
-  - Using: [likelihoods.md, samplers.md, comparing.md, trust.md, command-line.md, files.md, gravitational-waves.md, scaling.md]
+  - Using: [likelihoods.md, samplers.md, comparing.md, trust.md, figures.md, command-line.md, files.md, gravitational-waves.md, scaling.md]
   - Looking up: [formulas.md, api.md, reference.md, performance.md]
   - Contributing: [contributing.md, design.md]

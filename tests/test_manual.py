@@ -1,10 +1,12 @@
 """The manual's teaching pages, run as they are written."""
 
+import json
 import pathlib
 import re
 import shlex
 from unittest import mock
 
+import h5py
 import jax
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from scipy.special import expit, softmax
 from scipy.stats import norm
 
 import likelihood_engine as le
+from likelihood_engine import analysis, gw
 from likelihood_engine._cli.main import main
 from likelihood_engine._inference.samplers import SAMPLERS
 
@@ -25,12 +28,14 @@ def run(tmp_path, monkeypatch):
 
     def page(name):
         names = {}
-        for language, code in re.findall(
-            r"```(python|sh)\n(.*?)```", (DOCS / name).read_text(), re.DOTALL
-        ):
-            if language == "sh":
-                assert main(shlex.split(code)[1:]) == 0
-            else:
+        blocks = r'```(python|sh|toml)(?: title="([\w.]+)")?\n(.*?)```'
+        for language, file, code in re.findall(blocks, (DOCS / name).read_text(), re.DOTALL):
+            if file:
+                pathlib.Path(file).write_text(code)
+            elif language == "sh":
+                for line in code.splitlines():
+                    assert main(shlex.split(line)[1:]) == 0
+            elif language == "python":
                 exec(compile(code, name, "exec"), names)
         return names
 
@@ -64,11 +69,32 @@ def test_the_recipes_and_the_errors_that_they_promise(run):
 
 
 @pytest.mark.slow
-def test_the_worked_analysis_finds_its_peak(run, capsys):
-    peak, plain = (x.attrs["log_evidence"] for x in run("paper.md")["results"].values())
-    assert peak > plain
+def test_the_worked_study_finds_its_subpopulations(run, capsys, monkeypatch):
+    monkeypatch.setattr("likelihood_engine.analysis._pipeline._CURVE_DRAWS", 16)
+    names = run("paper.md")
     assert re.search(r"log Bayes factor's error is .* from the injections", capsys.readouterr().out)
-    assert pathlib.Path("popsummary.h5").exists() and pathlib.Path("report.html").exists()
+    assert analysis.compare(names["results"]).index[0] == "two kinds"
+    assert pathlib.Path("runs/comparison.html").read_text().count("<img") == 2
+    assert "Subpopulations</h2>" in pathlib.Path("runs/report.html").read_text()
+
+    numbers = json.loads(pathlib.Path("runs/numbers.json").read_text())
+    for name, truth in {"transition": 30, "sigma_heavy": 0.35}.items():
+        draws = names["result"]["posterior"][name]
+        assert abs(numbers["parameters"][name]["median"] - truth) < 3 * draws.std()
+    macros = pathlib.Path("runs/numbers.tex").read_text()
+    assert all(f"{x}}}" in macros for x in re.findall(r"\\pop\w+", (DOCS / "paper.md").read_text()))
+
+    exported = gw.read_popsummary("runs/popsummary.h5")
+    for result in (names["result"], exported):
+        whole, light, heavy = (
+            analysis.stored_curves(result, component=x) for x in (None, "light", "heavy")
+        )
+        for name in ("R(z)", "dR/dm1", "chi_eff"):
+            total = light[name].density + heavy[name].density
+            np.testing.assert_allclose(total, whole[name].density, 1e-8, 1e-8)
+    with h5py.File("runs/popsummary.h5") as file:
+        members = analysis.membership(names["likelihood"], names["result"])
+        np.testing.assert_allclose(file["subpopulations/membership"], members, atol=1e-12)
 
 
 @pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
