@@ -30,6 +30,8 @@ def load(checkout: pathlib.Path) -> Any:
     assert spec and spec.loader
     sys.modules["other"] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
+    # The other checkout may write the very same loop, and would then lose it to ours.
+    kernel.TARGET_PREFIX += "here_"
     return package
 
 
@@ -65,8 +67,6 @@ def main() -> None:
     arguments = parser.parse_args()
     config, other = tomllib.loads(arguments.config.read_text()), load(arguments.checkout)
     offer_all_cores()
-    # The other checkout may write the very same loop, and would then lose it to ours.
-    kernel.TARGET_PREFIX += "here_"
     print(timing.machine())
     print(
         "| workload | precision | quantity | chains | ms a call | time over the other's "
