@@ -117,7 +117,8 @@ def _by_itself(name: str, seed: int, data: pathlib.Path, folder: pathlib.Path) -
 def study(data: pathlib.Path, output: pathlib.Path, seed: int, other: pathlib.Path) -> None:
     """The variants by one command, and by a command each of another checkout, with their reports.
 
-    Our base runs first, and is not counted. The other's commands come half before and half after.
+    Our base runs first, and is not counted. The other's commands take much the same time for
+    every variant, so four stand for them all, two before ours and two after.
     """
 
     def seconds(config: pathlib.Path, checkout: pathlib.Path, *flags: str) -> float:
@@ -130,7 +131,8 @@ def study(data: pathlib.Path, output: pathlib.Path, seed: int, other: pathlib.Pa
 
     config = written(base_tables(seed) | {"variants": VARIANTS}, output / f"study-{time.time_ns()}")
     seconds(config, _ROOT, "--variant", "base")
-    before = theirs(list(VARIANTS)[::2])
+    before = theirs(["no-GW170104", "narrower"])
     ours = seconds(config, _ROOT)
-    after = theirs(list(VARIANTS)[1::2])
-    print(f"{len(VARIANTS)} variants take {ours:.0f} s, and {before + after:.0f} s from {other}.")
+    after = theirs(["no-GW190521", "two-more"])
+    each = (before + after) / 4
+    print(f"A variant takes {ours / len(VARIANTS):.1f} s, and a command of {other} {each:.1f} s.")

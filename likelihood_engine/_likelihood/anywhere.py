@@ -13,7 +13,6 @@ import numpy as np
 
 from .._data.catalogue import Groups, Name
 from .._data.params import Flat
-from .._data.sources import LARGEST_READ
 from .._engine import RUN, Tiles, Weigher
 
 SETS = 16
@@ -125,8 +124,5 @@ def spread_samples(groups: Groups, most: int) -> dict[Name, np.ndarray]:
     if total <= most:
         return groups.read_with_data(0, total)
     starts = np.linspace(0, total - most // _STRETCHES, _STRETCHES).astype(int).tolist()
-    if total <= LARGEST_READ:  # One read of a file costs as much as many thousands of samples.
-        rows = np.add.outer(starts, np.arange(most // _STRETCHES)).ravel()
-        return {name: values[rows] for name, values in groups.read_with_data(0, total).items()}
     parts = [groups.read_with_data(start, start + most // _STRETCHES) for start in starts]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -18,13 +18,9 @@ from test_verdicts import result_of
 import likelihood_engine as le
 from likelihood_engine._cli.printing import summary_lines
 from likelihood_engine._inference.diagnostics import concerns, summarise
-from likelihood_engine._inference.mcmc import curvature
-from likelihood_engine._inference.mcmc.evaluator import ChainEvaluator
-from likelihood_engine._inference.mcmc.geometry import Geometry
-from likelihood_engine._inference.mcmc.mass_matrix import MassMatrix
+from likelihood_engine._inference.mcmc import curvature, stages
 from likelihood_engine._inference.mcmc.sampler import ChainSampler
 from likelihood_engine._inference.mcmc.schedule import Schedule, WarmUpTuning
-from likelihood_engine._posterior import density_of
 
 pytestmark = pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
 OPTIONS = {"key": jax.random.key(0), "progress": False}
@@ -46,13 +42,22 @@ def correlated(size, ridges):
 
 
 def geometry_of(posterior):
-    density, size = density_of(posterior), posterior.dim
-    starts = np.random.default_rng(0).normal(size=(4, size))
-    first = Geometry(density.prior, np.arange(size), MassMatrix.unit(size), None)
-    found = curvature.start_from_curvature(
-        ChainEvaluator(density, None), first, starts, np.random.default_rng(0)
-    )
-    return *found, starts
+    """The warm-up's first geometry and points, the gradients so far, and the starts."""
+    starts = np.random.default_rng(0).normal(size=(4, posterior.dim))
+
+    class Begun(Exception):
+        pass
+
+    def stop(geometry, points, context):
+        raise Begun(geometry, points, context.run.calls.gradients, starts)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Begun) as stopped:
+        patch.setattr(stages, "_begun", stop)
+        patch.setattr(
+            stages.StartStage, "__init__", lambda x, *_, **__: vars(x).update(points=starts)
+        )
+        le.sample(posterior, hard_edges=[], **OPTIONS)
+    return stopped.value.args
 
 
 @pytest.mark.parametrize(("size", "ridges", "most_dense"), [(150, 150, 2560), (900, 30, 100)])

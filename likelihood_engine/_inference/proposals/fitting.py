@@ -205,6 +205,8 @@ def _split(x: np.ndarray, members: np.ndarray, independent: float, below: float)
             halves.append(member)
             continue
         line = along[:, np.argmin(score)]
+        # An eigenvector's sign can rest on rounding, and the order of the halves must not.
+        line = line * np.copysign(1, share @ line**3)
         # For two modes of unequal weight, this is half way between them.
         side = line > share @ line**3 / (2 * share @ line**2)
         halves += [half for half in (member * side, member * ~side) if half.sum() > 0]
