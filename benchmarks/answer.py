@@ -175,6 +175,7 @@ def main() -> None:
     if arguments.nested:
         return nested(arguments.config, arguments.data)
     if arguments.variants is not None:
+        start_jax(read_config(arguments.config), {})
         print(timing.machine())
         folders = arguments.data.resolve(), arguments.output.resolve()
         if not arguments.variants:

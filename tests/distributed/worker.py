@@ -120,11 +120,13 @@ def subsets(index, folder):
     events = le.Events.lazy([3000] * 6, read, log_ref_prior=0.0)
     options = {"sampler": le.SMC(particles=256), "key": jax.random.key(0), "progress": False}
     posterior = many_samples(events, mesh=jax.sharding.Mesh(np.array(jax.devices()), "all"))
-    first, read_at_first = le.sample(posterior, draws=100, **options), sum(reads)
+    to_place = sum(reads)
+    first = le.sample(posterior, draws=100, **options)
+    most_read = max(to_place, sum(reads) - to_place)  # The checksums take a second pass.
     le.sample(posterior, draws=100, output=f"{folder}/subsets", **options)
     longer = le.sample(posterior, draws=1500, output=f"{folder}/subsets", **options)
     names = "log_evidence", "log_evidence_error", "subset_calls"
-    return [*(longer.attrs[name] for name in names), first.attrs["subset_calls"], read_at_first]
+    return [*(longer.attrs[name] for name in names), first.attrs["subset_calls"], most_read]
 
 
 def unlike(index, folder):
