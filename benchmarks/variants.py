@@ -56,8 +56,8 @@ PAIRS = {
 }
 
 
-def base_tables(seed: int) -> dict[str, Any]:
-    tables = tomllib.loads((_ROOT / "configs" / "gwtc3.toml").read_text())
+def base_tables(seed: int, checkout: pathlib.Path = _ROOT) -> dict[str, Any]:
+    tables = tomllib.loads((checkout / "configs" / "gwtc3.toml").read_text())
     return merged_tables(tables, {"sampler": {"seed": seed}})
 
 
@@ -103,9 +103,8 @@ def pairs(data: pathlib.Path, output: pathlib.Path, seeds: list[int]) -> None:
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def _by_itself(name: str, seed: int, data: pathlib.Path, folder: pathlib.Path) -> pathlib.Path:
+def _by_itself(tables: dict[str, Any], data: pathlib.Path, folder: pathlib.Path) -> pathlib.Path:
     """A config for a release that has no variants, and cannot leave an event out of a table."""
-    tables = merged_tables(base_tables(seed), VARIANTS.get(name, {}))
     if excluded := tables["events"].pop("exclude", None):
         folder.mkdir(parents=True, exist_ok=True)
         tables["events"]["files"] = str(folder / "events.nc")
@@ -126,7 +125,8 @@ def study(data: pathlib.Path, output: pathlib.Path, seed: int, other: pathlib.Pa
         return timed_command([*command, *flags], checkout)["seconds"]
 
     def theirs(names: list[str]) -> float:
-        configs = [_by_itself(name, seed, data, output / "alone" / name) for name in names]
+        tables = {name: merged_tables(base_tables(seed, other), VARIANTS[name]) for name in names}
+        configs = [_by_itself(x, data, output / "alone" / name) for name, x in tables.items()]
         return sum(seconds(config, other, "--overwrite") for config in configs)
 
     config = written(base_tables(seed) | {"variants": VARIANTS}, output / f"study-{time.time_ns()}")
