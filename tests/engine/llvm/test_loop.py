@@ -9,7 +9,7 @@ import pytest
 from oracle import assert_close, likelihood, mesh
 
 from likelihood_engine._engine.llvm import kernel
-from likelihood_engine._engine.llvm.targets import ffi
+from likelihood_engine._engine.llvm.targets import ffi, vector
 
 
 def binned(heights, x):
@@ -37,3 +37,23 @@ def test_lanes_that_share_a_table_entry_all_count():
     weights = np.exp(heights[x.astype(int)] * x)
     gradients = np.bincount(x.astype(int), weights * x, 70) / weights.sum()
     assert_close(jax.grad(likelihood([x], binned, heights, mesh=mesh(1)))(heights), gradients)
+
+
+@pytest.mark.parametrize("register_bytes", [32, 64])
+def test_either_order_of_the_steps_gives_the_same_value(monkeypatch, register_bytes):
+    """The processor chooses the order, so each is forced here. LLVM splits too wide a vector."""
+
+    def model(heights, x):
+        bumps = sum(jnp.exp(-((x - k) ** 2) * heights[k]) / (1 + k) for k in range(40))
+        return jnp.log(bumps) + jnp.exp(binned(heights, x) / 50)
+
+    monkeypatch.setattr(vector, "_register_bytes", lambda: register_bytes)
+    kernel.compile_loop.cache_clear()
+    x = np.random.default_rng(0).uniform(0, 40, 304)
+    heights = np.linspace(0.3, 2.0, 40)
+    k = np.arange(40)
+    bumps = np.sum(np.exp(-((x[:, None] - k) ** 2) * heights) / (1 + k), axis=1)
+    expected = np.log(np.mean(bumps * np.exp(np.exp(heights[x.astype(int)] * x / 50))))
+    built = likelihood([x], model, heights, mesh=mesh(1))
+    assert "kernel: compiled loop" in str(built)
+    assert_close(built(heights), expected)

@@ -35,6 +35,8 @@ class Simd(Protocol):
     """The lanes of one value. On a GPU that is one, since each thread sees only its own."""
     step_cost: float
     """How many instructions a step should have."""
+    longest_chain: float
+    """How many of them may wait for one another, before what needs the last begins a new step."""
     most_scratch: int
     """The bytes of stack that a worker's arrays may take."""
 

@@ -23,6 +23,7 @@ from ..ir.simd import Simd, Tile
 from . import rolled
 from .allocator import StackAllocator
 from .lookups import updates_of
+from .ordering import by_critical_path, depth_first, latency
 from .rules import RULES, counts_of
 from .small_arrays import as_matrices
 from .translate import LARGEST_UNROLLED, cost, flatten, require_short, translate
@@ -39,27 +40,14 @@ def write_steps(
     return _Steps(simd, tile, outputs, inputs).write()
 
 
-def _depth_first(outputs: Sequence[Var], known: Mapping[Var, Array]) -> list[Op]:
-    """An order in which each op comes shortly before its first use, so that less is stored."""
-    done: dict[Op, None] = {}
-    pending = [(value, False) for value in reversed(outputs)]
-    while pending:
-        value, is_ready = pending.pop()
-        if value.op is None or value.op in done or value in known:
-            continue
-        if is_ready:
-            done[value.op] = None
-        else:
-            pending += [(value, True), *((x, False) for x in reversed(value.op.inputs))]
-    return list(done)
-
-
 class _Steps:
     def __init__(
         self, simd: Simd, tile: Tile, outputs: Sequence[Var], inputs: Mapping[Var, Array]
     ) -> None:
         self._simd, self._tile, self._outputs, self._known = simd, tile, outputs, dict(inputs)
-        self._ops = _depth_first(outputs, inputs)
+        self._ops = depth_first(outputs, inputs)
+        if simd.longest_chain < math.inf:
+            self._ops = by_critical_path(self._ops)
         self._users = collections.defaultdict[Var, set[Any]](set)
         for user, values in [(None, outputs), *((op, op.inputs) for op in self._ops)]:
             for value in values:
@@ -67,6 +55,8 @@ class _Steps:
         # The ops that wait for their step and for their loop. Neither depends on the other.
         self._small: dict[Op, int] = {}
         self._large: dict[Op, None] = {}
+        # For each op of a step, the latency from the step's start to its results.
+        self._chains: dict[Op, int] = {}
         self._scalars: dict[Var, Any] = {}
         self._allocator = StackAllocator(tile, self._users)
 
@@ -132,9 +122,15 @@ class _Steps:
             }
             self._scalars.update(zip(op.outputs, translate(self._tile.out, op.outputs, known)))
         else:
-            if sum(self._small.values()) >= self._simd.step_cost:
+            is_full = sum(self._small.values()) >= self._simd.step_cost
+            if is_full or self._chain_before(op) >= self._simd.longest_chain:
                 self._end_step()
+            self._chains[op] = self._chain_before(op) + latency(op)
             self._small[op] = cost(op)
+
+    def _chain_before(self, op: Op) -> int:
+        """How long it would wait for other ops of the present step."""
+        return max((self._chains[x.op] for x in op.inputs if x.op in self._small), default=0)
 
     def _is_shared(self, op: Op) -> bool:
         def is_shared(value: Var) -> bool:

@@ -16,9 +16,10 @@ from ..ir import Builder, Pointer, Type, Value, minimum
 
 _TILE_BYTES = 256
 _STEP_COST = 70
-_LONG_TILE_BYTES, _SHORT_STEP_COST = 1024, 35
-"""For a loop with AVX-512 and registers to spare. Ten of the benchmark's values take 5% less time
-with these on average, and that of the GWTC-3 model 15% less."""
+_LONG_TILE_BYTES, _WIDE_STEP_COST, _LONGEST_CHAIN = 1024, 100, 25
+"""For a loop with AVX-512 and registers to spare, whose steps are short chains side by side. Ten of
+the benchmark's values take 15% less time with these on average, and that of GWTC-3 30% less.
+Gradients gain nothing on average."""
 
 
 @functools.cache
@@ -55,7 +56,8 @@ class Vector:
         has_long_tiles = spare_registers and not is_paired
         tile_bytes = _LONG_TILE_BYTES if has_long_tiles else _TILE_BYTES
         self.span = min(tile_bytes // _register_bytes() * self.lanes, width)
-        self.step_cost: float = _SHORT_STEP_COST if has_long_tiles else _STEP_COST
+        self.step_cost: float = _WIDE_STEP_COST if has_long_tiles else _STEP_COST
+        self.longest_chain = _LONGEST_CHAIN if has_long_tiles else math.inf
 
     @contextlib.contextmanager
     def tiles(self, width: int) -> Iterator[_Tile]:

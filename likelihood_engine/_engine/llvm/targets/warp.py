@@ -59,7 +59,8 @@ class _Tile:
 
 
 class Warp:
-    lanes, step_cost = 1, math.inf
+    lanes = 1
+    step_cost = longest_chain = math.inf
     most_scratch = 2**14
     """Every thread has its own. Beyond this, XLA's matrix products are the better use of a card."""
 
