@@ -33,7 +33,11 @@ def test_what_the_variance_limit_removes_counts_as_zero():
     result = le.sample(posterior, sampler="smc", key=KEY, progress=False)
     found = le.evidence(posterior, result, key=KEY)
     assert abs(found.log_evidence - np.log(np.sinh(edge) / 50)) < 4 * found.error < 0.05
-    assert abs(found.prior_share_kept - edge / 50) < 4 * found.prior_share_error < edge / 100
+    # One run's share has a skewed error, so many are judged together, on their mean and spread.
+    runs = [le.evidence(posterior, result, key=jax.random.key(seed)) for seed in range(25)]
+    shares, errors = np.transpose([(x.prior_share_kept, x.prior_share_error) for x in runs])
+    assert abs(shares.mean() - edge / 50) < 4 * errors.mean() / 5 < edge / 500
+    assert 2 / 3 < shares.std(ddof=1) / errors.mean() < 3 / 2
 
 
 @pytest.mark.parametrize(

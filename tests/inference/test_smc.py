@@ -383,8 +383,11 @@ def warnings_of(monkeypatch):
 
 
 def test_tails_that_no_mixture_has_are_reported(warnings_of):
-    cauchy = of_function(lambda x: -jnp.log1p(x**2).sum(), dist.Normal(0.0, 300.0), np.zeros(12))
-    assert re.search("heavy-tailed.*NUTS", warnings_of(cauchy, 0))
+    # Pareto's k is rough from so few draws. With twelve dimensions it names the tail in two runs of
+    # three, and the others are warned of for their few effective draws.
+    cauchy = of_function(lambda x: -jnp.log1p(x**2).sum(), dist.Normal(0.0, 300.0), np.zeros(20))
+    for seed in range(3):
+        assert re.search("heavy-tailed.*NUTS", warnings_of(cauchy, seed))
 
 
 def test_a_part_that_only_the_probe_chains_reach_is_reported(warnings_of, monkeypatch):
