@@ -205,9 +205,10 @@ def _split(x: np.ndarray, members: np.ndarray, independent: float, below: float)
             halves.append(member)
             continue
         line = along[:, np.argmin(score)]
+        third_moment = share @ line**3
         # An eigenvector's sign can rest on rounding, and the order of the halves must not.
-        line = line * np.copysign(1, share @ line**3)
+        line = line * np.copysign(1, third_moment)
         # For two modes of unequal weight, this is half way between them.
-        side = line > share @ line**3 / (2 * share @ line**2)
+        side = line > abs(third_moment) / (2 * share @ line**2)
         halves += [half for half in (member * side, member * ~side) if half.sum() > 0]
     return np.stack(halves, axis=1)
