@@ -17,9 +17,9 @@ from ..ir import Builder, Pointer, Type, Value, minimum
 _TILE_BYTES = 256
 _STEP_COST = 70
 _LONG_TILE_BYTES, _WIDE_STEP_COST, _LONGEST_CHAIN = 1024, 100, 25
-"""For a loop with AVX-512 and registers to spare, whose steps are short chains side by side. Ten of
-the benchmark's values take 15% less time with these on average, and that of GWTC-3 30% less.
-Gradients gain nothing on average."""
+"""For a loop with AVX-512 and registers to spare, whose steps are short chains side by side. Beside
+steps in depth-first order, ten of the benchmark's values are a tenth faster on average, and that of
+GWTC-3 a quarter. Gradients gain nothing on average."""
 
 
 @functools.cache
