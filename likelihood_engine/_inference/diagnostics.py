@@ -12,13 +12,24 @@ from .._messages import listing
 from .._store.result import DataSet, data_sets_of
 from .noise import stored_error
 
-MOST_R_HAT, _LEAST_EFFECTIVE, _MOST_DIVERGENT = 1.05, 100, 0.001
-_MOST_VARIANCE, _NEAR_LIMIT, _MOST_NEAR_LIMIT = 1.0, 0.9, 0.1
-MOST_PRINTED, _LONG_CHAIN = 60, 200
+MOST_R_HAT = 1.05
+_LEAST_EFFECTIVE = 100
+_MOST_DIVERGENT = 0.001
+"""These limits are judged by the suite. See ``docs/trust.md``."""
+_MOST_VARIANCE = 1.0
+"""Of the log likelihood (Talbot and Golomb, 2023)."""
+_NEAR_LIMIT = 0.9
+_MOST_NEAR_LIMIT = 0.1
+"""A limit shapes the result if more than this share of the draws is above that share of it."""
+MOST_PRINTED = 60
+_LONG_CHAIN = 200
+"""The draws from which a chain is judged by itself, and not within its superchain."""
 NEARLY_ALL = 0.8
 """The particle sampler stops once its draws are worth this share of their number."""
 MOST_PARETO_K = 0.7
-_MOST_UNREACHED, _MOST_FOUND_BY_ONE = 0.01, 0.1
+"""Vehtari et al.'s limit (2024)."""
+_MOST_UNREACHED = 0.01
+_MOST_FOUND_BY_ONE = 0.1
 
 
 class ConvergenceWarning(UserWarning):

@@ -26,7 +26,10 @@ from .particles import Particles, joined
 from .proposals.fitting import fit
 from .smc.sampler import prior_share
 
-_LEAST_DRAWS, _MOST_ERROR = 100, 0.3
+_LEAST_DRAWS = 100
+_SHORTEST_CHAIN = 16
+_MOST_ERROR = 0.3
+"""An error in the log that is larger than this is itself too rough to be trusted."""
 _PART = 1024
 """The points between two updates of the progress bar."""
 
@@ -62,14 +65,14 @@ def evidence(
     require_proper(density.prior, "Without a proper prior there is no evidence.")
     points = from_result(density.prior, result).astype(np.float64)
     chains, length, size = points.shape
-    if chains * length < _LEAST_DRAWS or length < 16:
+    if chains * length < _LEAST_DRAWS or length < _SHORTEST_CHAIN:
         raise ValueError(
-            f"The result has {chains} chains of {length} draws. The evidence needs at least 16 "
-            f"in each, and {_LEAST_DRAWS} in all."
+            f"The result has {chains} chains of {length} draws. The evidence needs at least "
+            f"{_SHORTEST_CHAIN} in each, and {_LEAST_DRAWS} in all."
         )
     if part := foreign_part(density, result):
         raise ValueError(f"The result came from another {part}. Give the one that was sampled.")
-    stride = min(-(-chains * length // count), length // 16)
+    stride = min(-(-chains * length // count), length // _SHORTEST_CHAIN)
     kept = np.arange(length)[::stride]
     kept = kept[len(kept) % 2 :]
     drawn = _evaluate(density, points[:, kept].reshape(-1, size)).shaped(chains, -1)

@@ -16,7 +16,10 @@ MOST_BITS = 0.2
 """Heinzel and Vitale's limit (arXiv 2509.07221)."""
 DRAWS = 256
 SOURCES = "the events' samples", "the injections"
-_AIM, _AMPLE, _LARGE_VARIANCE = 0.1, 20.0, 3.0
+_AIM = MOST_BITS / 2
+_AMPLE = 20.0
+"""The effective samples at which an event tells its own noise well."""
+_LARGE_VARIANCE = 3.0
 _GROUP = "monte_carlo"
 
 

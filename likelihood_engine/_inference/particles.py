@@ -12,6 +12,7 @@ from .proposals.mixture import Mixture
 Valued = tuple[np.ndarray, np.ndarray]
 """Points, and the log density at each."""
 _VALLEY = 10.0
+"""The fall in the log density that parts two modes."""
 
 
 class Particles(NamedTuple):

@@ -6,7 +6,7 @@ Särndal, 1992), until every group's sums are right at those parameter sets.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,11 +17,22 @@ from .._engine import Packing, compile_ahead
 from .diagnostics import Diagnostics
 from .host import Host
 from .program import Inputs
-from .subset import PASSES, Kept, Subset, SubsetProgram
+from .subset import PASSES, Kept, Subset, SubsetProgram, log_bias
 
 _DEFENSIVE_SHARE = 0.15
 """About this share is spread evenly, for samples that matter only at other parameters."""
 _RIDGE, _NEWTON_STEPS, _LARGEST_TILT = 2e-2, 3, 1.5
+
+
+class _Raked(NamedTuple):
+    """Of one set of groups. See ``Kept``."""
+
+    multiplicities: np.ndarray
+    bias: np.ndarray
+
+    @classmethod
+    def not_yet(cls, multiplicities: np.ndarray) -> "_Raked":
+        return cls(np.stack([multiplicities, multiplicities]), np.zeros(len(multiplicities)))
 
 
 class Coresets:
@@ -59,29 +70,32 @@ class Coresets:
 
     def subset(self, sizes: Sequence[int]) -> Subset:
         """With that many samples of each event, and then of the injections."""
-        host, stored, multiplicities, raked = self._host, [], [], []
-        for index, (packing, size) in enumerate(zip(host.placement.packings, sizes)):
+        stored = []
+        multiplicities = []
+        for index, (packing, size) in enumerate(zip(self._host.placement.packings, sizes)):
             slots, own = _chosen(self._squares[index], packing, size)
             columns = self._inputs.placed[index].stored
             stored.append(self._everywhere([_copies(x, packing, slots) for x in columns]))
             multiplicities.append(own)
-        unraked = self._assembled(stored, [np.stack([x, x]) for x in multiplicities])
+        unraked = self._assembled(stored, [_Raked.not_yet(x) for x in multiplicities])
         # The raking changes no shape, so the subset's own program can compile meanwhile.
         batch = self._params, self._prepared
         compiling = compile_ahead(SubsetProgram.summaries, self._program, *batch, unraked)
+        raked = []
         for index, log_weights in enumerate(self._program.log_weights(*batch, stored)):
             own, log_sums = multiplicities[index], self._log_sums[index]
             logs = _distributed.to_host(log_weights)[: len(log_sums), : own.size]
             both = zip(own, np.split(logs, len(own), axis=1), log_sums.T, self._n_eff[index].T)
-            raked.append(np.stack([_both_raked(*group) for group in both], axis=1))
+            pairs, biases = zip(*(_both_raked(*group) for group in both))
+            raked.append(_Raked(np.stack(pairs, axis=1), np.array(biases)))
         compiling.result()
         return self._assembled(stored, raked)
 
-    def _assembled(self, stored: list[Any], multiplicities: list[np.ndarray]) -> Subset:
+    def _assembled(self, stored: list[Any], raked: list[_Raked]) -> Subset:
         groups, term = self._host.catalogue.groups, self._program.program.formula.event_term
         sets = [
-            Kept(columns, *self._everywhere((counts, own.normalisers * 1.0)))
-            for columns, counts, own in zip(stored, multiplicities, groups)
+            Kept(columns, *self._everywhere((multiplicities, own.normalisers * 1.0, bias)))
+            for columns, (multiplicities, bias), own in zip(stored, raked, groups)
         ]
         event_data = {name: groups[0].data[name] for name in (term.used_columns if term else ())}
         return Subset(sets, self._everywhere(event_data), self._inputs.log_time)
@@ -132,21 +146,24 @@ def _highest(candidates: np.ndarray, count: int) -> np.ndarray:
 
 def _both_raked(
     multiplicities: np.ndarray, log_weights: np.ndarray, log_sums: np.ndarray, n_eff: np.ndarray
-) -> np.ndarray:
-    """One group's multiplicities, for the sum of weights and for that of their squares."""
+) -> tuple[np.ndarray, float]:
+    """One group's multiplicities, for the sum of weights and for that of their squares.
 
-    def raked(power: int, scales: np.ndarray) -> np.ndarray:
-        # Exact events do not say how concentrated their weights are, and have no variance anyway.
-        known = np.isfinite(log_sums) & np.isfinite(scales)
-        parts = np.asarray(log_weights[known], np.float64)  # It is large, so it changes in place.
-        parts -= log_sums[known, None]
-        np.exp(np.fmin(parts, 0, out=parts), out=parts)
-        parts **= power
-        parts *= scales[known, None]
-        parts *= multiplicities
-        return multiplicities * _tilt(parts)
+    Also the largest ``log_bias`` at these parameter sets.
+    """
+    is_known = np.isfinite(log_sums)
+    shares = np.asarray(log_weights[is_known], np.float64)  # It is large, so it changes in place.
+    shares -= log_sums[is_known, None]
+    np.exp(np.fmin(shares, 0, out=shares), out=shares)
+    of_weights = multiplicities * _tilt(shares * multiplicities)
+    bias = log_bias(shares, of_weights, np).mean() if is_known.any() else 0.0
 
-    return np.stack([raked(1, np.ones(len(n_eff))), raked(2, n_eff)])
+    # Exact events do not say how concentrated their weights are, and have no variance anyway.
+    n_eff = n_eff[is_known]
+    has_a_variance = np.isfinite(n_eff)
+    squares = shares[has_a_variance] ** 2 * n_eff[has_a_variance, None]
+    of_squares = multiplicities * _tilt(squares * multiplicities)
+    return np.stack([of_weights, of_squares]), float(bias)
 
 
 def _tilt(parts: np.ndarray) -> np.ndarray:

@@ -2,6 +2,10 @@
 
 A kept sample has one multiplicity in the sum of weights and another in the sum of their squares.
 So the subset estimates the whole likelihood's variance, and not its own.
+
+The log of a noisy sum is too low on average. Where a population is narrower than any that the
+subset was made for, that adds up over the events, and would turn a sampler back from a part of the
+posterior. So each log sum is corrected for its noise (Quiroz et al., 2019).
 """
 
 import dataclasses
@@ -42,6 +46,19 @@ class Kept(NamedTuple):
     multiplicities: Any
     """``(2, groups, samples)``"""
     normalisers: Any
+    raked_bias: Any
+    """Each group's largest ``log_bias`` in the training set. The raking has removed so much."""
+
+
+def log_bias(weights: Any, multiplicities: Any, xp: Any = jnp) -> Any:
+    """How far too low the log of a subset's sum is expected to be, were that sum log-normal.
+
+    The samples are along the last axis. ``xp`` is NumPy or JAX's.
+    """
+    total = (weights * multiplicities).sum(axis=-1)
+    # Horvitz and Thompson's estimate. A sample that stands only for itself adds no variance.
+    variance = (weights**2 * (multiplicities * xp.maximum(multiplicities - 1, 0))).sum(axis=-1)
+    return -xp.log1p(-variance / xp.where(variance > 0, total**2, 1)) / 2
 
 
 class Subset(NamedTuple):
@@ -171,5 +188,6 @@ def _terms(weigher: Weigher, log_weights: jax.Array, kept: Kept) -> jax.Array:
     if weigher.reducer.model.kind.is_weighted:
         offsets = jnp.nan_to_num(by_group(kept.stored[-1].ravel()), posinf=0)
         cross = (weights * first * offsets).sum(axis=2)
+    shift += jnp.maximum(log_bias(weights, first) - kept.raked_bias, 0)
     sums = Sums(shift, (weights * first).sum(axis=2), (weights**2 * second).sum(axis=2), cross)
     return jax.vmap(Sums.terms, (0, None))(sums, kept.normalisers)

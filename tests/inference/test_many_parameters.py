@@ -18,9 +18,14 @@ from test_verdicts import result_of
 import likelihood_engine as le
 from likelihood_engine._cli.printing import summary_lines
 from likelihood_engine._inference.diagnostics import concerns, summarise
-from likelihood_engine._inference.mcmc import curvature, stages
-from likelihood_engine._inference.mcmc.sampler import ChainSampler
+from likelihood_engine._inference.mcmc import lanczos
+from likelihood_engine._inference.mcmc.context import Run
+from likelihood_engine._inference.mcmc.sampler import ChainSampler, NutsSampler
 from likelihood_engine._inference.mcmc.schedule import Schedule, WarmUpTuning
+from likelihood_engine._inference.mcmc.stages import StartStage, WarmUpStage
+from likelihood_engine._inference.mcmc.state import ChainsState
+from likelihood_engine._inference.protocol import Request
+from likelihood_engine._posterior import density_of
 
 pytestmark = pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
 OPTIONS = {"key": jax.random.key(0), "progress": False}
@@ -41,45 +46,39 @@ def correlated(size, ridges):
     return le.Posterior(likelihood, dist.Normal(0.0, 1.0)), covariance @ design.T @ y, covariance
 
 
-def geometry_of(posterior):
-    """The warm-up's first geometry and points, the gradients so far, and the starts."""
+def first_of_the_warm_up(posterior):
+    """The warm-up's first mass matrix and points, the gradients so far, and the starts."""
     starts = np.random.default_rng(0).normal(size=(4, posterior.dim))
-
-    class Begun(Exception):
-        pass
-
-    def stop(geometry, points, context):
-        raise Begun(geometry, points, context.run.calls.gradients, starts)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Begun) as stopped:
-        patch.setattr(stages, "_begun", stop)
-        patch.setattr(
-            stages.StartStage, "__init__", lambda x, *_, **__: vars(x).update(points=starts)
-        )
-        le.sample(posterior, hard_edges=[], **OPTIONS)
-    return stopped.value.args
+    key = OPTIONS["key"]
+    request = Request(4, 1, starts, key, key, key)
+    sampler = NutsSampler(density_of(posterior), le.NUTS())
+    state = ChainsState(Run(starts), StartStage(starts))
+    while not isinstance(state.stage, WarmUpStage):
+        state = sampler.step(state, request)
+    stage = state.stage
+    return stage.shared.mass_matrix, stage.chains.position, state.run.calls.gradients, starts
 
 
 @pytest.mark.parametrize(("size", "ridges", "most_dense"), [(150, 150, 2560), (900, 30, 100)])
 def test_the_curvature_whitens_a_normal(size, ridges, most_dense, monkeypatch):
-    monkeypatch.setattr(curvature, "_MOST_DENSE", most_dense)
+    monkeypatch.setattr(lanczos, "_MOST_FOR_A_WHOLE_BASIS", most_dense)
     posterior, mean, covariance = correlated(size, ridges)
-    geometry, drawn, calls, _ = geometry_of(posterior)
-    factor = geometry.mass_matrix.displacement(np.eye(size), np).T
+    mass_matrix, drawn, calls, _ = first_of_the_warm_up(posterior)
+    factor = mass_matrix.displacement(np.eye(size), np).T
     assert np.linalg.cond(factor.T @ np.linalg.solve(covariance, factor)) < 8
     distances = np.sum((drawn - mean).T * np.linalg.solve(covariance, (drawn - mean).T), axis=0)
     assert (0.5 * size < distances).all() and (distances < 2 * size).all()
-    assert calls < 900 and geometry.mass_matrix.directions.shape[1] <= 256
+    assert calls < 900 and mass_matrix.directions.shape[1] <= 256
 
 
 def test_the_maximum_in_a_funnels_neck_is_not_used():
     def funnel(x):
         return norm.logpdf(x[0], 0, 3) + norm.logpdf(x[1:], 0, jnp.exp(x[0] / 2)).sum()
 
-    geometry, drawn, _, starts = geometry_of(
+    mass_matrix, drawn, _, starts = first_of_the_warm_up(
         of_function(funnel, dist.Normal(0, 10.0), np.zeros(80))
     )
-    assert (drawn == starts).all() and (geometry.mass_matrix.factor == 1).all()
+    assert (drawn == starts).all() and (mass_matrix.factor == 1).all()
 
 
 @pytest.mark.slow

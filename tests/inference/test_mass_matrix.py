@@ -6,7 +6,8 @@ from problems import of_function
 
 import likelihood_engine as le
 from likelihood_engine._inference.diagnostics import summarise
-from likelihood_engine._inference.mcmc import mass_matrix
+from likelihood_engine._inference.mcmc.mass_matrix import MassMatrix
+from likelihood_engine._inference.mcmc.mass_matrix_fit import fit_mass_matrix
 
 
 def ridged(size, random):
@@ -21,7 +22,7 @@ def test_a_normal_is_whitened_from_few_draws(size):
     covariance = ridged(size, random)
     draws = random.multivariate_normal(np.zeros(size), covariance, 2 * size)
     gradients = -np.linalg.solve(covariance, draws.T).T
-    found = mass_matrix.fit_mass_matrix(draws, gradients, mass_matrix.MassMatrix.unit(size))
+    found = fit_mass_matrix(draws, gradients, MassMatrix.unit(size))
     factor = np.array([found.displacement(z) for z in np.eye(size)]).T
     assert np.linalg.cond(factor.T @ np.linalg.solve(covariance, factor)) < 4.5
     np.testing.assert_allclose(found.unwhitened_gradients(gradients @ factor), gradients, atol=1e-7)

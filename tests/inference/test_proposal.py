@@ -11,7 +11,7 @@ from likelihood_engine._inference.proposals.fitting import fit
 from likelihood_engine._inference.proposals.flow import Flow
 from likelihood_engine._inference.proposals.proposal import Proposal
 from likelihood_engine._inference.proposals.refinement import refined
-from likelihood_engine._inference.proposals.triangular import TriangularMap
+from likelihood_engine._inference.proposals.triangular_fit import fit_triangular_map
 from likelihood_engine._inference.smc.importance import Round, _inclusion_probabilities
 from likelihood_engine._inference.weights import resample
 
@@ -35,7 +35,7 @@ def proposal():
     flow = Flow.untrained(fit(x, weights, 3000, 1), random).trained(values, weights, x, 500, random)
     flow = flow._replace(breadth=0.3)
     return Proposal(
-        np.array([0.2, 0.3, 0.5]), fit(x, weights, 3000, 4), TriangularMap.fitted(x, weights), flow
+        np.array([0.2, 0.3, 0.5]), fit(x, weights, 3000, 4), fit_triangular_map(x, weights), flow
     )
 
 
@@ -67,7 +67,7 @@ def test_a_funnels_mouth_shows_the_triangular_map_its_neck():
         draws(random, 2000, least=1.0),
         np.hstack([random.normal(1, np.exp(-4), (500, 3)), np.full((500, 1), -8)]),
     )
-    triangular = refined(TriangularMap.fitted(x, np.ones(len(x))), x, funnel(x))
+    triangular = refined(fit_triangular_map(x, np.ones(len(x))), x, funnel(x))
     assert triangular.order[0] == 3
     np.testing.assert_allclose(np.sqrt(np.mean(triangular.forward(neck)[0][1:] ** 2)), 1, atol=0.15)
 

@@ -12,7 +12,8 @@ from problems import X, assert_follows, likelihood, of_function
 from scipy import optimize, stats
 
 import likelihood_engine as le
-from likelihood_engine._inference.mcmc.mass_matrix import MassMatrix, fit_mass_matrix
+from likelihood_engine._inference.mcmc.mass_matrix import MassMatrix
+from likelihood_engine._inference.mcmc.mass_matrix_fit import fit_mass_matrix
 
 pytestmark = pytest.mark.filterwarnings("error::likelihood_engine.ConvergenceWarning")
 FLAT = dist.ImproperUniform(dist.constraints.real, (), ())

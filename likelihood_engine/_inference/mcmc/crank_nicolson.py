@@ -13,13 +13,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import mass_matrix
+from ..covariance import draws_for_a_covariance
+from . import factors
 from .chain import Chain
+from .metropolis import LEARNING_RATE
 
-_FREEDOM, _TARGET_ACCEPT, _LEARNING_RATE = 12, 0.25, 0.05
+_FREEDOM = 12
+"""The Student-t's degrees of freedom."""
+_TARGET_ACCEPT = 0.234
+"""The best for a random walk in many dimensions (Roberts, Gelman and Gilks, 1997)."""
 _SHORT_TRAJECTORY = 10
 """NUTS needs fewer gradients than this on a posterior that is nearly normal."""
-_MOST_JUMPS, _LEAST_DRAWS_FOR_EACH_COORDINATE = 64, 4
+_JUMPS_FOR_A_GRADIENT = 0.67
+"""A value costs under half of a gradient, so they add about a quarter to an iteration's work."""
+_MOST_JUMPS = 64
 
 
 class Jumps(NamedTuple):
@@ -36,21 +43,18 @@ class Jumps(NamedTuple):
         return self.number.astype(int)
 
     def fitted(self, draws: np.ndarray, trajectory_length: float) -> "Jumps":
-        """To recent ``(draws, chains, size)``, with as many jumps as such trajectories call for.
-
-        A value costs under half of a gradient, so they add about a quarter to an iteration's work.
-        """
+        """To recent ``(draws, chains, size)``, with as many jumps as such trajectories call for."""
         points = draws.reshape(-1, draws.shape[-1])
-        is_known = len(points) >= _LEAST_DRAWS_FOR_EACH_COORDINATE * points.shape[1]
+        is_known = len(points) >= 2 * draws_for_a_covariance(points.shape[1])
         if trajectory_length < _SHORT_TRAJECTORY or not is_known:
             return self._replace(number=np.zeros(()))
-        number = min(trajectory_length * 2 // 3, _MOST_JUMPS)
+        number = min(np.floor(_JUMPS_FOR_A_GRADIENT * trajectory_length), _MOST_JUMPS)
         center = points.mean(axis=0)
-        return Jumps(np.array(number), center, mass_matrix.fit_factor(points - center, self.factor))
+        return Jumps(np.array(number), center, factors.fit_factor(points - center, self.factor))
 
     def propose(self, chain: Chain, index: Any, key: jax.Array, chance: Any) -> tuple[Any, Any]:
         """At a reach of 1 the point hardly depends on where the chain is."""
-        z = mass_matrix.whiten(self.factor, chain.position - self.center)
+        z = factors.whiten(self.factor, chain.position - self.center)
         reach = jnp.exp(chain.jump_reach)
         noise, others = jnp.split(jax.random.normal(key, (2 * len(z) + _FREEDOM,)), [len(z)])
         # A Student-t distribution is a normal one with a random variance, drawn here given z.
@@ -58,8 +62,8 @@ class Jumps(NamedTuple):
         new = jnp.sqrt(1 - reach**2) * z + reach * jnp.sqrt(variance) * noise
         ratio = (_FREEDOM + jnp.sum(new**2)) / (_FREEDOM + jnp.sum(z**2))
         log_hastings = (_FREEDOM + len(z)) / 2 * jnp.log(ratio)
-        return self.center + mass_matrix.stretch(self.factor, new), jnp.log(chance) - log_hastings
+        return self.center + factors.stretch(self.factor, new), jnp.log(chance) - log_hastings
 
     def learn(self, chain: Chain, index: Any, accepted: Any) -> Chain:
-        longer = chain.jump_reach + _LEARNING_RATE * (accepted - _TARGET_ACCEPT)
+        longer = chain.jump_reach + LEARNING_RATE * (accepted - _TARGET_ACCEPT)
         return chain._replace(jump_reach=jnp.minimum(longer, 0))

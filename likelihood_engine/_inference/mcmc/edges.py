@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from .chain import Chain
+from .metropolis import LEARNING_RATE
 
-_SWEEPS, _TARGET_ACCEPT, _LEARNING_RATE = 3, 0.4, 0.15
-"""In one dimension the best rate is about 0.44 (Gelman, Roberts and Gilks, 1996)."""
+_SWEEPS = 3
+"""The steps of each such coordinate in an iteration."""
+_TARGET_ACCEPT = 0.44
+"""The best in one dimension (Gelman, Roberts and Gilks, 1996)."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,5 +30,5 @@ class EdgeWalk:
 
     def learn(self, chain: Chain, index: Any, accepted: Any) -> Chain:
         edge = index % len(self.coordinates)
-        change = _LEARNING_RATE * (accepted - _TARGET_ACCEPT)
+        change = LEARNING_RATE * (accepted - _TARGET_ACCEPT)
         return chain._replace(edge_steps=chain.edge_steps.at[edge].add(change))

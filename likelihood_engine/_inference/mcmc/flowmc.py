@@ -15,9 +15,9 @@ import numpy as np
 
 from ..._arguments import whole_number
 from .chain import Chain, Record
+from .factors import stretch, whiten
 from .flow import Flow
 from .kernel import Calls, Shared, Stats, Target
-from .mass_matrix import stretch, whiten
 
 _TARGET_ACCEPT = 0.6
 """The least at which a fixed trajectory is efficient (Betancourt, Byrne and Girolami, 2014)."""

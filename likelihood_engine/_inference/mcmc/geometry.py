@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._posterior import Amplitudes, Centring, Prior, quick_jit
-from .mass_matrix import RANKS, MassMatrix, fit_mass_matrix
+from .mass_matrix import LARGE_RANK, MassMatrix
+from .mass_matrix_fit import fit_mass_matrix
 
-_LARGEST_BATCH, _MOST_NUMBERS = 64, 2**15
+_LARGEST_BATCH = 64
+_MOST_NUMBERS = 2**15
 """Points are converted a batch at a time, so that one compiled program serves every count."""
 _CLEARLY_LESS = 0.85
+"""The non-centred form is taken if the widths' gradients vary by less than this share under it."""
 
 
 class Converted(NamedTuple):
@@ -83,7 +86,7 @@ class Geometry(NamedTuple):
         # The fit has noise, and the data may be unlike a normal measurement, as in the empty parts
         # of a field. With more coordinates than the mass matrix has directions to mend that, the
         # non-centred form may leave the widths freer.
-        if are_draws and size > RANKS[-1] and (widths := self.prior.sets_a_width).any():
+        if are_draws and size > LARGE_RANK and (widths := self.prior.sets_a_width).any():
             other = self._replace(centring=Centring.none(size)).converted(x, in_x)
             if (_stiffness(other, widths) < _CLEARLY_LESS * _stiffness(after, widths)).all():
                 centring = Centring.none(size)
@@ -109,7 +112,6 @@ class Geometry(NamedTuple):
         finite = np.where(np.isfinite(gradients), gradients, 0)
         fitted = fit_mass_matrix(deviations, finite, geometry.mass_matrix)
         misfit = fitted.misfit(deviations, gradients)
-        fitted = fitted.bolder_along(self.prior.sets_a_width[self.moved], gradients)
         return Fit(geometry._replace(mass_matrix=fitted), misfit_before, misfit)
 
     def _rows(self, values: np.ndarray) -> np.ndarray:

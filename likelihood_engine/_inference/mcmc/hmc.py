@@ -28,11 +28,16 @@ from .step_size import StepSize
 
 _FIRST_LENGTH = 2.5
 """A little under half of a standard normal's period."""
-_DECAY, _HALTON_BITS = 0.5, 24
-"""These are for BlackJAX, and the first is its default."""
-_ASCENT = optax.rmsprop(0.1, decay=0.95)
-"""The paper's Adam without momentum, at four times its rate, as a warm-up here is shorter."""
+_DECAY = 0.5
+"""BlackJAX's default, for its moving averages."""
+_HALTON_BITS = 24
+"""The lengths repeat only after two to this power of iterations."""
+_RATE = 0.1
+"""Of the trajectory length's ascent. It is four times the paper's, as a warm-up here is shorter."""
+_ASCENT = optax.rmsprop(_RATE, decay=0.95)
+"""The paper's Adam without momentum."""
 _LEAST_ACCEPTANCE = 0.05
+"""What a chain that has diverged counts for, in the harmonic mean."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,9 @@ from jax import lax
 
 from .chain import Chain
 
+LEARNING_RATE = 0.1
+"""In the warm-up the log of a step's length moves by this times its acceptance, less the target."""
+
 
 class Move(Protocol):
     """One kind of step. ``index`` counts its steps within an iteration."""

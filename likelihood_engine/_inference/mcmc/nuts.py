@@ -24,6 +24,7 @@ from .kernel import (
 )
 
 _ABOVE_ANY_ENERGY = 1e37
+"""It is still finite in float32."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,7 @@ class NutsKernel:
         self, shared: Shared, history: np.ndarray, window: Record, key: jax.Array
     ) -> Shared:
         assert shared.jumps
-        jumps = shared.jumps.fitted(history[len(history) // 3 :], window["n_steps"].mean())
+        jumps = shared.jumps.fitted(history[len(history) // 2 :], window["n_steps"].mean())
         return shared._replace(jumps=jumps)
 
     def calls(self, record: Record, size: int) -> Calls:

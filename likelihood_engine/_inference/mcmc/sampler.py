@@ -19,7 +19,9 @@ from .starts import choose_starts, distinct_starts
 from .state import ChainsState
 
 _NOT_IN_THE_RESULT = ("position", "extra_gradients", "jumps")
-_FEWEST_TUNED_TO, _MOST_TUNED_TO = 64, 256
+_FEWEST_TUNED_TO = 64
+_MOST_TUNED_TO = 256
+"""The draws of an earlier result to which the first geometry is fitted. Each costs a gradient."""
 
 
 class ChainSampler(Sampler[ChainsState]):

@@ -1,6 +1,7 @@
 """When the warm-up fits the geometry anew, and when it may end."""
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -9,9 +10,12 @@ import numpy as np
 class WarmUpTuning:
     """The settings that a user does not choose. The benchmarks can change them."""
 
-    windows: tuple[float, ...] = (0.02, 0.04, 0.08, 0.16, 0.3, 0.5, 0.8)
-    """The shares of the longest warm-up at which a window ends. They about double, as Stan's do."""
-    shortest_window: int = 10
+    first_window: int = 10
+    """The iterations at which the first window ends. Each next end is twice as far, as in Stan."""
+    last_window: float = 0.8
+    """The share of the longest warm-up at which the last ends. The rest tunes the step sizes."""
+    first_depth: int = 4
+    """Of a trajectory in the first window. It rises by one with each."""
     settled: int = 40
     """The iterations by which chains have reached the posterior, as a rule."""
     least_share: float = 0.08
@@ -21,8 +25,9 @@ class WarmUpTuning:
     most_gain: float = 1.25
     """A geometry that a new fit improves by less is tuned. At zero, no warm-up ends early."""
     most_r_hat: float = 1.3
+    """Of any coordinate, within such a window."""
     nearly_normal: float = 1.2
-    """A misfit of the mass matrix."""
+    """The misfit of a mass matrix below which the posterior counts as normal."""
     uses_curvature: bool = True
     cuts_trajectories: bool = True
 
@@ -35,12 +40,20 @@ class Schedule:
 
     @property
     def window_ends(self) -> list[int]:
-        ends = {int(share * self.longest) for share in self.tuning.windows}
-        return sorted(end for end in ends if end >= self.tuning.shortest_window)
+        last = int(self.tuning.last_window * self.longest)
+        if last < self.tuning.first_window:
+            return []
+        # The last window takes in what would be too short to be one.
+        count = round(math.log2(last / self.tuning.first_window))
+        return [self.tuning.first_window * 2**number for number in range(count)] + [last]
 
     def window_start(self, end: int) -> int:
         """The first window leaves out the chains' fall from their starting points."""
-        return max([end // 3, *(earlier for earlier in self.window_ends if earlier < end)])
+        return max((earlier for earlier in self.window_ends if earlier < end), default=end // 2)
+
+    def max_depth(self, iteration: int) -> int:
+        """Of a trajectory before the last window."""
+        return self.tuning.first_depth + sum(end <= iteration for end in self.window_ends)
 
     @property
     def first_settled(self) -> int:

@@ -11,12 +11,17 @@ from .context import Context
 from .curvature import Laplace
 from .geometry import Geometry
 from .kernel import Phase, Shared
-from .mass_matrix import RANKS, MassMatrix
+from .mass_matrix import LARGE_RANK, MassMatrix
 
 _FOR_TUNING = ("gradient", "gradient_at")
 _MOST_FITTED = 2**24
 """The numbers of a window's positions that a fit takes. A larger window is thinned."""
-_CLIMBS_TO_THE_TOP, _MOST_MODES = 3, 4
+_CLIMBS_TO_THE_TOP = 3
+"""Each is under the scales that the last one's end has shown."""
+_MOST_MODES = 4
+"""The starts that get a climb of their own."""
+_STEP_TO_AN_EDGE = 3.0
+"""How far from the chains a hard edge is sought, in widths of the posterior."""
 
 
 @dataclasses.dataclass
@@ -116,7 +121,7 @@ class CurvatureStage:
 
     def _given_up(self, context: Context) -> "Stage":
         """The maximum tells nothing, so the mass matrix gets room for what the warm-up finds."""
-        unit = MassMatrix.unit(len(context.moved), RANKS[-1])
+        unit = MassMatrix.unit(len(context.moved), LARGE_RANK)
         return _begun(context.first_geometry._replace(mass_matrix=unit), self.start.points, context)
 
 
@@ -151,7 +156,7 @@ class WarmUpStage:
         if len(ends) > 1 and schedule.tuning.cuts_trajectories:
             # Under the first, poor mass matrices a whole trajectory can take a thousand steps.
             # Shorter ones tell the next fit as much.
-            phase = phase._replace(max_depth=11 - len(ends))
+            phase = phase._replace(max_depth=schedule.max_depth(run.warmup))
         most = min([*ends, self.length]) - run.warmup
         self.chains, record = context.advance(self.chains, self.shared, phase, most)
         self.record.append(record)
@@ -176,7 +181,7 @@ class WarmUpStage:
             return False
         known = context.hard_edges
         x = window["position"]
-        steps = 3 * x.std(axis=(0, 1))
+        steps = _STEP_TO_AN_EDGE * x.std(axis=(0, 1))
         context.run.edges, calls = context.evaluator.hard_edges(known, x[-1], steps, True)
         context.count(values=calls)
         return context.hard_edges != known

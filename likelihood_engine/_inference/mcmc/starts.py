@@ -6,8 +6,11 @@ from ..._posterior import key_numbers, prior_steps
 from .context import Context
 from .kernel import Phase
 
-_SUPERCHAINS, _LEAST_IN_A_SUPERCHAIN = range(4, 9), 4
+_SUPERCHAINS = range(4, 9)
+_LEAST_IN_A_SUPERCHAIN = 4
+"""The nested R-hat compares the superchains, and needs several chains in each."""
 _DRAWS_OF_THE_PRIOR = 128
+"""They give the lengths of the steps that look for hard edges."""
 
 
 def distinct_starts(context: Context) -> int:

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.infer.hmc_util import dual_averaging
 
-_DAMPING, _DAMPING_IF_NORMAL = 0.05, 0.25
-"""The paper's gamma. Its wide swings find a step from far away, but end on one that is too short.
-For a posterior that is nearly normal the first guess is close, so they are damped."""
+_DAMPING = 0.05
+"""The paper's gamma. Its wide swings find a step from far away, but end on too short a one."""
+_DAMPING_IF_NORMAL = 0.25
+"""For a posterior that is nearly normal the first guess is close, so they are damped."""
 
 
 class StepSize(NamedTuple):

@@ -14,7 +14,8 @@ from .kernel import Kernel, Stats, Target
 from .metropolis import Move, metropolis_steps
 from .mirror import Mirror
 
-_LONGEST_CHUNK, _MOST_RECORDED = 64, 2**23
+_LONGEST_CHUNK = 64
+_MOST_RECORDED = 2**23
 """The most iterations between two returns to the host, and the most numbers of their positions."""
 
 

@@ -3,20 +3,31 @@
 import numpy as np
 from scipy.special import digamma, softmax
 
+from ..covariance import draws_for_a_covariance
 from .mixture import Mixture, log_student, most_degrees
 
-_EM_STEPS = 8
-_MOST_COMPONENTS = 32
-_FEWER_DEGREES, _POINTS_FOR_THE_TAILS = (5.0, 3.0, 2.0), 512
+_EM_STEPS = 4
+"""Of each refinement. A fit has several, and is only a proposal, so none need converge."""
+_MOST_COMPONENTS = 16
+HELD_OUT_SHARE = 0.25
+_LEAST_MEMBERS = 0.2
+"""A component whose members are worth fewer independent draws is dropped."""
+_FEWER_DEGREES = (5.0, 3.0, 2.0)
+"""The choices for a component whose tails are heavy."""
+_POINTS_FOR_THE_TAILS = 512
+"""About so many make that choice, to save time."""
 _CLEAR_MODES = 2.2
 """The score in ``_split`` below which points are taken to have two modes."""
-_MOST_MISSED_MODES, _STANDS_OUT = 3, 2.0
+_SCORES_NOISE = 3.0
+"""A score must be below its bound by this over the root of the number of draws."""
+_MOST_MISSED_MODES = 3
+_STANDS_OUT = 2.0
+"""A point whose log weight is so far above the median marks a missed mode."""
 
 
-def fit(
-    x: np.ndarray, weights: np.ndarray, independent: float, most: int = _MOST_COMPONENTS
-) -> Mixture:
+def fit(x: np.ndarray, weights: np.ndarray, independent: float, most: int | None = None) -> Mixture:
     """With as many components as the points call for, which are worth ``independent`` draws."""
+    most = most or _MOST_COMPONENTS
     x = x[weights > 0]
     weights = weights[weights > 0] / weights.sum()
     best = _maximise(x, weights[:, None], independent)
@@ -24,7 +35,7 @@ def fit(
     # one that most needs a component. So clear modes are parted first, and without that test.
     while len(best.weights) < most:
         members = _split(x, _memberships(best, x, weights)[0], independent, _CLEAR_MODES)
-        parted = refine(_maximise(x, members, independent), x, weights, independent, steps=4)
+        parted = refine(_maximise(x, members, independent), x, weights, independent)
         if len(parted.weights) <= len(best.weights):
             break
         best = parted
@@ -36,28 +47,28 @@ def grow(
     x: np.ndarray,
     weights: np.ndarray,
     independent: float,
-    most: int = _MOST_COMPONENTS,
-    patience: int = 2,
+    most: int | None = None,
 ) -> Mixture:
     """Split components in two for as long as that helps on points that are held out.
 
-    A mixture judged on the points that it was fitted to flatters itself. The last quarter is
+    A mixture judged on the points that it was fitted to flatters itself. The last points are
     held out, so related points, such as the steps of one chain, must be adjacent.
     """
+    most = most or _MOST_COMPONENTS
     weights = weights / weights.sum()
-    held = np.cumsum(weights) - weights / 2 > 0.75
+    held = np.cumsum(weights) - weights / 2 > 1 - HELD_OUT_SHARE
     if 2 * len(best.weights) > most or held.all() or not held.any():
         return best
     training = x[~held]
     share = weights[~held] / weights[~held].sum()
-    worth = 0.75 * independent
+    worth = (1 - HELD_OUT_SHARE) * independent
     grown = refine(best, training, share, worth, steps=2)
     best_score = weights[held] @ grown.log_density(x[held])
     misses = 0
     if len(grown.weights) < len(best.weights):  # All of some mode's points are held out.
         return best
     # One split can be of no use until the next, as with four modes in a square.
-    while misses < patience and 2 * len(grown.weights) <= most:
+    while misses < 2 and 2 * len(grown.weights) <= most:
         members = _split(training, _memberships(grown, training, share)[0], worth, np.inf)
         if members.shape[1] <= len(grown.weights):
             break
@@ -67,19 +78,24 @@ def grow(
         if score > best_score:
             best = grown
             best_score = score
-    return refine(best, x, weights, independent, steps=4)
+    return refine(best, x, weights, independent)
 
 
 def refine(
-    mixture: Mixture, x: np.ndarray, weights: np.ndarray, independent: float, steps: int = _EM_STEPS
+    mixture: Mixture,
+    x: np.ndarray,
+    weights: np.ndarray,
+    independent: float,
+    steps: int | None = None,
 ) -> Mixture:
     """Steps of expectation-maximisation, which fit the tails too (Liu and Rubin, 1995)."""
-    for _ in range(steps):
+    for _ in range(steps or _EM_STEPS):
         members, distances = _memberships(mixture, x, weights / weights.sum())
         # A Student-t takes far points to come from a large scale, and so gives them less influence.
         degrees = _likeliest_degrees(members, distances, mixture.size)
         influence = (degrees + mixture.size) / (degrees + distances)
-        alive = members.sum(axis=0) >= min(0.2 / independent, members.sum(axis=0).max())
+        shares = members.sum(axis=0)
+        alive = shares >= min(_LEAST_MEMBERS / independent, shares.max())
         mixture = _maximise(x, members[:, alive], independent, influence[:, alive])
         mixture = mixture._replace(degrees=degrees[alive])
     return mixture
@@ -117,7 +133,9 @@ def with_missed_modes(
             break
         members = _memberships(mixture, x, weights)[0]
         around = Mixture.of(np.ones(1), x[[worst]], mixture.factors[[np.argmax(members[worst])]])
-        nearest = np.argsort(around.distances(distinct)[:, 0])[: mixture.size + 6]
+        nearest = np.argsort(around.distances(distinct)[:, 0])[
+            : draws_for_a_covariance(mixture.size) // 2
+        ]
         moved = np.isin(copies, nearest)
         members = np.column_stack([members * ~moved[:, None], weights * moved])
         mixture = _maximise(x, members[:, members.sum(axis=0) > 0], independent)
@@ -153,7 +171,7 @@ def _maximise(
     means = pulls.T @ x / pulls.sum(axis=0)[:, None]
     scatters = np.empty((len(shares), size, size))
     for index, pull in enumerate(pulls.T):
-        near = np.flatnonzero(pull > 1e-4 * pull.mean())
+        near = np.flatnonzero(pull > 1e-4 * pull.mean())  # The rest would only take time.
         offsets = (x[near] - means[index]) * np.sqrt(pull[near] / shares[index])[:, None]
         scatters[index] = offsets.T @ offsets
     counts = (independent * shares)[:, None]
@@ -179,7 +197,8 @@ def _shrunk(correlation: np.ndarray, count: float) -> np.ndarray:
     off = ~np.eye(len(correlation), dtype=bool)
     noise = np.sum((1 - correlation[off] ** 2) ** 2) / count
     share = noise / max(np.sum(correlation[off] ** 2), noise, 1e-300)
-    narrowest = max(np.linalg.eigvalsh(correlation)[0], 0) if count > 4 * size else 1.0
+    shows_ridges = count > 2 * draws_for_a_covariance(size)
+    narrowest = max(np.linalg.eigvalsh(correlation)[0], 0) if shows_ridges else 1.0
     share = max(min(share, narrowest), 1e-12)
     return (1 - share) * correlation + share * np.eye(size)
 
@@ -188,7 +207,7 @@ def _split(x: np.ndarray, members: np.ndarray, independent: float, below: float)
     """Cut each component across its least normal direction, if that scores ``below`` a bound."""
     halves = []
     for member in members.T:
-        if independent * member.sum() < 2 * x.shape[1] + 8:
+        if independent * member.sum() < draws_for_a_covariance(x.shape[1]):
             halves.append(member)
             continue
         share = member / member.sum()
@@ -201,7 +220,7 @@ def _split(x: np.ndarray, members: np.ndarray, independent: float, below: float)
         score = share @ (squares * squares) / variance**2
         score -= (share @ (squares * along)) ** 2 / variance**3
         score = np.where(variance > 1e-12, score, np.inf)
-        if score.min() > below - 3 / np.sqrt(independent * member.sum()):
+        if score.min() > below - _SCORES_NOISE / np.sqrt(independent * member.sum()):
             halves.append(member)
             continue
         line = along[:, np.argmin(score)]

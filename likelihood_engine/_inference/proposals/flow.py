@@ -18,19 +18,32 @@ from ..._posterior import quick_jit
 from .maps import DEGREES, log_student
 from .mixture import Mixture
 
-_LAYERS, _UNITS = 5, 64
+_LAYERS = 5
+"""As in the paper."""
+_UNITS = 64
+"""The hidden ones of a layer."""
 _WIDEST = 8.0
 """One layer changes the log of a width by less than this."""
 _RIDGE = 0.25
 """A coordinate is decorrelated first if the earlier ones leave it this share of its width."""
-_STEPS, _VALUES, _DRAWS = 250, 112, 16
-"""The steps of one compiled call, and the points of each kind in a step."""
+_GAIN = 0.15
+"""Of a hidden unit. It is small, so that each of Adam's steps changes the flow but little."""
+_STEPS = 250
+"""Those of one compiled call."""
+_VALUES = 112
+_DRAWS = 16
+"""The points of each kind in a step."""
 _RATE = 8e-3
-_ADAM = optax.chain(
-    optax.clip_by_global_norm(3.0), optax.adamw(1.0, b2=0.99, eps_root=1e-16, weight_decay=0.05)
-)
-_TOO_HIGH, _OF_DRAWS = 0.25, 0.01
-"""Beside a value that the flow puts too low, what counts one that it puts too high, and a draw."""
+_RISING_STEPS = 100
+"""Adam's rate rises to its highest over these, and then falls as a cosine."""
+_LONGEST_GRADIENT = 3.0
+_WEIGHT_DECAY = 0.05
+_SQUARES_FADE = 0.01
+"""One less Adam's beta 2. It is above the usual, as a training is short."""
+_TOO_HIGH = 0.25
+"""What a value counts for that the flow puts too high, beside one that it puts too low."""
+_OF_DRAWS = 0.01
+"""What the draws count for, beside the values."""
 
 
 class Flow(NamedTuple):
@@ -121,24 +134,31 @@ class Flow(NamedTuple):
         """
         x, wanted, floors = values
         size = len(self.centre)
+        # The bounds keep the squares of far points and low values within float32.
         rows = [*self._white(x).clip(-1e3, 1e3), wanted - self._log_scale, floors - self._log_scale]
         table, drawn = (
             np.maximum(x, -1e6).T.astype(np.float32) for x in (np.array(rows), self._white(draws))
         )
         weights = [self.inner.astype(np.float32), self.outer.astype(np.float32)]
         blank = jax.tree.map(
-            lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(_ADAM.init, weights)
+            lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(_adam().init, weights)
         )
         state: Any = weights, blank
         shuffles = np.eye(size, dtype=np.float32)[self.orders]
         done = np.arange(1, 1 + -(-steps // _STEPS) * _STEPS)
-        rates = _RATE * np.minimum(done / 100, np.cos(np.pi / 2 * done / len(done)) ** 2)
+        rates = _RATE * np.minimum(done / _RISING_STEPS, np.cos(np.pi / 2 * done / len(done)) ** 2)
         for some_rates in rates.astype(np.float32).reshape(-1, _STEPS):
             chosen = random.choice(len(x), (_STEPS, _VALUES), p=priorities / priorities.sum())
             batches = table[chosen], random.choice(drawn, (_STEPS, _DRAWS))
             state = _train(state, shuffles, some_rates, *batches)
         inner, outer = (np.asarray(x, np.float64) * y for x, y in zip(state[0], _masks(size)))
         return self._replace(inner=inner, outer=outer)
+
+
+def _adam() -> optax.GradientTransformation:
+    """At a rate of 1, which each step scales."""
+    adam = optax.adamw(1.0, b2=1 - _SQUARES_FADE, eps_root=1e-16, weight_decay=_WEIGHT_DECAY)
+    return optax.chain(optax.clip_by_global_norm(_LONGEST_GRADIENT), adam)
 
 
 def _masks(size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -151,7 +171,7 @@ def _masks(size: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _rectified(xp: Any, x: Any) -> Any:
     """A smooth ``max(x, 0)``. It goes on as a straight line, which is a sober guess far out."""
-    return 0.15 * (x + xp.sqrt(x * x + 1))
+    return _GAIN * (x + xp.sqrt(x * x + 1))
 
 
 def _bounded(xp: Any, x: Any) -> Any:
@@ -193,7 +213,7 @@ def _train(state: Any, shuffles: jax.Array, *schedule: jax.Array) -> Any:
         weights, moments = state
         rate, *batches = scheduled
         gradients = list(map(jnp.nan_to_num, jax.grad(_loss)(weights, shuffles, *batches)))
-        moves, moments = _ADAM.update(gradients, moments, weights)
+        moves, moments = _adam().update(gradients, moments, weights)
         return ([x + rate * y for x, y in zip(weights, moves)], moments), None
 
     with jax.default_matmul_precision("highest"):

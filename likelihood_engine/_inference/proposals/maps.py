@@ -7,7 +7,9 @@ from scipy.special import gammaln
 
 DEGREES = 20
 """Of freedom, as a rule."""
-_BROAD_DEGREES, _BROAD_WIDTH = 8, 1.2
+_BROAD_DEGREES = 8
+_BROAD_WIDTH = 1.2
+"""Those of the share of the images that a map's ``breadth`` gives."""
 
 
 class Map(Protocol):

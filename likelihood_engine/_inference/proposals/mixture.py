@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
+_MOST_DEGREES = 10
+"""Of freedom, in few dimensions. Heavier tails than a normal's keep the weights bounded."""
 _EVENING = 0.3
 """The power of the weights that gives small components more of the draws."""
 _CHUNK = 2**16
@@ -13,7 +15,7 @@ _CHUNK = 2**16
 
 def most_degrees(size: int) -> float:
     """Of freedom. With fewer, most draws would miss the shell in which a normal has its mass."""
-    return float(max(10, size // 2))
+    return float(max(_MOST_DEGREES, size // 2))
 
 
 def log_student(distances: np.ndarray, degrees: np.ndarray, size: int) -> np.ndarray:

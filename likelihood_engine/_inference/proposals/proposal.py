@@ -18,7 +18,9 @@ from .mixture import Mixture
 from .training import TrainingSet
 from .triangular import TriangularMap
 
-_LEAST_SHARE, _SHARING_STEPS = 0.06, 8
+_LEAST_SHARE = 0.06
+"""Of each part. It bounds every weight by a multiple of what the best part alone would give."""
+_SHARING_STEPS = 8
 
 
 class Proposal(NamedTuple):
@@ -47,7 +49,7 @@ class Proposal(NamedTuple):
         shares = np.full(len(log_parts), 1 / len(log_parts))
         for _ in range(_SHARING_STEPS):
             whole = _blend(shares, log_parts)
-            moments = softmax(clipped(np.log(draws.weights) + draws.log_density - whole, 8))
+            moments = softmax(clipped(np.log(draws.weights) + draws.log_density - whole))
             shares = np.maximum(shares * np.sqrt(np.exp(log_parts - whole) @ moments), _LEAST_SHARE)
             shares /= shares.sum()
         return self._replace(shares=shares)

@@ -8,8 +8,12 @@ from scipy.special import softmax
 from ..weights import clipped, effective_size
 from .mixture import Mixture, evened
 
-_MOST_KEPT, _MOST_FITTED = 2**16, 2**13
+_MOST_KEPT = 2**16
+"""The latest points. It bounds the size of a checkpoint."""
+_MOST_FITTED = 2**13
+"""The draws that a fit takes. It bounds the time of that."""
 _FADING = 0.6
+"""The share of its weight that a draw keeps whenever newer ones join it."""
 
 
 class TrainingSet(NamedTuple):
@@ -28,7 +32,7 @@ class TrainingSet(NamedTuple):
         cls, points: np.ndarray, log_density: np.ndarray, log_weights: np.ndarray
     ) -> "TrainingSet":
         """From independent draws, some of which have weight."""
-        weights = softmax(clipped(log_weights, int(np.sqrt(len(points)) / 4)))
+        weights = softmax(clipped(log_weights))
         return cls(points, log_density, weights * effective_size(weights))
 
     def scaled(self, factor: float) -> "TrainingSet":
@@ -39,9 +43,9 @@ class TrainingSet(NamedTuple):
         fields = zip(self.scaled(_FADING), *newer)
         return TrainingSet(*(np.concatenate(parts)[-_MOST_KEPT:] for parts in fields))
 
-    def draws(self, random: np.random.Generator, most: int = _MOST_FITTED) -> "TrainingSet":
+    def draws(self, random: np.random.Generator, most: int | None = None) -> "TrainingSet":
         """Those with weight. Of the lightest only some are kept, which then weigh more."""
-        least = self.weights.sum() / most
+        least = self.weights.sum() / (most or _MOST_FITTED)
         kept = self.weights > least * random.random(len(self.x))
         weights = np.maximum(self.weights[kept], least)
         return TrainingSet(self.x[kept], self.log_density[kept], weights)
@@ -60,5 +64,7 @@ class TrainingSet(NamedTuple):
     def revalued(self, log_density: np.ndarray) -> "TrainingSet":
         """The same draws, under a density that has changed a little."""
         changes = np.nan_to_num(log_density - self.log_density, nan=0.0, posinf=0.0)
-        weights = self.weights * np.exp(np.clip(changes - np.median(changes), -30, 1))
+        # No draw gains much, as it could take over, and none loses all of its weight.
+        factors = np.exp(np.minimum(changes - np.median(changes), 1))
+        weights = self.weights * np.maximum(factors, 1e-13)
         return TrainingSet(self.x, log_density, weights)

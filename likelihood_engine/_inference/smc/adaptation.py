@@ -15,22 +15,47 @@ from ..proposals.proposal import Proposal
 from ..proposals.refinement import refined
 from ..proposals.training import TrainingSet
 from ..proposals.triangular import TriangularMap
+from ..proposals.triangular_fit import fit_triangular_map
 from ..weights import clipped, effective_size, log_mean_exp, resample
 from .probes import probe
 from .tuning import AdaptationTuning, Context
 
-_BATCHES, _MOST_GROWTH = 3, 3
-_HOPEFUL, _ROUNDS_WITHOUT_A_FLOW = 0.15, 3
+_BATCHES = 3
+"""Of a round. Each is drawn while the devices weigh the one before."""
+_COORDINATES_OF_A_ROUND = 32
+"""A round has its usual draws again for every so many coordinates."""
+_MOST_GROWTH = 3
+"""Of a round with subsets, and of the flow's training, over their first sizes."""
+_HOPEFUL = 0.15
+_ROUNDS_WITHOUT_A_FLOW = 3
 """Training a flow takes seconds. From that efficiency, so many rounds may show it needless."""
-_LITTLE_UNREACHED, _IN_A_FUNNEL = 0.002, 0.02
-_MOST_COMPONENTS = 16
-_BREADTHS = 0.4, 0.1
+_LITTLE_UNREACHED = 0.002
+"""The share of the posterior that a proposal may lack, and still do."""
+_IN_A_FUNNEL = 0.02
+"""A proposal that lacks more is taken to end in a funnel."""
+WIDENING = 1.3
+"""Of a fit to draws that may be too narrow."""
+_BROAD_SHARE = 0.4
+"""That of one such component for all the draws, in the defensive mixture."""
+_MAPS_SHARE = 0.25
+"""That of the triangular map, in the first round."""
+_TEMPERED_WORTH = 0.25
+"""What a tempered particle counts for, beside a draw of a round."""
+_MOST_BREADTH = 0.4
+_LEAST_BREADTH = 0.1
 """The flow's, at an efficiency of zero and at one that will do."""
-_TRAINING_STEPS, _FLOOR, _ROOM = 1250, -5.0, 0.3
+_TRAINING_STEPS = 1250
+"""Of the flow, at first. It trains for longer as the rounds go on."""
+_FLOOR = 5.0
+"""Where the posterior is so far below the mixture, in the log, the flow need not follow it."""
+_ROOM = 0.3
 """The flow is to leave that much room, in the log, for parts of the posterior not yet seen."""
+_MOST_PRIORITY = 6.0
+"""The flow trains on a point once more for each nat by which it is underrated, up to this."""
 _WIDE = 0.7
 """A subset has to fit in the tails too, so it is made for the posterior to this power."""
 REVALUED = 1024
+"""The draws that get new values when the density changes."""
 
 
 class Trial(NamedTuple):
@@ -68,10 +93,11 @@ class Adaptation:
         So the first round is drawn more broadly, and its draws soon outweigh them.
         """
         draws = training.draws(context.random)
-        mixture = defensive.blended(_broad(draws).widened(1.3), 0.5)
+        mixture = _defence(defensive, _broad(draws))
         triangular = _triangular_map(draws, context.tuning.adaptation)
-        shares = np.array([0.75, 0.25] if triangular else [1.0])
-        return cls(Proposal(shares, mixture, triangular), training.scaled(1 / 4), defensive)
+        shares = np.array([1 - _MAPS_SHARE, _MAPS_SHARE] if triangular else [1.0])
+        proposal = Proposal(shares, mixture, triangular)
+        return cls(proposal, training.scaled(_TEMPERED_WORTH), defensive)
 
     def begin_from(self, earlier: TrainingSet, context: Context) -> None:
         """Before the first round, take in the reweighted draws of an earlier run."""
@@ -79,7 +105,8 @@ class Adaptation:
         self.has_earlier_draws = True
         draws = self.training.draws(context.random)
         # They may hold a mode that this run's own search has missed.
-        fitted = fit(draws.x, draws.weights, draws.weights.sum(), _MOST_COMPONENTS // 2)
+        most = context.tuning.tempering.most_components
+        fitted = fit(draws.x, draws.weights, draws.weights.sum(), most)
         self.defensive = self.defensive.blended(fitted, 1 / 2)
         triangular = _triangular_map(draws, context.tuning.adaptation)
         self.proposal = Proposal(self.proposal.shares, self.defensive, triangular)
@@ -90,7 +117,7 @@ class Adaptation:
         Where calls cost more than a refit, though, more rounds gain more than larger ones.
         """
         growth = min(1 + self.rounds, _MOST_GROWTH) if uses_subsets else 1 + self.rounds
-        return tuning.first_draws * (1 + self.defensive.size // 32) * growth
+        return tuning.first_draws * (1 + self.defensive.size // _COORDINATES_OF_A_ROUND) * growth
 
     def is_spent(self, tuning: AdaptationTuning) -> bool:
         return self.spent >= tuning.most_rounds * self.draws(tuning, uses_subsets=True)
@@ -137,7 +164,7 @@ class Adaptation:
         is_promising = self.efficiency >= _HOPEFUL or trial.unreached > _IN_A_FUNNEL
         needs_a_flow = self.rounds > _ROUNDS_WITHOUT_A_FLOW or not is_promising
         needs_a_flow |= self.has_earlier_draws and self.efficiency >= _HOPEFUL / 2
-        self._refit(log_mean_exp(clipped(trial.log_weights, 4)), needs_a_flow, context)
+        self._refit(log_mean_exp(clipped(trial.log_weights)), needs_a_flow, context)
 
     def learn_from(self, exact: TrainingSet, log_evidence: float, context: Context) -> None:
         """From exact calls that have met weights which neither subsets nor chains foresaw."""
@@ -179,14 +206,13 @@ class Adaptation:
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             triangular = pool.submit(_triangular_map, draws, tuning)
             broad = _broad(draws)
-            mixture = self.defensive.blended(broad, 0.3)
-            mixture = refine(mixture, draws.x, draws.weights, independent, steps=5)
+            defence = _defence(self.defensive, broad)
+            mixture = refine(defence, draws.x, draws.weights, independent)
             if flow or (needs_a_flow and tuning.uses_flow):
                 flow = flow or Flow.untrained(broad, context.random)
                 flow = self._trained(flow, mixture, draws, log_evidence, context)
             else:
-                mixture = grow(mixture, draws.x, draws.weights, independent, _MOST_COMPONENTS)
-        defence = self.defensive.blended(broad.widened(1.3), 0.4)
+                mixture = grow(mixture, draws.x, draws.weights, independent)
         mixture = mixture.blended(defence, tuning.defensive_share)
         proposal = Proposal(self.proposal.shares, mixture, triangular.result(), flow)
         self.proposal = proposal.with_best_shares(draws)
@@ -203,11 +229,13 @@ class Adaptation:
         random = context.random
         wanted = self.training.log_density - log_evidence - _ROOM
         # It is trained most on the points that the present proposal underrates.
-        priorities = 1 + np.clip(wanted - self.proposal.log_density(points), 0, 6)
-        values = points, wanted, mixture.log_density(points) + _FLOOR
-        steps = _TRAINING_STEPS * min(1 + self.has_earlier_draws + self.rounds // 4, _MOST_GROWTH)
+        priorities = 1 + np.clip(wanted - self.proposal.log_density(points), 0, _MOST_PRIORITY)
+        values = points, wanted, mixture.log_density(points) - _FLOOR
+        growth = 1 + self.has_earlier_draws + self.rounds // (_ROUNDS_WITHOUT_A_FLOW + 1)
+        steps = _TRAINING_STEPS * min(growth, _MOST_GROWTH)
         good = context.tuning.adaptation.good_efficiency
-        flow = flow._replace(breadth=float(np.interp(self.efficiency, [0, good], _BREADTHS)))
+        breadth = np.interp(self.efficiency, [0, good], [_MOST_BREADTH, _LEAST_BREADTH])
+        flow = flow._replace(breadth=float(breadth))
         resampled = draws.x[resample(draws.weights, len(draws.x), random)]
         return flow.trained(values, priorities, resampled, steps, random)
 
@@ -216,8 +244,13 @@ def _broad(draws: TrainingSet) -> Mixture:
     return fit(draws.x, draws.weights, draws.weights.sum(), most=1)
 
 
+def _defence(modes: Mixture, broad: Mixture) -> Mixture:
+    """It covers every mode that has been found, and what lies between and around them."""
+    return modes.blended(broad.widened(WIDENING), _BROAD_SHARE)
+
+
 def _triangular_map(draws: TrainingSet, tuning: AdaptationTuning) -> TriangularMap | None:
     if not tuning.uses_triangular_map:
         return None
-    fitted = TriangularMap.fitted(draws.x, draws.weights)
+    fitted = fit_triangular_map(draws.x, draws.weights)
     return refined(fitted, draws.x, draws.log_density) if tuning.refines_the_map else fitted

@@ -9,12 +9,16 @@ that comes among them, and the rounds in which the proposal would learn the post
 import numpy as np
 
 from ..._posterior import HELD_OUT, TRAINING, EarlierDraws
+from ..covariance import draws_for_a_covariance
 from ..proposals.fitting import fit
 from ..proposals.mixture import Mixture
 from ..proposals.training import TrainingSet
 from .adaptation import REVALUED, Adaptation
 from .newton import Region
 from .tuning import Context
+
+_OUTLYING = 0.01
+"""The share of the old draws that counts as outside their region."""
 
 
 def _reweighted(earlier: EarlierDraws, context: Context) -> TrainingSet | None:
@@ -28,7 +32,7 @@ def _reweighted(earlier: EarlierDraws, context: Context) -> TrainingSet | None:
     if not np.isfinite(log_weights).any():
         return None
     draws = TrainingSet.of_draws(new.x, new.log_density, log_weights)
-    return draws if draws.weights.sum() > 2 * (new.x.shape[1] + 1) else None
+    return draws if draws.weights.sum() > draws_for_a_covariance(new.x.shape[1]) else None
 
 
 def _fitted(draws: TrainingSet, context: Context) -> Mixture:
@@ -40,7 +44,7 @@ def region_of(earlier: EarlierDraws, context: Context) -> Region:
     """Tells whether each of some points lies among the old draws."""
     x = earlier.spread(REVALUED).x
     mixture = _fitted(TrainingSet(x, np.zeros(len(x)), np.ones(len(x))), context)
-    least = np.quantile(mixture.log_density(x), 0.01)
+    least = np.quantile(mixture.log_density(x), _OUTLYING)
     return lambda points: mixture.log_density(points) > least
 
 

@@ -20,9 +20,13 @@ from ..weights import effective_size, resample
 from .tuning import Context
 
 LEAST_DRAWS = 1024
+"""Of a round, however few are asked for, since the evidence rests on it too."""
+_GOING_ON = 3
+"""With a heavy tail, a round goes on until it is worth so many times the draws asked for."""
 _NEGLIGIBLE = 0.05
-"""A share of the posterior."""
-_LEAST_FOR_A_TAIL, _OUTSTANDING = 32, 5
+"""A tail that holds less of the posterior gets no warning. It is the suite's limit for a mode."""
+_LEAST_FOR_A_TAIL = 32
+_OUTSTANDING = 5
 """A tail is fitted to no fewer draws, and only if a weight is so many times their mean."""
 _HEAVIEST_TAIL = 0.85
 """An estimate of Pareto's k that is nearer to 1 is too rough to say how much the tail holds."""
@@ -34,6 +38,8 @@ _AIM = 0.95
 """Above ``NEARLY_ALL``, since a long round meets larger weights than a short one has shown."""
 _COST_OF_A_DRAW = 0.002
 """That of the host's work on a candidate, in exact calls. No decision may depend on a clock."""
+_RATIOS = 2 ** np.arange(0.5, 8, 0.25)
+"""The choices of the candidates for each exact call."""
 
 
 class Round(NamedTuple):
@@ -135,7 +141,7 @@ class Round(NamedTuple):
     def pareto_k(self) -> float:
         """The shape of the weights' tail, or 0 where that holds too little to matter."""
         largest = self.weights.max()
-        if 10 * largest < _NEGLIGIBLE:
+        if largest < _NEGLIGIBLE * (1 - _HEAVIEST_TAIL):
             return 0.0
         k = self._tail_shape
         return 0.0 if largest < _NEGLIGIBLE * (1 - k) else k
@@ -145,7 +151,8 @@ class Round(NamedTuple):
         if len(self.x) < LEAST_DRAWS or self.effective_among(wanted) < NEARLY_ALL * wanted:
             return False
         # A heavy tail means that larger weights are still to come, so it is worth going on a while.
-        return self.effective >= 3 * max(wanted, 1000) or self.pareto_k <= MOST_PARETO_K
+        is_long = self.effective >= _GOING_ON * max(wanted, LEAST_DRAWS)
+        return is_long or self.pareto_k <= MOST_PARETO_K
 
 
 def _mean_squares(expected: np.ndarray) -> np.ndarray:
@@ -213,4 +220,17 @@ def best_ratio(log_weights: np.ndarray, cost: float) -> float:
         # The root is the number of nearly independent draws that these candidates would give.
         return (cost + _COST_OF_A_DRAW + 1 / ratio) / brentq(repeats, 1e-9, 2 * len(weights))
 
-    return float(min(2 ** np.arange(0.5, 8, 0.25), key=price))
+    return float(min(_RATIOS, key=price))
+
+
+def ratio_to_dilute(draws: Round, usual: float, cost: float) -> float:
+    """The candidates for each of the next exact calls, whose relative ``cost`` is 1 with no subset.
+
+    A large weight is diluted by more candidates, however few of them get an exact call. So where
+    an effective draw has taken very many, the ratio rises, until they cost as much as that call.
+    """
+    if not draws.effective:
+        return usual
+    # The half keeps the new weights below the old ones, so the ratio falls back as those fade.
+    wanted = draws.candidates / draws.effective / 2
+    return max(usual, min(wanted, 1 / (cost + _COST_OF_A_DRAW)))

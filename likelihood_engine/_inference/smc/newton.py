@@ -10,21 +10,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..cholesky import cholesky_from_root
+from ..covariance import cholesky_from_root
 from ..proposals.mixture import Mixture
 
 LogDensity = Callable[[np.ndarray], np.ndarray]
 Region = Callable[[np.ndarray], np.ndarray]
 """Tells whether each point is in it."""
 _SPACING = 0.3
+"""Of the differences, in standard deviations."""
+_ABOVE_ROUNDING = 10.0
+"""A wider one is taken if it must be, to be so many times what rounding could show."""
 LENGTHS = np.array([1 / 256, 1 / 32, 1 / 4, 1 / 2, 1, 2, 8, 64])
 """Those of Newton's step that are tried."""
-_RESCALING = 1e-3, 10.0
-"""The most that one iteration narrows and widens a direction."""
+_MOST_NARROWING = 1000.0
+_MOST_WIDENING = 10.0
+"""Of a direction, in one iteration."""
 _FALL_AT_A_WALL = 2.0
 """What stands for the fall of the log density to a point where it is zero."""
-_SMALL_GAIN, _PATIENCE = 0.5, 5
-_USUAL_ITERATIONS, _MOST_ITERATIONS = 30, 50
+_SMALL_GAIN = 0.5
+"""In the log density. It is that of the last standard deviation to a normal's maximum."""
+_PATIENCE = 5
+"""A climb ends after so many smaller gains in a row, or after one if it is whitened."""
+_USUAL_ITERATIONS = 30
+_MOST_ITERATIONS = 50
 _MOST_NUMBERS = 2**22
 """In the points of one batch."""
 
@@ -110,14 +118,15 @@ def _iteration(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The new points, values and roots, and whether the old roots were about right."""
     count, size = points.shape
-    spacing = np.maximum(_SPACING, 10 * np.sqrt(eps * np.abs(values)))[:, None, None]
+    rounding = np.sqrt(eps * np.abs(values))
+    spacing = np.maximum(_SPACING, _ABOVE_ROUNDING * rounding)[:, None, None]
     around = points[:, None] + _stencil(size) @ (spacing * roots).swapaxes(1, 2)
     nearby = log_density(around.reshape(-1, size)).reshape(count, -1)
     gradient, hessian = _derivatives((nearby - values[:, None]) / spacing[:, 0] ** 2, size)
 
     # With the absolute curvatures a saddle repels, as it should (Dauphin et al., 2014).
     curvatures, axes = np.linalg.eigh(hessian)
-    scales = np.clip(np.abs(curvatures) ** -0.5, *_RESCALING)
+    scales = np.clip(np.abs(curvatures) ** -0.5, 1 / _MOST_NARROWING, _MOST_WIDENING)
     turn = axes * scales[:, None]
     roots = roots @ turn
     step = np.einsum("nij,nkj,nk->ni", roots, turn, gradient * spacing[:, 0])

@@ -17,10 +17,16 @@ from ..weights import clipped, effective_size, resample
 
 _FAVOUR = 0.5
 """The chains' target is the posterior times the importance weight to this power."""
-_SHORTEST, _LONGEST = 0.5, 3.0
+_SHORTEST = 0.5
+_LONGEST = 3.0
 """Of a step, in widths of its coordinate."""
-_FEW, _MANY, _CHEAP_WORK = (256, 6), (512, 16), 2**17
-"""Chains and their steps, and the work below which a call counts as cheap."""
+_CHAINS = 256
+_STEPS = 6
+_CHEAP_WORK = 2**17
+_CHEAP_STEPS = 16
+"""Where a call has less work, there are twice the chains, and they take so many steps."""
+_STEPS_OF_A_DRAW = 16
+"""So many are worth one independent draw."""
 
 
 class _Position(NamedTuple):
@@ -35,7 +41,7 @@ class _Position(NamedTuple):
 
 def counted_calls(evaluator: Evaluator) -> int:
     """Where calls are cheap the chains make many, which then count as the search's do."""
-    return 0 if evaluator.density.work <= _CHEAP_WORK else _FEW[0] * _FEW[1]
+    return 0 if evaluator.density.work <= _CHEAP_WORK else _CHAINS * _STEPS
 
 
 def probe(
@@ -52,9 +58,10 @@ def probe(
         largest: The largest log weight of the proposal's own draws.
     """
     is_cheap = not (counted_calls(evaluator) or evaluator.uses_subsets)
-    chains, steps = _MANY if is_cheap else _FEW
+    chains = 2 * _CHAINS if is_cheap else _CHAINS
+    steps = _CHEAP_STEPS if is_cheap else _STEPS
     log_weights = known.log_density - proposal.log_density(known.x)
-    favoured = clipped(np.log(known.weights) + _FAVOUR * log_weights, 16)
+    favoured = clipped(np.log(known.weights) + _FAVOUR * log_weights)
     starts = resample(softmax(favoured), chains, random)
     here = _Position(known.x[starts], known.log_density[starts], log_weights[starts])
     tried = []
@@ -73,7 +80,7 @@ def probe(
         path.append(here)
     visited = _Position(*map(np.concatenate, zip(*path[steps // 2 :])))
     weights = softmax(-_FAVOUR * visited.log_weights)
-    worth = effective_size(weights) / len(weights) * chains * steps / 16
+    worth = effective_size(weights) / len(weights) * chains * steps / _STEPS_OF_A_DRAW
     unreached = float(weights @ (visited.log_weights > largest + 1))
     return [*tried, TrainingSet(visited.x, visited.log_density, worth * weights)], unreached
 

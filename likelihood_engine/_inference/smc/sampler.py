@@ -23,7 +23,10 @@ from .tempering import FIRST_BATCHES, PriorShare, share_of_the_prior
 from .tuning import Context, Tuning
 
 MOST_COORDINATES = 100
-_IDENTIFYING_POINTS, _MOST_EARLIER = 16, 4096
+_IDENTIFYING_POINTS = 16
+"""The density at these tells whether a stored run is of the same posterior."""
+_MOST_EARLIER = 4096
+"""The draws of an earlier result that are used. Each costs a call."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

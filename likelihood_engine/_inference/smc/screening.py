@@ -16,7 +16,10 @@ from .tuning import Context
 
 _STEPS_FOR_ALL = 2
 """After these, each step keeps at most half of the points, which bounds the cost."""
-_TOGETHER, _FEWEST = 4096, 256
+_TOGETHER = 4096
+"""The points of a batch. A budget for fewer is not worth a screening."""
+_FEWEST = 256
+"""It ends with about so many points."""
 
 
 def stray_points(known: Mixture, context: Context) -> Valued:

@@ -9,7 +9,7 @@ importance sampling.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import ndtr, softmax
 
 from ..._posterior import HELD_OUT, TRAINING, starts_in_boxes
 from ..particles import Particles, Valued, are_parted
@@ -25,12 +25,24 @@ from .tuning import Context
 _FIRST_STEP = 0.1
 """Of the prior's width."""
 _FINALISTS = 16
+"""The screened points that climb at a time."""
 _MOST_DISAPPOINTMENTS = 3
+"""Maxima in a row that prove to be no new modes."""
 _STANDS_OUT = 3.0
 """In the log, above the density that the known modes' mixture gives a point."""
 _LAPLACES_ERROR = 15.0
 """The most by which that method is trusted not to underrate the log of a mass."""
-_FITTING_ROUNDS, _FITTING_DRAWS, _WELL_FITTED, _FAIRLY_FITTED = 12, 512, 0.5, 0.1
+_FITTING_ROUNDS = 12
+_FITTING_DRAWS = 512
+_COORDINATES_OF_A_ROUND = 16
+"""A mode's component is fitted in rounds, with those draws again for every so many coordinates."""
+_LEAST_FITTED = 0.125
+"""The share of a round whose weights are made equal, so that a fit has enough draws."""
+_NARROWING = 0.3
+"""Of a component none of whose draws has any weight."""
+_WELL_FITTED = 0.5
+_FAIRLY_FITTED = 0.1
+"""The efficiencies at which the rounds end, and at which tempering may start from their fit."""
 
 
 class Optimised(NamedTuple):
@@ -75,7 +87,7 @@ def optimise(drawn: Particles, context: Context, is_known: Region | None = None)
     # A climb from beyond a tapered variance limit would spend most of its calls on getting inside.
     ranked = drawn.at(np.argsort(drawn.distance > 0, kind="stable"))
     of_the_prior = ranked.x[ranked.log_density > -np.inf][:count]
-    widths = np.subtract(*np.quantile(drawn.x, [0.84, 0.16], axis=0)) / 2 + 1e-100
+    widths = np.subtract(*np.quantile(drawn.x, ndtr([1, -1]), axis=0)) / 2 + 1e-100
     maxima = _maximise(of_the_prior, np.diag(_FIRST_STEP * widths), context, is_known)
     searched = int(maxima.has_converged.sum())
     if is_known and len(maxima.x):
@@ -213,7 +225,7 @@ def _with_a_mode(
 
 def _weighed(component: Mixture, known: Modes | None, context: Context) -> Weighed:
     """By population Monte Carlo (Cappé et al., 2008), from a first guess of the component."""
-    count = _FITTING_DRAWS * (1 + component.size // 16)
+    count = _FITTING_DRAWS * (1 + component.size // _COORDINATES_OF_A_ROUND)
     for number in range(_FITTING_ROUNDS):
         points = component.draw(count, context.random)
         log_density = context.evaluator.searching(points)
@@ -223,16 +235,17 @@ def _weighed(component: Mixture, known: Modes | None, context: Context) -> Weigh
         log_weights = log_density - log_proposal
         if not (log_weights > -np.inf).any():
             weighed = Weighed(component, -np.inf, TrainingSet.of_values(points, log_density), 0.0)
-            component = component.widened(0.3)
+            component = component.widened(_NARROWING)
             continue
-        log_weights = clipped(log_weights, 8)
+        log_weights = clipped(log_weights)
         draws = TrainingSet(points, log_density, softmax(log_weights))
         efficiency = effective_size(draws.weights) / count
         weighed = Weighed(component, log_mean_exp(log_weights), draws, efficiency)
         is_hopeless = known and number > 1 and weighed.log_mass < known.log_mass - _LAPLACES_ERROR
         if efficiency > _WELL_FITTED or is_hopeless:
             break
-        component = _refitted(component, points, softmax(clipped(log_weights, count // 8)))
+        weights = softmax(clipped(log_weights, int(_LEAST_FITTED * count)))
+        component = _refitted(component, points, weights)
     return weighed
 
 

@@ -16,21 +16,34 @@ from ..proposals.fitting import fit, with_missed_modes
 from ..proposals.mixture import Mixture
 from ..proposals.training import TrainingSet
 from . import earlier, search
-from .adaptation import REVALUED, Adaptation, Trial
-from .importance import LEAST_DRAWS, Round, best_ratio, in_two_stages, weigh
+from .adaptation import REVALUED, WIDENING, Adaptation, Trial
+from .importance import LEAST_DRAWS, Round, best_ratio, in_two_stages, ratio_to_dilute, weigh
 from .probes import counted_calls
 from .search import Optimised
 from .tempering import FIRST_BATCHES, PriorShare, Tempering, share_of_the_prior
 from .tuning import Context
 
 _FIRST_DRAWS = 128
+"""Of the prior. The first subsets are fitted to the better half."""
 _MOST_STALLS_ON_SUBSETS = 10
 _NEAR_THE_POSTERIOR = 0.25
 """From this inverse temperature on, the tempering's calls join the training set."""
-_PILOT_DRAWS, _FAIR_EFFICIENCY = 512, 0.3
-_SOME_SECONDS, _WORK_OF_A_STEP = 2**39, 2**28
-_LEAST_BATCH, _LARGEST_BATCH = 256, 2048
-_AMPLE, _MOST_CALLS_FOR_A_DRAW, _MOST_FOR_A_TAIL = 0.9, 2, 2**16
+_PILOT_DRAWS = 512
+"""The exact calls that test the subsets before the last round."""
+_FAIR_EFFICIENCY = 0.3
+"""Exact calls that subsets have chosen should have at least this."""
+_LETDOWN = 0.25
+"""Without subsets, the last round should have this share of the adaptation's efficiency."""
+_SOME_SECONDS = 2**39
+"""The work that the last round may spend on doing better than it must."""
+_AMPLE = 0.9
+"""The share of their number that it would then like the draws to be worth."""
+_MOST_FOR_A_TAIL = 2**16
+"""The draws that it may then make while its weights have a heavy tail."""
+_WORK_OF_A_STEP = 2**28
+_LEAST_BATCH = 256
+_LARGEST_BATCH = 2048
+"""A step of the last round has the exact calls of that work, within these limits."""
 _CALLS_FOR_SUBSETS = TRAINING + 2 * HELD_OUT + REVALUED
 
 
@@ -113,7 +126,7 @@ class OptimisationStage:
     def _start(self, optimised: Optimised, context: Context) -> Mixture | None:
         if (points := self.earlier_points) is not None:
             distinct = len(np.unique(points, axis=0))
-            return fit(points, np.ones(len(points)), distinct / 2).widened(1.3)
+            return fit(points, np.ones(len(points)), distinct / 2).widened(WIDENING)
         if context.evaluator.density.likelihood.has_a_limit:
             return None  # Only the way from the prior shows how much of it the limit keeps.
         return search.distant_posterior(optimised.maxima, context)
@@ -271,7 +284,7 @@ class SamplingStage:
     before: AdaptationStage
     draws: Round
     ratio: float
-    """The candidates for each exact call."""
+    """The candidates for each exact call, while no weight stands out."""
     review_at: int = 2 * LEAST_DRAWS
     """The number of draws at which the proposal is next judged."""
 
@@ -280,10 +293,11 @@ class SamplingStage:
         draws = self.draws
         if len(draws.x) < self.review_at:
             sizes = [_batch(context) // 2] * 2
-            self.draws = weigh(draws, adaptation.proposal, sizes, self.ratio, context)
+            ratio = ratio_to_dilute(draws, self.ratio, context.evaluator.surrogate_work)
+            self.draws = weigh(draws, adaptation.proposal, sizes, ratio, context)
             return self
         self.review_at = 2 * len(draws.x)
-        expected = _FAIR_EFFICIENCY if self.ratio > 1 else adaptation.efficiency / 4
+        expected = _FAIR_EFFICIENCY if self.ratio > 1 else _LETDOWN * adaptation.efficiency
         if draws.effective and draws.efficiency < expected:
             # Only the draws to come are from the new proposal. To drop those so far, because they
             # have met a large weight, would leave the evidence too low.
@@ -299,7 +313,7 @@ class SamplingStage:
         has_a_heavy_tail = self.draws.pareto_k > MOST_PARETO_K
         if has_a_heavy_tail and len(self.draws.x) < min(cheap_calls, _MOST_FOR_A_TAIL):
             return False
-        is_long = len(self.draws.x) >= min(cheap_calls, _MOST_CALLS_FOR_A_DRAW * wanted)
+        is_long = len(self.draws.x) >= min(cheap_calls, 2 * wanted)
         return is_long or self.draws.effective_among(wanted) >= _AMPLE * wanted
 
     def most_calls(self, context: Context) -> int:

@@ -20,6 +20,7 @@ from scipy.special import softmax
 from scipy.stats import rankdata
 
 from ..._posterior import COST_OF_A_FAILURE
+from ..covariance import draws_for_a_covariance
 from ..particles import Particles, joined
 from ..proposals.fitting import fit, refine, reweighted, with_missed_modes
 from ..proposals.mixture import Mixture
@@ -28,7 +29,21 @@ from .tuning import TemperingTuning
 
 FIRST_BATCHES = 4
 """The independent draws that it begins with, for each chain."""
-_REGROWING_STAGES, _MOST_STALLS = 2, 40
+_LEARNING_RATE = 3.0
+"""The log of the chains' step moves by this times the acceptance rate, less its target."""
+_STEPS_FOR_A_JUMP = 3
+"""A chain tries a fresh draw of the mixture once in so many steps."""
+_MOST_STEPS = 8
+"""Of a stage, with one more for every two coordinates."""
+_LEAST_LAST_STEPS = 6
+"""Of the last stage, whose particles the first proposal is fitted to."""
+_IN_REACH = 0.25
+"""The threshold falls to zero once this share of what a stage should keep is usable."""
+_KEPT_OF_THE_LIVING = 0.8
+"""Where many particles have no likelihood, a stage keeps at most this share of the others."""
+_REGROWING_STAGES = 2
+_MOST_STALLS = 40
+"""Stages in a row that come no nearer to a usable point, after which the run gives up."""
 
 
 class PriorShare(NamedTuple):
@@ -100,7 +115,7 @@ class Tempering:
 
     def _jumps(self) -> np.ndarray:
         """The chains whose turn it is to try a fresh draw, which can take them to another mode."""
-        return (np.arange(len(self.chains.x)) + self.steps) % 3 == 0
+        return (np.arange(len(self.chains.x)) + self.steps) % _STEPS_FOR_A_JUMP == 0
 
     def accept(
         self, proposed: Particles, tuning: TemperingTuning, random: np.random.Generator
@@ -109,7 +124,7 @@ class Tempering:
         luck = random.standard_exponential(len(current.x))
         accepted = self._over_mixture(proposed) > self._over_mixture(current) - luck
         surplus = accepted[~self._jumps()].mean() - tuning.target_accept
-        self.step = float(np.clip(self.step * np.exp(3 * surplus), 1e-9, 1))
+        self.step = float(np.clip(self.step * np.exp(_LEARNING_RATE * surplus), 1e-9, 1))
         moved = proposed.where(accepted, current)
         self.chains = joined([self.chains, moved.shaped(-1, 1)], axis=1)
 
@@ -147,10 +162,9 @@ class Tempering:
         return float(max(correlations))
 
     def has_mixed(self, tuning: TemperingTuning) -> bool:
-        if self.steps >= 8 + self.chains.x.shape[-1] // 2:
+        if self.steps >= _MOST_STEPS + self.chains.x.shape[-1] // 2:
             return True
-        # The first proposal is fitted to the last stage's particles.
-        least = 6 if self.inverse_temperature == 1 else 2
+        least = _LEAST_LAST_STEPS if self.inverse_temperature == 1 else 2
         if self.repeats or self.steps < least:
             return False
         return self._autocorrelation() < tuning.most_correlation
@@ -182,7 +196,7 @@ class Tempering:
             if self.threshold:
                 masses = softmax(-favour)
                 log_weights = self._lower_threshold(particles.distance, masses, worth, tuning.kept)
-            if np.sum(log_weights == 0) < 4 * particles.x.shape[-1] + 16:
+            if np.sum(log_weights == 0) < 2 * draws_for_a_covariance(particles.x.shape[-1]):
                 return self._regrow(particles, log_weights, random)
             if self.threshold == 0:
                 log_weights = self._cool(particles.log_likelihood + log_weights, tuning.kept)
@@ -226,7 +240,7 @@ class Tempering:
         self.stalls = 0 if len(nearer) else self.stalls + 1
         if not len(nearer):
             return np.zeros(distance.shape)
-        is_in_reach = np.mean(distance == 0) >= to_keep / 4
+        is_in_reach = np.mean(distance == 0) >= _IN_REACH * to_keep
         # Where only a few are nearer, a threshold at the last of them would overrate their share.
         thresholds = np.append(nearer, np.nextafter(self.threshold, 0))
         threshold = (
@@ -249,7 +263,7 @@ class Tempering:
 
         def surplus(log_rise: float) -> float:
             weights = softmax(np.exp(log_rise) * values)
-            return effective_size(weights) / len(values) - min(to_keep, 0.8 * alive)
+            return effective_size(weights) / len(values) - min(to_keep, _KEPT_OF_THE_LIVING * alive)
 
         rest = np.log1p(-self.inverse_temperature)
         rise = rest if surplus(rest) >= 0 else brentq(surplus, -700.0, rest, xtol=1e-3)
