@@ -36,6 +36,7 @@ def main() -> None:
     add("--sampler", choices=["smc", "nuts", "hmc", "flowmc"], help="in place of the advised one")
     add("--rivals", nargs="+", choices=runs.RIVALS, default=[])
     add("--tuning", nargs="+", default=[], help="changes, such as adaptation.uses_flow=false")
+    add("--perturb", action="store_true", help="move all the samplers' numbers, anew for each run")
     add("--workers", type=int, help="runs at a time; by default, one for each core")
     add("--limit", type=float, default=600, help="the seconds after which a run is stopped")
     options = parser.parse_args()

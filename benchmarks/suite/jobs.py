@@ -15,10 +15,12 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from tqdm import tqdm
 
 from . import catalogue, judging, runs
 from .mechanisms import retuned
+from .perturbation import perturbed
 from .problem import Answer, Problem
 
 FORMAT_VERSION = 1
@@ -62,6 +64,9 @@ def _work(job: Job, options: argparse.Namespace) -> None:
         for change in options.tuning:
             stage, name, value = re.split("[.=]", change, maxsplit=2)
             stack.enter_context(retuned(stage, **{name: json.loads(value)}))
+        if options.perturb:
+            random = np.random.default_rng([job.seed, *job.problem.encode()])
+            stack.enter_context(perturbed(random))
         problem = catalogue.problems(options.data, options.generator_seed)[job.problem]()
         answer = answer_of(job.problem, problem, options.output)
         if job.sampler:

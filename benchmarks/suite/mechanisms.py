@@ -7,7 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
+
 from likelihood_engine._inference.mcmc.sampler import ChainSampler
+from likelihood_engine._inference.smc import adaptation
 from likelihood_engine._inference.smc.sampler import ParticleSampler
 
 Switch = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -52,6 +55,8 @@ def _named(family: str, names: str) -> list[str]:
 
 
 _CURVED = [*_named("hard", "ridges funnel schools"), "generated/hierarchy-0.1"]
+_FOR_THE_FLOW = ["generated/hierarchy-0.1", "large/gwtc3"]
+_WITH_SUBSETS = [*_named("populations", "unresolved cut small_second_mode"), "large/gwtc3"]
 _MIXTURES = _named("generated", "mixture-0.0 mixture-0.1 mixture-0.2 mixture-0.3")
 _MODES = [*_named("hard", "modes egg_box"), *_MIXTURES, "generated/regimes-0.0"]
 _TAILS = _named("generated", "heavy_tails-0.0 heavy_tails-0.1")
@@ -86,8 +91,28 @@ MECHANISMS = [
         _retuned("search", most_information=float("inf")),
     ),
     _of_particles("the flow", _CURVED, _retuned("adaptation", uses_flow=False)),
+    _of_particles(
+        "its wider base",
+        _FOR_THE_FLOW,
+        functools.partial(mock.patch.multiple, adaptation, _MOST_BREADTH=0, _LEAST_BREADTH=0),
+    ),
+    _of_particles(
+        "its extra training on underrated points",
+        _FOR_THE_FLOW,
+        _replaced("_inference.smc.adaptation._MOST_PRIORITY", 0),
+    ),
     _of_particles("the triangular map", _CURVED, _retuned("adaptation", uses_triangular_map=False)),
     _of_particles("its refinement", _CURVED, _retuned("adaptation", refines_the_map=False)),
+    _of_particles(
+        "the refinement's weights for a neck",
+        _CURVED[1:],
+        _replaced("_inference.proposals.refinement._FADING", float("inf")),
+    ),
+    _of_particles(
+        "the defensive mixture",
+        [*_CURVED[:3], "hard/egg_box", "generated/mixture-0.0"],
+        _retuned("adaptation", defensive_share=1e-12),
+    ),
     _of_particles("the probe chains", _CURVED, _retuned("adaptation", uses_probes=False)),
     _of_particles(
         "more particles for small components",
@@ -109,6 +134,16 @@ MECHANISMS = [
         "smc",
         ["large/gwtc3"],
         _replaced("_likelihood.coreset._tilt", lambda _: 1.0),
+    ),
+    _of_particles(
+        "the pilot",
+        _WITH_SUBSETS,
+        _replaced("_inference.smc.stages.AdaptationStage._passes_a_pilot", lambda *_: True),
+    ),
+    _of_particles(
+        "the correction of a subset's bias",
+        _WITH_SUBSETS,
+        _replaced("_likelihood.coreset.log_bias", lambda *_: np.array(np.inf)),
     ),
     _of_chains("the early end of the warm-up", _ORDINARY, _retuned("warm_up", most_gain=0)),
     _of_chains("short early trajectories", _ORDINARY, _retuned("warm_up", cuts_trajectories=False)),

@@ -51,14 +51,14 @@ class Kept(NamedTuple):
 
 
 def log_bias(weights: Any, multiplicities: Any, xp: Any = jnp) -> Any:
-    """How far too low the log of a subset's sum is expected to be, were that sum log-normal.
+    """How far too low the log of a subset's sum is expected to be: half its relative variance.
 
     The samples are along the last axis. ``xp`` is NumPy or JAX's.
     """
     total = (weights * multiplicities).sum(axis=-1)
     # Horvitz and Thompson's estimate. A sample that stands only for itself adds no variance.
     variance = (weights**2 * (multiplicities * xp.maximum(multiplicities - 1, 0))).sum(axis=-1)
-    return -xp.log1p(-variance / xp.where(variance > 0, total**2, 1)) / 2
+    return variance / xp.maximum(total**2, xp.finfo(total.dtype).tiny) / 2
 
 
 class Subset(NamedTuple):

@@ -15,8 +15,8 @@ from .density import Density, Evaluation
 
 TRAINING, HELD_OUT = SUBSET_BATCH, 32
 """A subset is made from this many points, and judged at this many more."""
-MOST_MISFIT, _CLOSE = 0.5, 0.35
-"""The largest misfit of a subset that only guides, and of one that chooses the draws."""
+MOST_MISFIT = 0.5
+"""Of a new subset. Such an error in the log wastes about a fifth of the exact calls."""
 _WORTH_A_SUBSET = 2**22
 """A call of that work takes a core about 0.2 ms. A run of cheaper ones is mostly other work."""
 _MOST_IN_FLIGHT = 16
@@ -152,7 +152,7 @@ class Surrogate:
                 # A misfit wastes its square's share of the exact calls, and each of those needs a
                 # few candidates. Twice the samples pay while the first loss is the larger.
                 balanced = 3 * np.sqrt(core.work(sizes) / core.work())
-                allowed = min(balanced, _CLOSE) / 2 ** (strictness - 1)
+                allowed = min(balanced, MOST_MISFIT) / 2 ** (strictness - 1)
             if _misfit(core, exact, on_subsets, inverse_temperature) <= allowed:
                 margin = _margin(core, exact, on_subsets) if strictness else 0.0
                 self._subsets[index] = subset.with_less_variance(margin)

@@ -96,6 +96,15 @@ def test_a_correlated_normal_of_a_thousand_dimensions(sampler, count, long_chain
     assert result.attrs["gradient_calls"] < 60 * min(x.effective for x in summarise(result, True))
 
 
+def test_the_windows_of_any_warm_up_about_double_and_leave_a_fifth_for_the_step_size():
+    assert Schedule(500, WarmUpTuning()).window_ends == [10, 20, 40, 80, 160, 400]
+    assert Schedule(12, WarmUpTuning()).window_ends == []
+    for longest in range(13, 3000):
+        ends = np.array(Schedule(longest, WarmUpTuning()).window_ends)
+        assert ends[0] >= 10 and ends[-1] == int(0.8 * longest)
+        assert (np.abs(np.log2(ends[1:] / ends[:-1]) - 1) <= 0.5).all()
+
+
 def test_a_warm_up_ends_only_once_the_chains_mix_and_the_metric_has_settled():
     mixed = np.random.default_rng(0).normal(size=(40, 4, 3))
     drifting, apart = mixed + np.linspace(0, 4, 40)[:, None, None], mixed + np.c_[[0, 0, 0, 3]]

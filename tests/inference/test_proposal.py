@@ -12,7 +12,11 @@ from likelihood_engine._inference.proposals.flow import Flow
 from likelihood_engine._inference.proposals.proposal import Proposal
 from likelihood_engine._inference.proposals.refinement import refined
 from likelihood_engine._inference.proposals.triangular_fit import fit_triangular_map
-from likelihood_engine._inference.smc.importance import Round, _inclusion_probabilities
+from likelihood_engine._inference.smc.importance import (
+    Round,
+    _inclusion_probabilities,
+    ratio_to_dilute,
+)
 from likelihood_engine._inference.weights import resample
 
 
@@ -86,6 +90,27 @@ def test_two_stages_leave_the_evidence_unbiased_and_its_error_honest(noise):
             found = found.extended(np.zeros((300, 0)), own, own, chances[kept], 1200)
         pulls.append(found.log_evidence / found.log_evidence_error)
     assert abs(np.mean(pulls)) < 3.3 / 20 and abs(np.std(pulls) - 1) < 3.3 / np.sqrt(800)
+
+
+def test_a_large_weight_is_diluted_by_more_candidates_and_fewer_exact_calls():
+    def extended(draws, ratio, first=0.0):
+        """By 128 calls. All the candidates weigh 1, but for the first."""
+        logs, chances = np.zeros(128), np.full(128, 1 / ratio)
+        if first:
+            logs[0], chances[0] = first, 1
+        return draws.extended(np.zeros((128, 0)), logs, logs, chances, round(128 * ratio))
+
+    def cost_of_2000_effective_draws(choose):
+        draws = extended(Round.empty(0, 0.0), 4, first=np.log(2000))
+        while draws.effective < 2000:
+            draws = extended(draws, choose(draws))
+        return len(draws.x) + 0.01 * draws.candidates
+
+    adaptive = cost_of_2000_effective_draws(lambda draws: ratio_to_dilute(draws, 4, 0.01))
+    assert adaptive < cost_of_2000_effective_draws(lambda _: 4) / 3
+    even = extended(Round.empty(0, 0.0), 4)
+    assert ratio_to_dilute(even, 4, 0.01) == 4
+    assert ratio_to_dilute(extended(even, 1, first=9.0), 1, cost=1.0) == 1
 
 
 def test_no_candidate_is_ruled_out_or_more_than_certain():

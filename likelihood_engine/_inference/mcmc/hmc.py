@@ -34,8 +34,6 @@ _HALTON_BITS = 24
 """The lengths repeat only after two to this power of iterations."""
 _RATE = 0.1
 """Of the trajectory length's ascent. It is four times the paper's, as a warm-up here is shorter."""
-_ASCENT = optax.rmsprop(_RATE, decay=0.95)
-"""The paper's Adam without momentum."""
 _LEAST_ACCEPTANCE = 0.05
 """What a chain that has diverged counts for, in the harmonic mean."""
 
@@ -139,7 +137,8 @@ class CheesKernel:
         from blackjax.optimizers.dual_averaging import DualAveragingState
 
         target = self.settings.target_accept
-        begin, update = base(lambda _: share, lambda key: key, _ASCENT, target, _DECAY, most_steps)
+        ascent = optax.rmsprop(_RATE, decay=0.95)  # The paper's Adam without momentum.
+        begin, update = base(lambda _: share, lambda key: key, ascent, target, _DECAY, most_steps)
         number = step_size.updates + 1  # BlackJAX counts from one.
         averaging = DualAveragingState(
             step_size.log_step,

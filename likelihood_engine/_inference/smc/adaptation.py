@@ -185,7 +185,8 @@ class Adaptation:
             self.fit_subsets(1, context)
         elif evaluator.strictness and evaluator.uses_subsets:
             points = self.training.spread(HELD_OUT, _WIDE, self.defensive, context.random)
-            if evaluator.misfit(points, 1.0) > MOST_MISFIT:
+            # A new subset may be near the limit, and noise alone must not have it made again.
+            if evaluator.misfit(points, 1.0) > np.sqrt(2) * MOST_MISFIT:
                 self.fit_subsets(evaluator.strictness, context)
 
     def fit_subsets(self, strictness: int, context: Context) -> None:
