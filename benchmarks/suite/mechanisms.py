@@ -136,11 +136,6 @@ MECHANISMS = [
         _replaced("_likelihood.coreset._tilt", lambda _: 1.0),
     ),
     _of_particles(
-        "the pilot",
-        _WITH_SUBSETS,
-        _replaced("_inference.smc.stages.AdaptationStage._passes_a_pilot", lambda *_: True),
-    ),
-    _of_particles(
         "the correction of a subset's bias",
         _WITH_SUBSETS,
         _replaced("_likelihood.coreset.log_bias", lambda *_: np.array(np.inf)),

@@ -169,14 +169,14 @@ def weigh(
     for size, (points, log_proposal) in zip(sizes, batches):
         if len(points) > size:
             guess = context.evaluator.surrogate(points).log_density
-            draws = in_two_stages(draws, points, log_proposal, guess, size, context)
+            draws = _in_two_stages(draws, points, log_proposal, guess, size, context)
         else:
             log_density = context.evaluator.exact(points, True).log_density
             draws = draws.extended(points, log_density, log_density - log_proposal)
     return draws
 
 
-def in_two_stages(
+def _in_two_stages(
     draws: Round,
     candidates: np.ndarray,
     log_proposal: np.ndarray,

@@ -16,8 +16,8 @@ from ..proposals.fitting import fit, with_missed_modes
 from ..proposals.mixture import Mixture
 from ..proposals.training import TrainingSet
 from . import earlier, search
-from .adaptation import REVALUED, WIDENING, Adaptation, Trial
-from .importance import LEAST_DRAWS, Round, best_ratio, in_two_stages, ratio_to_dilute, weigh
+from .adaptation import REVALUED, WIDENING, Adaptation
+from .importance import LEAST_DRAWS, Round, best_ratio, ratio_to_dilute, weigh
 from .probes import counted_calls
 from .search import Optimised
 from .tempering import FIRST_BATCHES, PriorShare, Tempering, share_of_the_prior
@@ -28,8 +28,6 @@ _FIRST_DRAWS = 128
 _MOST_STALLS_ON_SUBSETS = 10
 _NEAR_THE_POSTERIOR = 0.25
 """From this inverse temperature on, the tempering's calls join the training set."""
-_PILOT_DRAWS = 512
-"""The exact calls that test the subsets before the last round."""
 _FAIR_EFFICIENCY = 0.3
 """Exact calls that subsets have chosen should have at least this."""
 _LETDOWN = 0.25
@@ -231,7 +229,7 @@ class AdaptationStage:
     adaptation: Adaptation
     findings: Findings
     best: Round | None = None
-    """Of the rounds of exact calls so far, in case the calls run out."""
+    """Of its rounds that had no subset, in case the calls run out."""
 
     def step(self, context: Context) -> "Stage":
         adaptation = self.adaptation
@@ -250,23 +248,8 @@ class AdaptationStage:
         ratio = 1.0
         if evaluator.uses_subsets and adaptation.efficiency:
             ratio = best_ratio(trial.log_weights, evaluator.surrogate_work)
-            if not self._passes_a_pilot(trial, ratio, context):
-                return self
         # None of the draws that have chosen this proposal count, or they would bias the evidence.
         return SamplingStage(self, Round.empty(trial.x.shape[1], trial.unreached), ratio)
-
-    def _passes_a_pilot(self, trial: Trial, ratio: float, context: Context) -> bool:
-        """Whether exact calls bear out the subsets. If they do not, both are fitted again."""
-        count = min(_PILOT_DRAWS, max(int(len(trial.x) / ratio), 1))
-        points, guess, log_proposal = (x[: round(count * ratio)] for x in trial[:3])
-        pilot = Round.empty(points.shape[1], trial.unreached)
-        pilot = in_two_stages(pilot, points, log_proposal, guess, count, context)
-        self.best = better(self.best, pilot)
-        is_fair = pilot.efficiency >= _FAIR_EFFICIENCY or not pilot.effective
-        if is_fair or self.adaptation.is_spent(context.tuning.adaptation):
-            return True
-        self.adaptation.learn_from(pilot.training_set, pilot.log_evidence, context)
-        return False
 
     def most_calls(self, context: Context) -> int:
         draws = self.adaptation.draws(context.tuning.adaptation, uses_subsets=False)
@@ -285,7 +268,7 @@ class SamplingStage:
     draws: Round
     ratio: float
     """The candidates for each exact call, while no weight stands out."""
-    review_at: int = 2 * LEAST_DRAWS
+    review_at: int = LEAST_DRAWS // 2
     """The number of draws at which the proposal is next judged."""
 
     def step(self, context: Context) -> "Stage":
