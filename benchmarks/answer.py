@@ -174,17 +174,16 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.nested:
         return nested(arguments.config, arguments.data)
+    if arguments.full_size:
+        arguments.config, arguments.data = full_size(arguments.full_size, arguments.output)
+    start_jax(read_config(arguments.config), {})
+    print(timing.machine())
     if arguments.variants is not None:
-        start_jax(read_config(arguments.config), {})
-        print(timing.machine())
         folders = arguments.data.resolve(), arguments.output.resolve()
         if not arguments.variants:
             return variants.pairs(*folders, arguments.seeds)
         return variants.study(*folders, arguments.seeds[0], pathlib.Path(arguments.variants))
-    if arguments.full_size:
-        arguments.config, arguments.data = full_size(arguments.full_size, arguments.output)
-    start_jax(read_config(arguments.config), {})
-    print(timing.machine(), f"| {' | '.join(_COLUMNS)} |", "|---" * len(_COLUMNS) + "|", sep="\n")
+    print(f"| {' | '.join(_COLUMNS)} |", "|---" * len(_COLUMNS) + "|", sep="\n")
     rows, usable = [], sorted(os.sched_getaffinity(0))
     # The samplers take turns, so a slow spell is shared out.
     for seed, cores, asked in itertools.product(

@@ -19,7 +19,8 @@ from .observed import of_site, unmasked
 DRAW_DIMS = ("chain", "draw")
 _MOST_TERMS = 250_000_000
 """Those that a result holds, which are 2 GB. Beyond that only some draws have them."""
-_TERMS, _INFLUENCES = "log_likelihood", "event_influence"
+_TERMS = "log_likelihood"
+_INFLUENCES = "event_influence"
 
 
 class Batch(NamedTuple):

@@ -14,7 +14,9 @@ from .density import Density
 from .points import stored_coordinates
 from .prior import Prior
 
-_MOST_NUMBERS, _NUMBERS_IN_A_BATCH, _LARGEST_BATCH = 2**24, 2**16, 512
+_MOST_NUMBERS = 2**24
+_NUMBERS_IN_A_BATCH = 2**16
+_LARGEST_BATCH = 512
 _MOST_TRIED = 256
 
 
@@ -53,7 +55,8 @@ def earlier_draws(
     prior = density.prior
     names = shared_names(prior, result)
     drawn = result["posterior"]
-    chains, draws = drawn.sizes["chain"], drawn.sizes["draw"]
+    chains = drawn.sizes["chain"]
+    draws = drawn.sizes["draw"]
     stride = -(-chains * draws * prior.size // _MOST_NUMBERS)
 
     def flat(array: Any) -> np.ndarray:

@@ -12,7 +12,9 @@ from .density import Density
 
 _MOST_EDGES = 8
 """With more coordinates, Metropolis steps would cost more than the edges do."""
-_LINES, _ELEMENTS_OF_AN_ARRAY, _FINE_PANELS = 4, 4, 12
+_LINES = 4
+_ELEMENTS_OF_AN_ARRAY = 4
+_FINE_PANELS = 12
 _SHORT_OF_ANY_STEP = 1e-7
 """A share of the line."""
 _SOFT_WALL = 3.0

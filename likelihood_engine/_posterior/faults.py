@@ -10,10 +10,14 @@ from .._messages import values_of
 from .density import Density, Evaluation
 
 REMEDY = "Return -inf where the model is meant to be zero, or leave that part out of the prior."
-_FEWEST_TRIED, _MOST_TRIED, _COST_OF_TRYING = 128, 4096, 2**31
+_FEWEST_TRIED = 128
+_MOST_TRIED = 4096
+_COST_OF_TRYING = 2**31
 """The last is in the units of ``Density.cost``, and takes a core about a tenth of a second."""
-_MOST_EXAMINED, _HALVINGS = 8, 24
-_TYPICAL_FALL, _NEGLIGIBLE_FALL = 5.0, 15.0
+_MOST_EXAMINED = 8
+_HALVINGS = 24
+_TYPICAL_FALL = 5.0
+_NEGLIGIBLE_FALL = 15.0
 """In the log density: that of a step from a draw, and one beyond which a border holds no mass."""
 
 

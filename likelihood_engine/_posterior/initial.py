@@ -15,7 +15,8 @@ from .points import from_params
 
 Gradients = Callable[[np.ndarray], np.ndarray]
 _ROUNDS = 120
-_PARENTS, _SHORTLIST = 12, 16
+_PARENTS = 12
+_SHORTLIST = 16
 _BOX = 2.0
 """Stan and NumPyro start each coordinate within that of zero."""
 _MOST_E_FOLDS = 20.0
@@ -79,7 +80,8 @@ def find_starts(
             finite = np.isfinite(gradients(points[chosen])).all(axis=1)
             if finite.all():
                 return points[chosen], tried
-            distance[chosen[~finite]], rough = np.inf, points[chosen]
+            distance[chosen[~finite]] = np.inf
+            rough = points[chosen]
     if rough is not None:
         raise ValueError(f"No starting point has a finite gradient in {_rough(density, rough)}")
     raise ValueError(

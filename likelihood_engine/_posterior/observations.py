@@ -9,7 +9,8 @@ import numpy as np
 
 from .._engine import quick_jit
 
-_MOST_TERMS_AT_ONCE, _LARGEST_BATCH = 2**22, 32
+_MOST_TERMS_AT_ONCE = 2**22
+_LARGEST_BATCH = 32
 
 
 class Observed(NamedTuple):

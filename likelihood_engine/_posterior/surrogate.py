@@ -13,7 +13,8 @@ from .._data.params import Flat
 from .._likelihood import SUBSET_BATCH, TOGETHER, Core, Subset, Summary
 from .density import Density, Evaluation
 
-TRAINING, HELD_OUT = SUBSET_BATCH, 32
+TRAINING = SUBSET_BATCH
+HELD_OUT = 32
 """A subset is made from this many points, and judged at this many more."""
 MOST_MISFIT = 0.5
 """Of a new subset. Such an error in the log wastes about a fifth of the exact calls."""
@@ -116,7 +117,8 @@ class Surrogate:
                 and each step halves their misfit.
             evaluate: Makes the exact calls, in place of the density.
         """
-        self._subsets, self.sizes = [None] * len(self.sizes), (None,) * len(self.sizes)
+        self._subsets = [None] * len(self.sizes)
+        self.sizes = (None,) * len(self.sizes)
         if not (len(points) and self.is_possible):
             return
         points = points.astype(self._density.likelihood.dtype)

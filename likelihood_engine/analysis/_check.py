@@ -36,7 +36,9 @@ from .._posterior import (
 )
 from .._store.result import DataSet
 
-_PRIOR_DRAWS, _BEST_DRAWS, _POINTS = 128, 16, 4
+_PRIOR_DRAWS = 128
+_BEST_DRAWS = 16
+_POINTS = 4
 
 
 class Finding(NamedTuple):

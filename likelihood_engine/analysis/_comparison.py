@@ -132,7 +132,8 @@ def cells_of(table: pd.DataFrame) -> list[list[str]]:
     """The titles and the rows of a comparison, as text."""
 
     def with_error(row: pd.Series, column: str) -> str:
-        value, error = row[column], row[f"{column} error"]
+        value = row[column]
+        error = row[f"{column} error"]
         if np.isnan(value):
             return "-"
         return "0" if value == error == 0 else f"{value:.2f} +- {error:.2f}"

@@ -17,7 +17,8 @@ from ._pages import image, write_page
 from ._stored_checks import MOST_PANELS
 from ._stored_curves import stored_curves
 
-_MOST_IN_THE_CORNER, _MOST_PARAMETERS = 8, 300
+_MOST_IN_THE_CORNER = 8
+_MOST_PARAMETERS = 300
 
 
 def write_comparison(results: Mapping[str, xr.DataTree], path: str | os.PathLike[str]) -> None:
@@ -44,7 +45,8 @@ def _contents(results: Mapping[str, xr.DataTree]) -> dict[str, Any]:
     in_the_corner = list(medians.index[medians.index.isin(by_size[:_MOST_IN_THE_CORNER])])
 
     def cell(name: str, run: str) -> str:
-        median, move = medians.at[name, run], moves.at[name, run]
+        median = medians.at[name, run]
+        move = moves.at[name, run]
         if pd.isna(median):
             return "-"
         is_first = run == medians.columns[0]

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Curves: TypeAlias = Mapping[str, Curve] | xr.DataTree
-_FAINTEST, _LONG_TAIL = 1e-5, 0.03
+_FAINTEST = 1e-5
+_LONG_TAIL = 0.03
 """Shares of a curve's peak: the least that is shown, and one that a linear axis would hide."""
 _LONGEST_LABEL = 28
 _MOST_BANDS = 4

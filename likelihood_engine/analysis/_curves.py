@@ -24,7 +24,8 @@ from ._population import Population, require_component
 
 Ranges = Mapping[str, tuple[float, float]]
 Derived = Callable[[Any], Any]
-_SIDE, _DERIVED_BINS = 64, 96
+_SIDE = 64
+_DERIVED_BINS = 96
 
 
 def population_of(

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Draws = dict[str, np.ndarray]
-_BINS, _IN_A_CORNER, _TRACED = 20, 8, 24
+_BINS = 20
+_IN_A_CORNER = 8
+_TRACED = 24
 
 
 def _by_name(given: Drawn | Mapping[str, Drawn]) -> dict[str, Draws]:

@@ -11,7 +11,8 @@ from collections.abc import Iterable
 _DIGITS = ["Zero", "One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight", "Nine"]
 _PLAIN_POWERS = range(-3, 5)
 """A number of another size is written with its power of ten."""
-_LONGEST, _LETTERS_OF_A_HASH = 60, 8
+_LONGEST = 60
+_LETTERS_OF_A_HASH = 8
 
 
 def letters_of(name: str) -> str:

@@ -20,15 +20,21 @@ from ._draws import NotApplicable
 from ._quadrature import PILOTS, along_a_curve, log_integrals, midpoints, nested_midpoints
 from ._support import BINS, equal_shares, first_edges, limits_of, sides_of
 
-_POINTS_IN_ONE, _POINTS_IN_TWO, _MOST_POINTS = 1024, 4096, 8192
+_POINTS_IN_ONE = 1024
+_POINTS_IN_TWO = 4096
+_MOST_POINTS = 8192
 """By the dimensions of an integral. Each is a multiple of ``BINS``."""
-_IN_ONE, _IN_MORE, _OF_A_CELL = 0.003, 0.005, 0.15
+_IN_ONE = 0.003
+_IN_MORE = 0.005
+_OF_A_CELL = 0.15
 """The relative errors that fewer points may add, by the dimensions of an integral. The last is for
 a cell of a derived curve, whose bins each hold several, and is about the noise that it has anyway.
 """
 _CELLS = 512
-_TRIED, _PAIRS = 1024, 64
-_PARENT_BINS, _BACKGROUNDS = 64, 6
+_TRIED = 1024
+_PAIRS = 64
+_PARENT_BINS = 64
+_BACKGROUNDS = 6
 _LINES = 32
 
 
@@ -205,7 +211,8 @@ class Marginals:
             log_tilt = 0.0
             if parent is not None and self._conditionals is not None:
                 u, log_tilt = self._given(name, parent, u, drawn[parent])
-            drawn[name], (x, log_density) = u, spread(u, self.edges[name])
+            drawn[name] = u
+            x, log_density = spread(u, self.edges[name])
             points[name] = x, log_density + log_tilt
         return {n: x for n, (x, _) in points.items()}, sum((x for _, x in points.values()), 0.0)
 

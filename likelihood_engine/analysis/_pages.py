@@ -14,7 +14,8 @@ from .._files import replacing
 
 FORMAT_VERSION = 1
 MOST_IN_A_CORNER = 16
-_DOTS_AN_INCH, _PIXELS_AN_INCH = 130, 95
+_DOTS_AN_INCH = 130
+_PIXELS_AN_INCH = 95
 
 
 def image(axes: np.ndarray) -> dict[str, Any]:

@@ -29,7 +29,8 @@ from ._stored_curves import with_curves
 from ._subpopulations import with_subpopulations
 from ._summary import share_lines
 
-_CURVE_DRAWS, _SLOW_CURVE_DRAWS = 500, 100
+_CURVE_DRAWS = 500
+_SLOW_CURVE_DRAWS = 100
 
 
 class Added(NamedTuple):

@@ -16,7 +16,8 @@ from .._likelihood import RUN, Populations, Table
 from .._progress import progress_bar
 
 PILOTS = 16
-_FIRST_STRIDE, _FAINTEST = 8, 1e-8
+_FIRST_STRIDE = 8
+_FAINTEST = 1e-8
 """The second is the share of a curve's peak below which its relative error does not matter."""
 _MOST_SUMS = 2**21
 """Those of runs that the host holds at once."""

@@ -29,7 +29,10 @@ from ._stored_curves import components_with_curves, stored_curves, with_curves
 from ._subpopulations import stored_subpopulations, with_any_subpopulations
 from ._weights import INJECTIONS
 
-_MOST_TRACES, _MOST_EVENTS, _CURVE_DRAWS, _FEWEST_IN_A_CORNER = 24, 300, 100, 8
+_MOST_TRACES = 24
+_MOST_EVENTS = 300
+_CURVE_DRAWS = 100
+_FEWEST_IN_A_CORNER = 8
 
 
 def write_report(

@@ -15,7 +15,9 @@ from ._draws import NotApplicable
 from ._predictive import Prediction, predictions_from
 from ._weights import variance_advice
 
-MOST_PANELS, _MOST_QUANTILES, _PREDICTED = 12, 200, 100
+MOST_PANELS = 12
+_MOST_QUANTILES = 200
+_PREDICTED = 100
 
 
 class Checks(NamedTuple):

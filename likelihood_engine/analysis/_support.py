@@ -11,7 +11,9 @@ from ._quadrature import midpoints
 BINS = 256
 _BEYOND = 240
 """The points tried on each side of the samples."""
-_NEGLIGIBLE, _FAR, _CROWD = 1e-5, 2, 16
+_NEGLIGIBLE = 1e-5
+_FAR = 2
+_CROWD = 16
 
 
 class Side(NamedTuple):
