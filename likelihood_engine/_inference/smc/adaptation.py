@@ -29,7 +29,7 @@ _MOST_GROWTH = 3
 _HOPEFUL = 0.15
 _ROUNDS_WITHOUT_A_FLOW = 3
 """Training a flow takes seconds. From that efficiency, so many rounds may show it needless."""
-_LITTLE_UNREACHED = 0.002
+_LITTLE_UNREACHED = 0.001
 """The share of the posterior that a proposal may lack, and still do."""
 _IN_A_FUNNEL = 0.02
 """A proposal that lacks more is taken to end in a funnel."""
