@@ -61,6 +61,12 @@ def groups() -> Problem:
     return dataclasses.replace(problem, draws=_DRAWS)
 
 
+def vague_groups() -> Problem:
+    """A hierarchy of 70, each measured about as well as its prior knows it."""
+    y = np.random.default_rng(0).normal(0, 1.3, 70)
+    return normal_hierarchy("nuts", y, np.ones(70), 5.0, 2.5)
+
+
 def walk() -> Problem:
     """Of 300 steps and free roughness, under noisy measurements."""
     random, steps = np.random.default_rng(0), np.arange(300)
@@ -118,7 +124,7 @@ def _of_the_benchmark(case: Callable[[Any], many_parameters.Case]) -> Problem:
 
 def problems(catalogue: pathlib.Path | None) -> dict[str, Callable[[], Problem]]:
     made: dict[str, Callable[[], Problem]] = {
-        x.__name__: x for x in (ridges, groups, walk, walls, edge)
+        x.__name__: x for x in (ridges, groups, vague_groups, walk, walls, edge)
     }
     small_field = functools.partial(many_parameters.field, bins=20, events=200, samples=16)
     made["field"] = functools.partial(_of_the_benchmark, small_field)

@@ -68,6 +68,7 @@ _LARGE = ["large/ridges", *_FIELDS]
 
 _SHORT_SEARCH = "a short search", _retuned("search", most_starts=4, most_screened=0)
 """As where calls are costly. It also spares the time of a search that other mechanisms ignore."""
+_NO_LONGER_STEPS = _replaced("_inference.mcmc.geometry.with_longer_steps", _first)
 
 
 def _of_particles(name: str, problems: list[str], off: Switch) -> Mechanism:
@@ -161,6 +162,8 @@ MECHANISMS = [
         _LARGE,
         _replaced("_inference.mcmc.mass_matrix_fit._FAIR_FIT", 0),
     ),
+    _of_chains("longer steps in a prior's width", _FIELDS, _NO_LONGER_STEPS),
+    Mechanism("the same under HMC", "hmc", ["large/vague_groups"], _NO_LONGER_STEPS),
     _of_chains(
         "the fit of the centring",
         [*_HIERARCHIES, "large/groups"],

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._posterior import Amplitudes, Centring, Prior, quick_jit
 from .mass_matrix import LARGE_RANK, MassMatrix
-from .mass_matrix_fit import fit_mass_matrix
+from .mass_matrix_fit import fit_mass_matrix, with_longer_steps
 
 _LARGEST_BATCH = 64
 _MOST_NUMBERS = 2**15
@@ -112,6 +112,7 @@ class Geometry(NamedTuple):
         finite = np.where(np.isfinite(gradients), gradients, 0)
         fitted = fit_mass_matrix(deviations, finite, geometry.mass_matrix)
         misfit = fitted.misfit(deviations, gradients)
+        fitted = with_longer_steps(fitted, self.prior.sets_a_width[self.moved], gradients)
         return Fit(geometry._replace(mass_matrix=fitted), misfit_before, misfit)
 
     def _rows(self, values: np.ndarray) -> np.ndarray:

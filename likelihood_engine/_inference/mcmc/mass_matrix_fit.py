@@ -20,6 +20,10 @@ _MOST_DRAWS = 768
 """Of a fit with many coordinates, whose time grows as their cube."""
 _FAIR_FIT = 4.0
 """The misfit below which a low-rank mass matrix is corrected, and not fitted afresh."""
+_BOLDNESS = 1.25
+"""A noisy coordinate's step, in its own widths. See ``with_longer_steps``."""
+_MOST_SLOWING = 0.125
+"""What all such steps may add to the sum that sets the step size, as a share of it."""
 _ABSURD = 1e100
 """A coordinate's variance times its gradient's, which is about 1 in the posterior."""
 
@@ -41,6 +45,27 @@ def fit_mass_matrix(
     if not previous.is_dense and previous.misfit(deviations, gradients) < _FAIR_FIT:
         return _corrected(deviations, gradients, previous)
     return _afresh(deviations, gradients, previous)
+
+
+def with_longer_steps(
+    mass_matrix: MassMatrix, is_noisy: np.ndarray, gradients: np.ndarray
+) -> MassMatrix:
+    """In a few coordinates among very many whose gradients are noisy, such as a field's roughness.
+
+    The geometric mean takes that noise for narrowness. It leaves such a coordinate's whitened width
+    as far above 1 as its whitened slope, and so the coordinate mixes slowly. The step size follows
+    the sum of the fourth powers of all those slopes (Langmore et al., 2019), in which a few steep
+    ones hardly count.
+    """
+    if mass_matrix.is_dense or not is_noisy.any():
+        return mass_matrix
+    factor = mass_matrix.factor.copy()
+    stretched = 1 + mass_matrix.directions[is_noisy] ** 2 @ (mass_matrix.stretches**2 - 1)
+    slopes = gradients[:, is_noisy].std(axis=0) * factor[is_noisy] * np.sqrt(stretched)
+    steepest = (_MOST_SLOWING * len(is_noisy) / is_noisy.sum()) ** 0.25
+    with np.errstate(all="ignore"):
+        factor[is_noisy] *= np.fmax(np.minimum(_BOLDNESS * slopes, steepest / slopes), 1)
+    return mass_matrix._replace(factor=factor)
 
 
 def _afresh(deviations: np.ndarray, gradients: np.ndarray, previous: MassMatrix) -> MassMatrix:
