@@ -149,7 +149,7 @@ def _both_raked(
 ) -> tuple[np.ndarray, float]:
     """One group's multiplicities, for the sum of weights and for that of their squares.
 
-    Also the largest ``log_bias`` at these parameter sets.
+    Also the mean ``log_bias`` over these parameter sets.
     """
     is_known = np.isfinite(log_sums)
     shares = np.asarray(log_weights[is_known], np.float64)  # It is large, so it changes in place.

@@ -47,7 +47,7 @@ class Kept(NamedTuple):
     """``(2, groups, samples)``"""
     normalisers: Any
     raked_bias: Any
-    """Each group's largest ``log_bias`` in the training set. The raking has removed so much."""
+    """Each group's mean ``log_bias`` over the training set. The raking has removed so much."""
 
 
 def log_bias(weights: Any, multiplicities: Any, xp: Any = jnp) -> Any:
