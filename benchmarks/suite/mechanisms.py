@@ -10,7 +10,6 @@ from unittest import mock
 import numpy as np
 
 from likelihood_engine._inference.mcmc.sampler import ChainSampler
-from likelihood_engine._inference.smc import adaptation
 from likelihood_engine._inference.smc.sampler import ParticleSampler
 
 Switch = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -95,7 +94,7 @@ MECHANISMS = [
     _of_particles(
         "its wider base",
         _FOR_THE_FLOW,
-        functools.partial(mock.patch.multiple, adaptation, _MOST_BREADTH=0, _LEAST_BREADTH=0),
+        _replaced("_inference.proposals.flow.Flow.breadth", 0.0),
     ),
     _of_particles(
         "its extra training on underrated points",

@@ -18,10 +18,9 @@ import threadpoolctl
 
 from .._distributed import announced, lead
 from .._posterior import Density, Evaluation, Surrogate, blame
+from .memory import MOST_NUMBERS
 from .particles import Particles, usable_parts
 
-_MOST_REMEMBERED = 2**27
-"""The bytes of evaluations that are kept for the result."""
 Result = TypeVar("Result")
 
 
@@ -117,8 +116,8 @@ class Evaluator:
     @announced
     def exact(self, points: np.ndarray, remember: bool = False) -> Particles:
         evaluation = self._exact(points)
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(evaluation))
-        if remember and size * len(self._remembered) < _MOST_REMEMBERED:
+        size = sum(leaf.size for leaf in jax.tree.leaves(evaluation))
+        if remember and size * len(self._remembered) < 2 * MOST_NUMBERS:
             self._remembered.append((points.astype(self.density.likelihood.dtype), evaluation))
         return Particles.of(self.density, points, evaluation)
 

@@ -8,11 +8,10 @@ from scipy.spatial.distance import cdist
 
 from .._posterior import Density, Evaluation, distance_from_usable
 from .proposals.mixture import Mixture
+from .weights import NEGLIGIBLE
 
 Valued = tuple[np.ndarray, np.ndarray]
 """Points, and the log density at each."""
-_VALLEY = 10.0
-"""The fall in the log density that parts two modes."""
 
 
 class Particles(NamedTuple):
@@ -63,7 +62,7 @@ def joined(parts: Sequence[Particles], axis: int = 0) -> Particles:
 def are_parted(
     some: Valued, others: Valued, widths: np.ndarray, evaluate: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """For each point, whether the log density has a deep valley half way to the nearest other."""
+    """For each point, whether the density falls to nearly nothing half way to the nearest other."""
     nearest = cdist(some[0] / widths, others[0] / widths).argmin(axis=1)
     middles = evaluate((some[0] + others[0][nearest]) / 2)
-    return middles < np.minimum(some[1], others[1][nearest]) - _VALLEY
+    return middles < np.minimum(some[1], others[1][nearest]) + np.log(NEGLIGIBLE)

@@ -3,8 +3,11 @@
 import numpy as np
 from scipy.special import logsumexp
 
-_CLIPPED = 0.25
-"""The number of weights that are clipped, over the root of the number of them all."""
+NEGLIGIBLE = 1e-3
+"""A smaller share of anything is not pursued. It is a few of a result's usual 4,000 draws."""
+DEFENSIVE_SHARE = 0.1
+"""Of the draws, which go where a fit may be wrong. That bounds the weights there, and costs at most
+this share of the efficiency. Hesterberg (1995) advises from a tenth to a half."""
 
 
 def log_mean_exp(values: np.ndarray) -> float:
@@ -19,9 +22,9 @@ def effective_size(weights: np.ndarray) -> float:
 def clipped(log_weights: np.ndarray, count: int | None = None) -> np.ndarray:
     """With the largest few made equal, or else the largest ``count`` (Koblents and Míguez, 2015).
 
-    A few points could otherwise take over a fit.
+    A few points could otherwise take over a fit. A few is the log of their number.
     """
-    count = count or max(int(_CLIPPED * np.sqrt(len(log_weights))), 1)
+    count = count or 1 + int(np.log(len(log_weights)))
     finite = np.sort(log_weights[log_weights > -np.inf])
     if not len(finite):
         return log_weights

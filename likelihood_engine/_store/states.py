@@ -38,7 +38,7 @@ _STEP_SIZE = "log_step mean_log_step mean_shortfall updates log_step_aimed_at"
 _SHARED: Schema = {
     "mass_matrix": {"factor": "...", "directions": "moved direction", "stretches": "direction"},
     "centring": {"value": "coordinate", "precision": "coordinate"},
-    "is_normal": _NUMBER,
+    **_numbers("is_normal", "least_accept"),
     "jumps": {"number": _NUMBER, "center": "coordinate", "factor": "coordinate coordinate"},
     "flow": {"weights": "weight", "center": "coordinate", "factor": "..."},
 }
@@ -103,7 +103,7 @@ _TEMPERING: Schema = {
     "tempering": {
         "chains": _along("chain step", "log_prior", "log_likelihood", "distance"),
         "mixture": _MIXTURE,
-        **_numbers("step", "threshold", "inverse_temperature", "stages", "stalls", "repeats"),
+        **_numbers("step", "threshold", "inverse_temperature", "stages", "stalls", "is_regrowing"),
         **_numbers("log_usable", "log_supported", "share_variance"),
     },
     "optimised": {
@@ -116,7 +116,6 @@ _TEMPERING: Schema = {
     },
     "start": _MIXTURE,
     "prior_share": _PRIOR_SHARE,
-    "training": _TRAINING_SET,
     "earlier": _EARLIER,
 }
 _PROPOSAL: Schema = {
@@ -131,8 +130,8 @@ _PROPOSAL: Schema = {
         "centre": "coordinate",
         "whitening": "coordinate coordinate",
         "orders": "layer coordinate",
-        "inner": "layer unit input",
-        "outer": "layer output input",
+        "hidden": "layer unit input",
+        "output": "layer output input",
         **_numbers("breadth"),
     },
 }

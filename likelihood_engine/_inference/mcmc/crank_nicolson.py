@@ -14,14 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..covariance import draws_for_a_covariance
+from ..proposals.mixture import MOST_DEGREES, TARGET_ACCEPT
 from . import factors
 from .chain import Chain
 from .metropolis import LEARNING_RATE
 
-_FREEDOM = 12
-"""The Student-t's degrees of freedom."""
-_TARGET_ACCEPT = 0.234
-"""The best for a random walk in many dimensions (Roberts, Gelman and Gilks, 1997)."""
 _SHORT_TRAJECTORY = 10
 """NUTS needs fewer gradients than this on a posterior that is nearly normal."""
 _JUMPS_FOR_A_GRADIENT = 0.67
@@ -56,14 +53,14 @@ class Jumps(NamedTuple):
         """At a reach of 1 the point hardly depends on where the chain is."""
         z = factors.whiten(self.factor, chain.position - self.center)
         reach = jnp.exp(chain.jump_reach)
-        noise, others = jnp.split(jax.random.normal(key, (2 * len(z) + _FREEDOM,)), [len(z)])
+        noise, others = jnp.split(jax.random.normal(key, (2 * len(z) + MOST_DEGREES,)), [len(z)])
         # A Student-t distribution is a normal one with a random variance, drawn here given z.
-        variance = (_FREEDOM + jnp.sum(z**2)) / jnp.sum(others**2)
+        variance = (MOST_DEGREES + jnp.sum(z**2)) / jnp.sum(others**2)
         new = jnp.sqrt(1 - reach**2) * z + reach * jnp.sqrt(variance) * noise
-        ratio = (_FREEDOM + jnp.sum(new**2)) / (_FREEDOM + jnp.sum(z**2))
-        log_hastings = (_FREEDOM + len(z)) / 2 * jnp.log(ratio)
+        ratio = (MOST_DEGREES + jnp.sum(new**2)) / (MOST_DEGREES + jnp.sum(z**2))
+        log_hastings = (MOST_DEGREES + len(z)) / 2 * jnp.log(ratio)
         return self.center + factors.stretch(self.factor, new), jnp.log(chance) - log_hastings
 
     def learn(self, chain: Chain, index: Any, accepted: Any) -> Chain:
-        longer = chain.jump_reach + LEARNING_RATE * (accepted - _TARGET_ACCEPT)
+        longer = chain.jump_reach + LEARNING_RATE * (accepted - TARGET_ACCEPT)
         return chain._replace(jump_reach=jnp.minimum(longer, 0))

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._posterior import Amplitudes, Centring, Prior, quick_jit
+from ..memory import IN_THE_CACHE
+from .factors import fit_factor, unit_factor
 from .mass_matrix import LARGE_RANK, MassMatrix
 from .mass_matrix_fit import fit_mass_matrix, with_longer_steps
 
 _LARGEST_BATCH = 64
-_MOST_NUMBERS = 2**15
 """Points are converted a batch at a time, so that one compiled program serves every count."""
 _CLEARLY_LESS = 0.85
 """The non-centred form is taken if the widths' gradients vary by less than this share under it."""
@@ -47,7 +48,7 @@ class Geometry(NamedTuple):
 
     def converted(self, x: np.ndarray, gradients: np.ndarray) -> Converted:
         flat = np.reshape([x, gradients], (2, -1, x.shape[-1]))
-        size = int(np.clip(_MOST_NUMBERS // self.prior.size, 1, _LARGEST_BATCH))
+        size = int(np.clip(IN_THE_CACHE // flat[:, 0].size, 1, _LARGEST_BATCH))
         parts = []
         for start in range(0, flat.shape[1], size):
             batch = flat[:, np.minimum(start + np.arange(size), flat.shape[1] - 1)]
@@ -114,6 +115,16 @@ class Geometry(NamedTuple):
         misfit = fitted.misfit(deviations, gradients)
         fitted = with_longer_steps(fitted, self.prior.sets_a_width[self.moved], gradients)
         return Fit(geometry._replace(mass_matrix=fitted), misfit_before, misfit)
+
+    def with_the_widths_of(self, x: np.ndarray) -> "Geometry":
+        """With Stan's mass matrix, the inverse of the draws' covariance, if it is a dense one."""
+        mass_matrix = self.mass_matrix
+        if not mass_matrix.is_dense:
+            return self
+        # The fit is shrunk towards the present one, so that it does not fill in a narrow ridge.
+        z = mass_matrix.whitened(self._rows(self.y_of(x)))
+        correction = fit_factor(z, unit_factor(len(self.moved)))
+        return self._replace(mass_matrix=MassMatrix(mass_matrix.factor @ correction))
 
     def _rows(self, values: np.ndarray) -> np.ndarray:
         """Each less its own chain's mean, so that chains in different modes do not widen a fit."""

@@ -101,7 +101,8 @@ class CheesKernel:
 
         offsets = (chains.position - chains.position.mean(axis=0))[:, target.moved]
         before = target.shared.mass_matrix.whitened(offsets, jnp)
-        learnt = self._learnt(step_size, length, share, most, before, info)
+        aim = target.acceptance_aimed_at(self.settings.target_accept)
+        learnt = _learnt(step_size, length, aim, share, most, before, info)
         step_size, length = target.if_warm_up(learnt, tuning)
 
         def for_each(tree: Any) -> Any:
@@ -123,51 +124,53 @@ class CheesKernel:
             "step_size": for_each(step),
         }
 
-    def _learnt(
-        self,
-        step_size: StepSize,
-        length: TrajectoryLength,
-        share: jax.Array,
-        most_steps: jax.Array,
-        before: jax.Array,
-        info: Any,
-    ) -> tuple[StepSize, TrajectoryLength]:
-        """After one update of ChEES. ``before`` has the whitened positions before the steps."""
-        from blackjax.adaptation.chees_adaptation import base
-        from blackjax.optimizers.dual_averaging import DualAveragingState
 
-        target = self.settings.target_accept
-        ascent = optax.rmsprop(_RATE, decay=0.95)  # The paper's Adam without momentum.
-        begin, update = base(lambda _: share, lambda key: key, ascent, target, _DECAY, most_steps)
-        number = step_size.updates + 1  # BlackJAX counts from one.
-        averaging = DualAveragingState(
-            step_size.log_step,
-            step_size.mean_log_step,
-            number,
-            step_size.mean_shortfall,
-            step_size.log_step_aimed_at,
-        )
-        state = begin(0, jnp.exp(step_size.log_step))
-        state = state._replace(
-            trajectory_length=jnp.exp(length.log_length),
-            log_trajectory_length_moving_average=length.log_length,
-            da_state=averaging,
-            optim_state=optax.tree.set(state.optim_state, nu=length.mean_square_slope),
-            step=number,
-        )
-        # BlackJAX leaves chains that diverged out of the mean, and would never shorten the step for
-        # them. Here they count as refused, but for no more than a chain that is seldom accepted.
-        accepted = jnp.maximum(info.acceptance_rate, _LEAST_ACCEPTANCE)
-        none_diverged = jnp.zeros_like(info.is_divergent)
-        moves, momenta = jnp.where(info.is_divergent[:, None], 0, jnp.stack(info.proposal[:2]))
-        unit = jnp.ones(before.shape[1])
-        state = update(state, before + moves, momenta, before, accepted, none_diverged, unit)
-        log_step, mean_log_step, _, mean_shortfall, aimed_at = state.da_state
-        slope = optax.tree.get(state.optim_state, "nu")
-        return (
-            StepSize(log_step, mean_log_step, mean_shortfall, number, aimed_at),
-            TrajectoryLength(jnp.log(state.trajectory_length), slope, length.iterations),
-        )
+def _learnt(
+    step_size: StepSize,
+    length: TrajectoryLength,
+    target_accept: jax.Array,
+    share: jax.Array,
+    most_steps: jax.Array,
+    before: jax.Array,
+    info: Any,
+) -> tuple[StepSize, TrajectoryLength]:
+    """After one update of ChEES. ``before`` has the whitened positions before the steps."""
+    from blackjax.adaptation.chees_adaptation import base
+    from blackjax.optimizers.dual_averaging import DualAveragingState
+
+    ascent = optax.rmsprop(_RATE, decay=0.95)  # The paper's Adam without momentum.
+    begin, update = base(
+        lambda _: share, lambda key: key, ascent, target_accept, _DECAY, most_steps
+    )
+    number = step_size.updates + 1  # BlackJAX counts from one.
+    averaging = DualAveragingState(
+        step_size.log_step,
+        step_size.mean_log_step,
+        number,
+        step_size.mean_shortfall,
+        step_size.log_step_aimed_at,
+    )
+    state = begin(0, jnp.exp(step_size.log_step))
+    state = state._replace(
+        trajectory_length=jnp.exp(length.log_length),
+        log_trajectory_length_moving_average=length.log_length,
+        da_state=averaging,
+        optim_state=optax.tree.set(state.optim_state, nu=length.mean_square_slope),
+        step=number,
+    )
+    # BlackJAX leaves chains that diverged out of the mean, and would never shorten the step for
+    # them. Here they count as refused, but for no more than a chain that is seldom accepted.
+    accepted = jnp.maximum(info.acceptance_rate, _LEAST_ACCEPTANCE)
+    none_diverged = jnp.zeros_like(info.is_divergent)
+    moves, momenta = jnp.where(info.is_divergent[:, None], 0, jnp.stack(info.proposal[:2]))
+    unit = jnp.ones(before.shape[1])
+    state = update(state, before + moves, momenta, before, accepted, none_diverged, unit)
+    log_step, mean_log_step, _, mean_shortfall, aimed_at = state.da_state
+    slope = optax.tree.get(state.optim_state, "nu")
+    return (
+        StepSize(log_step, mean_log_step, mean_shortfall, number, aimed_at),
+        TrajectoryLength(jnp.log(state.trajectory_length), slope, length.iterations),
+    )
 
 
 def _trajectories(

@@ -29,6 +29,8 @@ class Shared(NamedTuple):
     """Whether those make the posterior nearly a standard normal, of many dimensions."""
     jumps: Jumps | None = None
     flow: Flow | None = None
+    least_accept: Array = 0.0
+    """The least acceptance rate to aim at. It is raised for chains that go on diverging."""
 
 
 class Phase(NamedTuple):
@@ -74,6 +76,9 @@ class Target(eqx.Module):
 
     def if_warm_up(self, tuned: Tree, untouched: Tree) -> Tree:
         return jax.tree.map(lambda *both: jnp.where(self.phase.is_warm_up, *both), tuned, untouched)
+
+    def acceptance_aimed_at(self, target_accept: float) -> jax.Array:
+        return jnp.maximum(target_accept, self.shared.least_accept)
 
     def with_tuned_step(self, chain: Chain, shortfall: jax.Array) -> Chain:
         """After its acceptance rate has fallen that far short of the target."""

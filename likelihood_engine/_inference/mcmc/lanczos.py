@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..memory import MOST_NUMBERS
+from .mass_matrix import MOST_VECTORS
+
 _BLOCK = 16
 """The vectors of a block."""
-_MOST_FOR_A_WHOLE_BASIS = 2560
-"""The coordinates up to which the basis may span them all. Its matrices then take 100 MB."""
-_MOST_PRODUCTS = 768
-"""The vectors of the basis, with more coordinates."""
 _RECENT_BLOCKS = 3
 _GOOD_CONDITION = 4.0
 """It stops once the curvatures within so many blocks differ by less than this factor."""
@@ -39,7 +38,7 @@ def spectrum(
     product: Callable[[np.ndarray], np.ndarray], size: int, random: np.random.Generator
 ) -> Spectrum | None:
     """Of the matrix whose ``product`` with a unit vector is given. None if one is not finite."""
-    most = size if size <= _MOST_FOR_A_WHOLE_BASIS else _MOST_PRODUCTS
+    most = size if size**2 <= MOST_NUMBERS else MOST_VECTORS
     basis = np.zeros((most, size))
     products = np.zeros((most, size))
     block = random.standard_normal((_BLOCK, size))

@@ -20,6 +20,8 @@ USUAL_RANK = 64
 LARGE_RANK = 256
 """The directions that there is room for. Each number of them is a program to compile, so there are
 few choices, and the unused ones have a stretch of 1."""
+MOST_VECTORS = 768
+"""The draws, or products with a Hessian, that directions come from. A fit's time is their cube."""
 
 
 class MassMatrix(NamedTuple):

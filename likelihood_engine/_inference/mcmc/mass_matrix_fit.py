@@ -11,13 +11,11 @@ import numpy as np
 
 from ..covariance import cholesky_from_root
 from .factors import shortened
-from .mass_matrix import MassMatrix
+from .mass_matrix import MOST_VECTORS, MassMatrix
 
 _REGULARISATION = 1e-5
 CUTOFF = 2.0
 """Both are nutpie's defaults. See ``_geometric_mean`` and ``MassMatrix.low_rank``."""
-_MOST_DRAWS = 768
-"""Of a fit with many coordinates, whose time grows as their cube."""
 _FAIR_FIT = 4.0
 """The misfit below which a low-rank mass matrix is corrected, and not fitted afresh."""
 _BOLDNESS = 1.25
@@ -33,7 +31,7 @@ def fit_mass_matrix(
 ) -> MassMatrix:
     """Of the same form as the ``previous`` one."""
     # The chains take turns in the rows. An odd stride keeps them all, if there are 2, 4 or 8.
-    stride = 1 if previous.is_dense else -(-len(deviations) // _MOST_DRAWS) | 1
+    stride = 1 if previous.is_dense else -(-len(deviations) // MOST_VECTORS) | 1
     deviations = deviations[::stride].astype(float)
     gradients = gradients[::stride].astype(float)
     if not deviations.any(axis=0).all():

@@ -103,9 +103,8 @@ class NutsKernel:
         end = self._trajectory(target, chain, step, is_known, key)
         position = target.shifted(chain.position, end.z)
         chain = chain._replace(position=position, lp=end.lp, gradient=end.gradient)
-        chain = target.with_tuned_step(
-            chain, self.settings.target_accept - end.info.acceptance_rate
-        )
+        aim = target.acceptance_aimed_at(self.settings.target_accept)
+        chain = target.with_tuned_step(chain, aim - end.info.acceptance_rate)
         return chain, end.info._asdict() | {
             "step_size": step,
             "extra_gradients": 1 - is_known.astype(int),

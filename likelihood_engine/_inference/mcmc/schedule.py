@@ -14,8 +14,6 @@ class WarmUpTuning:
     """The iterations at which the first window ends. Each next end is twice as far, as in Stan."""
     last_window: float = 0.8
     """The share of the longest warm-up at which the last ends. The rest tunes the step sizes."""
-    first_depth: int = 4
-    """Of a trajectory in the first window. It rises by one with each."""
     settled: int = 40
     """The iterations by which chains have reached the posterior, as a rule."""
     least_share: float = 0.08
@@ -28,6 +26,8 @@ class WarmUpTuning:
     """Of any coordinate, within such a window."""
     nearly_normal: float = 1.2
     """The misfit of a mass matrix below which the posterior counts as normal."""
+    wary_accept: float = 0.99
+    """The acceptance rate for chains that still diverge in the last window, as Stan advises."""
     uses_curvature: bool = True
     cuts_trajectories: bool = True
 
@@ -52,8 +52,8 @@ class Schedule:
         return max((earlier for earlier in self.window_ends if earlier < end), default=end // 2)
 
     def max_depth(self, iteration: int) -> int:
-        """Of a trajectory before the last window."""
-        return self.tuning.first_depth + sum(end <= iteration for end in self.window_ends)
+        """Of a trajectory before the last window. Its steps about double with each, as they do."""
+        return min(end for end in self.window_ends if end > iteration).bit_length()
 
     @property
     def first_settled(self) -> int:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..._posterior import key_numbers
+from ..memory import MOST_NUMBERS
 from .chain import Chain, Record
 from .context import Context
 from .curvature import Laplace
@@ -14,8 +15,6 @@ from .kernel import Phase, Shared
 from .mass_matrix import LARGE_RANK, MassMatrix
 
 _FOR_TUNING = ("gradient", "gradient_at")
-_MOST_FITTED = 2**24
-"""The numbers of a window's positions that a fit takes. A larger window is thinned."""
 _CLIMBS_TO_THE_TOP = 3
 """Each is under the scales that the last one's end has shown."""
 _MOST_MODES = 4
@@ -190,6 +189,13 @@ class WarmUpStage:
         tuning = context.schedule.tuning
         fit = context.geometry(self.shared).refitted(*self._gradients(window, context))
         geometry = fit.geometry
+        diverges = _still_diverges(window, context)
+        is_last = context.run.warmup == context.schedule.window_ends[-1]
+        if is_last and diverges and fit.misfit > tuning.nearly_normal and tuning.wary_accept:
+            # The curvature changes from place to place. Shorter steps cope with its sharpest, and
+            # the widths are then better taken from the draws than from the gradients.
+            geometry = geometry.with_the_widths_of(window["position"])
+            self.shared = self.shared._replace(least_accept=tuning.wary_accept)
         self.chains = context.fresh_chains(geometry.y_of(window["position"][-1]), self.chains)
         self.shared = self.shared._replace(
             mass_matrix=geometry.mass_matrix,
@@ -201,7 +207,7 @@ class WarmUpStage:
             self.shared = context.kernel.refitted(
                 self.shared, history, window, context.key_for_tuning
             )
-        if context.kernel.may_end_early and not _still_diverges(window, context):
+        if context.kernel.may_end_early and not diverges:
             values = np.dstack([window["position"], window["lp"]])
             gain = fit.misfit_before / fit.misfit
             was_normal = fit.misfit_before < tuning.nearly_normal
@@ -211,7 +217,7 @@ class WarmUpStage:
 
     def _gradients(self, window: Record, context: Context) -> tuple[np.ndarray, np.ndarray]:
         """Points of the window and the gradients there, both in the prior's coordinates."""
-        rows = np.s_[:: -(-window["position"].size // _MOST_FITTED)]
+        rows = np.s_[:: -(-window["position"].size // MOST_NUMBERS)]
         if "gradient" in window:
             x = window["gradient_at"][rows]
             return x, context.geometry(self.shared).unwhitened(x, window["gradient"][rows])

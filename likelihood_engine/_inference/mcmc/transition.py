@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from ..._posterior import Density, in_lockstep, quick_jit
+from ..memory import MOST_NUMBERS
 from .chain import Chain
 from .edges import EdgeWalk
 from .kernel import Kernel, Stats, Target
@@ -15,12 +16,11 @@ from .metropolis import Move, metropolis_steps
 from .mirror import Mirror
 
 _LONGEST_CHUNK = 64
-_MOST_RECORDED = 2**23
-"""The most iterations between two returns to the host, and the most numbers of their positions."""
+"""The most iterations between two returns to the host."""
 
 
 def longest_chunk(chains: Chain) -> int:
-    return int(np.clip(_MOST_RECORDED // chains.position.size, 1, _LONGEST_CHUNK))
+    return int(np.clip(MOST_NUMBERS // chains.position.size, 1, _LONGEST_CHUNK))
 
 
 def fixed_moves(density: Density, hard_edges: tuple[int, ...]) -> list[Move]:

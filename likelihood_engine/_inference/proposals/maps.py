@@ -5,11 +5,12 @@ from typing import Any, Protocol
 import numpy as np
 from scipy.special import gammaln
 
+from .mixture import MOST_DEGREES, WIDENING
+
 DEGREES = 20
 """Of freedom, as a rule."""
-_BROAD_DEGREES = 8
-_BROAD_WIDTH = 1.2
-"""Those of the share of the images that a map's ``breadth`` gives."""
+MOST_LOG_WIDTH = 6.0
+"""How far a map may take the log of a width beyond what it has seen. It prevents overflow."""
 
 
 class Map(Protocol):
@@ -43,8 +44,8 @@ def log_density(fitted: Map, x: np.ndarray) -> np.ndarray:
     usual = log_student(np, z, fitted.degrees)
     if not fitted.breadth:
         return usual + log_jacobian
-    broad = log_student(np, z / _BROAD_WIDTH, np.full(1, _BROAD_DEGREES))
-    broad += np.log(fitted.breadth) - len(z) * np.log(_BROAD_WIDTH)
+    broad = log_student(np, z / WIDENING, np.full(1, MOST_DEGREES))
+    broad += np.log(fitted.breadth) - len(z) * np.log(WIDENING)
     return np.logaddexp(usual + np.log1p(-fitted.breadth), broad) + log_jacobian
 
 
@@ -53,6 +54,6 @@ def draw(fitted: Map, count: int, random: np.random.Generator) -> np.ndarray:
     broad = random.binomial(count, fitted.breadth)
     z = [
         random.standard_t(fitted.degrees[:, None], (size, count - broad)),
-        random.standard_t(_BROAD_DEGREES, (size, broad)) * _BROAD_WIDTH,
+        random.standard_t(MOST_DEGREES, (size, broad)) * WIDENING,
     ]
     return fitted.inverse(np.hstack(z))[0]

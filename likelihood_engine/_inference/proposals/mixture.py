@@ -5,17 +5,21 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-_MOST_DEGREES = 10
+from ..memory import IN_THE_CACHE
+
+MOST_DEGREES = 10
 """Of freedom, in few dimensions. Heavier tails than a normal's keep the weights bounded."""
+WIDENING = 1.25
+"""Of a fit to draws that may be too narrow."""
+TARGET_ACCEPT = 0.234
+"""Of a Crank-Nicolson step. It is the best for a random walk (Roberts, Gelman and Gilks, 1997)."""
 _EVENING = 0.3
 """The power of the weights that gives small components more of the draws."""
-_CHUNK = 2**16
-"""Distances are found this many numbers at a time, so that they stay in the processor's cache."""
 
 
 def most_degrees(size: int) -> float:
     """Of freedom. With fewer, most draws would miss the shell in which a normal has its mass."""
-    return float(max(_MOST_DEGREES, size // 2))
+    return float(max(MOST_DEGREES, size // 2))
 
 
 def log_student(distances: np.ndarray, degrees: np.ndarray, size: int) -> np.ndarray:
@@ -52,7 +56,8 @@ class Mixture(NamedTuple):
         offsets = np.einsum("kij,kj->ki", inverses, self.means - centre).ravel()
         matrix = inverses.reshape(-1, self.size).T
         parts = []
-        for chunk in np.array_split(points - centre, 1 + len(points) * self.means.size // _CHUNK):
+        chunks = 1 + len(points) * self.means.size // IN_THE_CACHE
+        for chunk in np.array_split(points - centre, chunks):
             white = chunk @ matrix
             white -= offsets
             white = white.reshape(-1, *self.means.shape)

@@ -11,15 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from ..weights import clipped
+from ..weights import DEFENSIVE_SHARE, clipped
 from . import maps
 from .flow import Flow
 from .mixture import Mixture
 from .training import TrainingSet
 from .triangular import TriangularMap
 
-_LEAST_SHARE = 0.06
-"""Of each part. It bounds every weight by a multiple of what the best part alone would give."""
 _SHARING_STEPS = 8
 
 
@@ -43,14 +41,16 @@ class Proposal(NamedTuple):
     def with_best_shares(self, draws: TrainingSet) -> "Proposal":
         """Those at which the importance weights would vary least (Douc et al., 2007).
 
-        Each step takes a share towards the part's own share of the weights' second moment.
+        Each step takes a share towards the part's own share of the weights' second moment. Every
+        part keeps some, which bounds each weight by a multiple of what the best alone would give.
         """
         log_parts = self._log_parts(draws.x)
         shares = np.full(len(log_parts), 1 / len(log_parts))
         for _ in range(_SHARING_STEPS):
             whole = _blend(shares, log_parts)
             moments = softmax(clipped(np.log(draws.weights) + draws.log_density - whole))
-            shares = np.maximum(shares * np.sqrt(np.exp(log_parts - whole) @ moments), _LEAST_SHARE)
+            shares *= np.sqrt(np.exp(log_parts - whole) @ moments)
+            shares = np.maximum(shares, DEFENSIVE_SHARE / 2)
             shares /= shares.sum()
         return self._replace(shares=shares)
 

@@ -7,14 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .triangular import FEATURES, are_lines
+from .triangular import FEATURES, are_lines, features_before
 
-_SIGNIFICANT = 12.0
-"""A chi-squared of one degree of freedom, which noise passes once in 2,000 times."""
-_MOST_ADMITTED = 5
-"""The features that one forward selection may add."""
 _HANDICAP = 0.8
 """That of a curve against a straight line, which is the safer guess beyond the draws."""
+
+
+def significant(size: int) -> float:
+    """The worth that noise gives the best of all the terms of a map of so many coordinates.
+
+    This is Foster and George's risk inflation criterion (1994).
+    """
+    return 2 * np.log(size * features_before(size))
 
 
 def solution(products: np.ndarray, moments: np.ndarray) -> np.ndarray:
@@ -50,8 +54,8 @@ class Regression(NamedTuple):
     """The weighted mean of the product of each two."""
     weights: np.ndarray
     """Of the points. They add up to 1."""
-    independent: float
-    """The number of independent draws that the points are worth."""
+    least_gain: float
+    """The share of the residuals' variance that a significant term explains."""
 
     def on_the_first(self, count: int) -> "Regression":
         return self._replace(features=self.features[:count], products=self.products[:count, :count])
@@ -70,20 +74,20 @@ class Regression(NamedTuple):
         terms = covariance @ (weighted @ values)
         if eliminates:
             residuals = values - terms @ features
-            noise = self.weights @ (precisions * residuals**2) / self.independent
+            least = self.least_gain * self.weights @ (precisions * residuals**2)
             all_but_the_constant = np.arange(1, len(terms))
-            terms = eliminated(terms, covariance, all_but_the_constant, _SIGNIFICANT * noise)
+            terms = eliminated(terms, covariance, all_but_the_constant, least)
         coefficients = np.zeros(len(used))
         coefficients[used] = terms
         return coefficients
 
     def selected(self, used: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Forward selection: those features, and such others as explain much of the rest."""
+        """Forward selection: those features, and at most a coordinate's worth of others."""
         used = used.copy()
         preferences = np.where(are_lines(len(used)), 1, _HANDICAP)
         moments = self.features @ (self.weights * values)
         mean_square = self.weights @ values**2
-        for _ in range(_MOST_ADMITTED):
+        for _ in range(FEATURES):
             # Both the values and every other feature are fitted by those in use.
             rows = self.products[used]
             fits = solution(rows[:, used], np.column_stack([rows, moments[used]]))
@@ -94,7 +98,7 @@ class Regression(NamedTuple):
             gains = (moments - of_values @ rows) ** 2 / np.maximum(novelties, 1e-6)
             gains[used] = 0
             best = np.argmax(gains * preferences)
-            if not self.independent * gains[best] > _SIGNIFICANT * unexplained:
+            if not gains[best] > self.least_gain * unexplained:
                 break
             its_line = best - (best - 1) % FEATURES
             used[[best, its_line]] = True

@@ -6,11 +6,12 @@ import numpy as np
 from scipy.special import softmax
 
 from ..weights import clipped, effective_size
+from .fitting import fit, one_component
 from .mixture import Mixture, evened
 
-_MOST_KEPT = 2**16
+MOST_KEPT = 2**16
 """The latest points. It bounds the size of a checkpoint."""
-_MOST_FITTED = 2**13
+MOST_FITTED = 2**13
 """The draws that a fit takes. It bounds the time of that."""
 _FADING = 0.6
 """The share of its weight that a draw keeps whenever newer ones join it."""
@@ -35,17 +36,30 @@ class TrainingSet(NamedTuple):
         weights = softmax(clipped(log_weights))
         return cls(points, log_density, weights * effective_size(weights))
 
+    @classmethod
+    def of_all(cls, *sets: "TrainingSet") -> "TrainingSet":
+        return cls(*(np.concatenate(parts)[-MOST_KEPT:] for parts in zip(*sets)))
+
     def scaled(self, factor: float) -> "TrainingSet":
         return self._replace(weights=factor * self.weights)
 
     def joined(self, *newer: "TrainingSet") -> "TrainingSet":
         """The old draws fade, since they may lack what has been found since."""
-        fields = zip(self.scaled(_FADING), *newer)
-        return TrainingSet(*(np.concatenate(parts)[-_MOST_KEPT:] for parts in fields))
+        return TrainingSet.of_all(self.scaled(_FADING), *newer)
 
-    def draws(self, random: np.random.Generator, most: int | None = None) -> "TrainingSet":
-        """Those with weight. Of the lightest only some are kept, which then weigh more."""
-        least = self.weights.sum() / (most or _MOST_FITTED)
+    def mixture(self) -> Mixture:
+        return fit(self.x, self.weights, self.weights.sum())
+
+    def one_component(self) -> Mixture:
+        return one_component(self.x, self.weights, self.weights.sum())
+
+    def draws(self, random: np.random.Generator) -> "TrainingSet":
+        """As many of those with weight as a fit takes."""
+        return self.thinned(MOST_FITTED, random)
+
+    def thinned(self, most: int, random: np.random.Generator) -> "TrainingSet":
+        """To about that many. Of the lightest only some are kept, which then weigh more."""
+        least = self.weights.sum() / most
         kept = self.weights > least * random.random(len(self.x))
         weights = np.maximum(self.weights[kept], least)
         return TrainingSet(self.x[kept], self.log_density[kept], weights)

@@ -20,18 +20,17 @@ from .maps import DEGREES
 
 PARTS = CENTRE, LOG_WIDTH, PULL = 0, 1, 2
 """The second axis of the coefficients."""
-FEATURES = 4
-"""Those of one coordinate: itself, and a hyperbola about each of three knots."""
-_KNOT = 1.2
-"""The outer two are so many standard deviations from the mean."""
+_KNOTS = np.arange(-1.0, 2)
+"""The mean, and a standard deviation to each side."""
+FEATURES = 1 + len(_KNOTS)
+"""Those of one coordinate: itself, and a hyperbola about each knot."""
 _HEAVY_TAILED = 3
 """Degrees of freedom. They are the fewest that leave a variance."""
 
 
 def features_of(u: np.ndarray) -> np.ndarray:
     """A row of ones, and then ``FEATURES`` rows for each row of ``u``."""
-    knots = np.array([-_KNOT, 0.0, _KNOT])
-    curves = np.sqrt(1 + (u[:, None] - knots[:, None]) ** 2)
+    curves = np.sqrt(1 + (u[:, None] - _KNOTS[:, None]) ** 2)
     rows = np.concatenate([u[:, None], curves], axis=1).reshape(FEATURES * len(u), u.shape[1])
     return np.concatenate([np.ones_like(rows[:1]), rows])
 

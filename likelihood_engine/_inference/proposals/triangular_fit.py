@@ -5,7 +5,9 @@ Coordinates are rows here, and ``weights`` are those of the draws.
 
 import numpy as np
 
-from .regression import Regression, solution
+from ..weights import NEGLIGIBLE
+from .maps import MOST_LOG_WIDTH
+from .regression import Regression, significant, solution
 from .triangular import (
     CENTRE,
     FEATURES,
@@ -19,12 +21,8 @@ from .triangular import (
 
 _TURNS = 6
 """The mean and the width are each fitted so many times, given the other."""
-_NARROWEST = 5.0
-_WIDEST = 0.5
-"""How much narrower and wider than any draw's a width may be, in the log."""
 _CLEAR_LEAD = 0.3
-_LEAST_LEAD = 0.01
-"""A coordinate moves to the front if its lead is over that share of the best, and over this."""
+"""A coordinate moves to the front if its lead is significant, and over this share of the best."""
 _MEAN_LOG_SIZE = 0.1579
 _ITS_SLOPE = 0.5280
 """The mean of ``log(|e| + 0.5)`` for a standard normal, and its slope in the log of the width."""
@@ -38,11 +36,12 @@ def fit_triangular_map(x: np.ndarray, weights: np.ndarray) -> TriangularMap:
     centre = weights @ x
     spread = np.sqrt(weights @ (x - centre) ** 2) + 1e-12 * np.abs(centre) + 1e-150
     u = ((x - centre) / spread).T
-    order = _causes_first(u, weights)
+    least_gain = significant(size) / independent
+    order = _causes_first(u, weights, least_gain)
     u = np.ascontiguousarray(u[order])
 
     features = features_of(u)
-    regression = Regression(features, (features * weights) @ features.T, weights, independent)
+    regression = Regression(features, (features * weights) @ features.T, weights, least_gain)
     coefficients = np.zeros((size, len(PARTS), len(features)))
     bounds = np.zeros((size, 2))
     for index in range(size):
@@ -51,7 +50,7 @@ def fit_triangular_map(x: np.ndarray, weights: np.ndarray) -> TriangularMap:
         coefficients[index, CENTRE, :known] = of_centre
         coefficients[index, LOG_WIDTH, :known] = of_width
         log_widths = of_width @ features[:known]
-        bounds[index] = log_widths.min() - _NARROWEST, log_widths.max() + _WIDEST
+        bounds[index] = log_widths.min() - MOST_LOG_WIDTH, log_widths.max()
     return TriangularMap(order, centre[order], spread[order], coefficients, bounds)
 
 
@@ -88,7 +87,7 @@ def _log_sizes(residuals: np.ndarray) -> np.ndarray:
     return (np.log(np.abs(residuals) + 0.5) - _MEAN_LOG_SIZE) / _ITS_SLOPE
 
 
-def _causes_first(u: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _causes_first(u: np.ndarray, weights: np.ndarray, least_lead: float) -> np.ndarray:
     """An order. A coordinate comes first if it tells unusually much of the others.
 
     The rest keep their order, in which a prior has its hyperparameters first.
@@ -96,7 +95,7 @@ def _causes_first(u: np.ndarray, weights: np.ndarray) -> np.ndarray:
     told = _information(u, weights)
     leads = (told - told.T / 2).sum(axis=1)
     leads -= np.median(leads)
-    is_clear = leads > max(_CLEAR_LEAD * leads.max(), _LEAST_LEAD)
+    is_clear = leads > max(_CLEAR_LEAD * leads.max(), least_lead)
     return np.argsort(-leads * is_clear, kind="stable")
 
 
@@ -123,6 +122,6 @@ def _information(u: np.ndarray, weights: np.ndarray) -> np.ndarray:
     residuals = standardised(solution((u * weights) @ u.T, u))
     of_means = share_explained(features[:, 1:], residuals)
     of_widths = share_explained(features, _log_sizes(residuals))
-    information = of_widths - np.log(np.maximum(1 - of_means, 1e-4)) / 2
+    information = of_widths - np.log(np.maximum(1 - of_means, NEGLIGIBLE)) / 2
     np.fill_diagonal(information, 0)
     return information

@@ -8,53 +8,28 @@ import numpy as np
 from scipy.special import softmax
 
 from ..._posterior import HELD_OUT, MOST_MISFIT, TRAINING
-from ..proposals.fitting import fit, grow, refine
+from ..diagnostics import MOST_UNREACHED
+from ..proposals import em
+from ..proposals.fitting import grow
 from ..proposals.flow import Flow
-from ..proposals.mixture import Mixture
+from ..proposals.flow_fit import Examples, trained
+from ..proposals.mixture import WIDENING, Mixture
 from ..proposals.proposal import Proposal
 from ..proposals.refinement import refined
 from ..proposals.training import TrainingSet
 from ..proposals.triangular import TriangularMap
 from ..proposals.triangular_fit import fit_triangular_map
-from ..weights import clipped, effective_size, log_mean_exp, resample
+from ..weights import DEFENSIVE_SHARE, NEGLIGIBLE, clipped, effective_size, log_mean_exp
 from .probes import probe
-from .tuning import AdaptationTuning, Context
+from .tuning import BATCH, FIRST_BATCHES, AdaptationTuning, Context
 
-_BATCHES = 3
-"""Of a round. Each is drawn while the devices weigh the one before."""
-_COORDINATES_OF_A_ROUND = 32
-"""A round has its usual draws again for every so many coordinates."""
 _MOST_GROWTH = 3
 """Of a round with subsets, and of the flow's training, over their first sizes."""
-_HOPEFUL = 0.15
 _ROUNDS_WITHOUT_A_FLOW = 3
-"""Training a flow takes seconds. From that efficiency, so many rounds may show it needless."""
-_LITTLE_UNREACHED = 0.001
-"""The share of the posterior that a proposal may lack, and still do."""
-_IN_A_FUNNEL = 0.02
-"""A proposal that lacks more is taken to end in a funnel."""
-WIDENING = 1.3
-"""Of a fit to draws that may be too narrow."""
-_BROAD_SHARE = 0.4
-"""That of one such component for all the draws, in the defensive mixture."""
-_MAPS_SHARE = 0.25
-"""That of the triangular map, in the first round."""
-_TEMPERED_WORTH = 0.25
-"""What a tempered particle counts for, beside a draw of a round."""
-_MOST_BREADTH = 0.4
-_LEAST_BREADTH = 0.1
-"""The flow's, at an efficiency of zero and at one that will do."""
-_TRAINING_STEPS = 1250
-"""Of the flow, at first. It trains for longer as the rounds go on."""
-_FLOOR = 5.0
-"""Where the posterior is so far below the mixture, in the log, the flow need not follow it."""
-_ROOM = 0.3
-"""The flow is to leave that much room, in the log, for parts of the posterior not yet seen."""
-_MOST_PRIORITY = 6.0
-"""The flow trains on a point once more for each nat by which it is underrated, up to this."""
+"""From a fair efficiency, so many rounds may show it needless."""
 _WIDE = 0.7
 """A subset has to fit in the tails too, so it is made for the posterior to this power."""
-REVALUED = 1024
+REVALUED = 2 * BATCH
 """The draws that get new values when the density changes."""
 
 
@@ -93,11 +68,11 @@ class Adaptation:
         So the first round is drawn more broadly, and its draws soon outweigh them.
         """
         draws = training.draws(context.random)
-        mixture = _defence(defensive, _broad(draws))
+        mixture = _defence(defensive, draws.one_component())
         triangular = _triangular_map(draws, context.tuning.adaptation)
-        shares = np.array([1 - _MAPS_SHARE, _MAPS_SHARE] if triangular else [1.0])
+        shares = np.full(2, 1 / 2) if triangular else np.ones(1)
         proposal = Proposal(shares, mixture, triangular)
-        return cls(proposal, training.scaled(_TEMPERED_WORTH), defensive)
+        return cls(proposal, training.scaled(1 / 2), defensive)
 
     def begin_from(self, earlier: TrainingSet, context: Context) -> None:
         """Before the first round, take in the reweighted draws of an earlier run."""
@@ -105,31 +80,30 @@ class Adaptation:
         self.has_earlier_draws = True
         draws = self.training.draws(context.random)
         # They may hold a mode that this run's own search has missed.
-        most = context.tuning.tempering.most_components
-        fitted = fit(draws.x, draws.weights, draws.weights.sum(), most)
-        self.defensive = self.defensive.blended(fitted, 1 / 2)
+        self.defensive = self.defensive.blended(draws.mixture(), 1 / 2)
         triangular = _triangular_map(draws, context.tuning.adaptation)
         self.proposal = Proposal(self.proposal.shares, self.defensive, triangular)
 
-    def draws(self, tuning: AdaptationTuning, uses_subsets: bool) -> int:
+    def draws(self, context: Context, uses_subsets: bool) -> int:
         """Of the next round. Rounds grow, as a posterior that needs many is a hard one.
 
         Where calls cost more than a refit, though, more rounds gain more than larger ones.
         """
         growth = min(1 + self.rounds, _MOST_GROWTH) if uses_subsets else 1 + self.rounds
-        return tuning.first_draws * (1 + self.defensive.size // _COORDINATES_OF_A_ROUND) * growth
+        return BATCH * (FIRST_BATCHES + context.batches_for_a_covariance) * growth
 
-    def is_spent(self, tuning: AdaptationTuning) -> bool:
-        return self.spent >= tuning.most_rounds * self.draws(tuning, uses_subsets=True)
+    def is_spent(self, context: Context) -> bool:
+        most_rounds = context.tuning.adaptation.most_rounds
+        return self.spent >= most_rounds * self.draws(context, uses_subsets=True)
 
     def trial(self, context: Context) -> Trial:
         """The next round. Its draws, and what chains from them meet, join the training set."""
         evaluator = context.evaluator
         random = context.random
-        size = self.draws(context.tuning.adaptation, evaluator.uses_subsets) // _BATCHES
+        size = self.draws(context, evaluator.uses_subsets) // FIRST_BATCHES
         batches = [
             (points, evaluator.surrogate(points).log_density, log_proposal)
-            for points, log_proposal in self.proposal.batches([size] * _BATCHES, random)
+            for points, log_proposal in self.proposal.batches([size] * FIRST_BATCHES, random)
         ]
         trial = Trial._make([*map(np.concatenate, zip(*batches)), 1.0])
         self.rounds += 1
@@ -144,26 +118,25 @@ class Adaptation:
         if context.tuning.adaptation.uses_probes:
             starts = self.training.joined(drawn).draws(random)
             largest = trial.log_weights.max()
-            probed, unreached = probe(self.proposal, starts, largest, evaluator, random)
+            probed, unreached = probe(self.proposal, starts, largest, context)
         self.training = self.training.joined(*probed, drawn)
         return trial._replace(unreached=unreached)
 
     def will_do(self, trial: Trial, context: Context) -> bool:
         """Whether the proposal is efficient, and no chain has found a lack in it."""
         tuning = context.tuning.adaptation
-        good = tuning.good_efficiency
-        if context.evaluator.uses_subsets:
-            good = tuning.good_efficiency_with_subsets
-        is_efficient = self.efficiency >= min(good, tuning.paying_draws / self.spent)
-        return (is_efficient and trial.unreached <= _LITTLE_UNREACHED) or self.is_spent(tuning)
+        needed = min(tuning.good_efficiency, tuning.paying_draws / self.spent)
+        is_good = self.efficiency >= needed and trial.unreached <= NEGLIGIBLE
+        return is_good or self.is_spent(context)
 
     def improve(self, trial: Trial, context: Context) -> None:
         if not self.efficiency:
             return
         # A funnel is followed a stretch at a time, and the triangular map does that best.
-        is_promising = self.efficiency >= _HOPEFUL or trial.unreached > _IN_A_FUNNEL
+        fair = context.tuning.adaptation.fair_efficiency
+        is_promising = self.efficiency >= fair or trial.unreached > MOST_UNREACHED
         needs_a_flow = self.rounds > _ROUNDS_WITHOUT_A_FLOW or not is_promising
-        needs_a_flow |= self.has_earlier_draws and self.efficiency >= _HOPEFUL / 2
+        needs_a_flow |= self.has_earlier_draws and self.efficiency >= fair / 2
         self._refit(log_mean_exp(clipped(trial.log_weights)), needs_a_flow, context)
 
     def learn_from(self, exact: TrainingSet, log_evidence: float, context: Context) -> None:
@@ -196,7 +169,7 @@ class Adaptation:
         points = self.training.spread(TRAINING + HELD_OUT, _WIDE, self.defensive, random)
         evaluator.fit_subsets(points, 1.0, strictness)
         if is_stricter:  # The old subsets' values would mislead the flow.
-            kept = self.training.draws(random, REVALUED)
+            kept = self.training.thinned(REVALUED, random)
             self.training = kept.revalued(evaluator.surrogate(kept.x).log_density)
 
     def _refit(self, log_evidence: float, needs_a_flow: bool, context: Context) -> None:
@@ -206,48 +179,37 @@ class Adaptation:
         independent = draws.weights.sum()
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             triangular = pool.submit(_triangular_map, draws, tuning)
-            broad = _broad(draws)
+            broad = draws.one_component()
             defence = _defence(self.defensive, broad)
-            mixture = refine(defence, draws.x, draws.weights, independent)
+            mixture = em.refine(defence, draws.x, draws.weights, independent)
             if flow or (needs_a_flow and tuning.uses_flow):
                 flow = flow or Flow.untrained(broad, context.random)
-                flow = self._trained(flow, mixture, draws, log_evidence, context)
+                flow = self._trained(flow, mixture, log_evidence, context)
             else:
                 mixture = grow(mixture, draws.x, draws.weights, independent)
-        mixture = mixture.blended(defence, tuning.defensive_share)
+        mixture = mixture.blended(defence, DEFENSIVE_SHARE)
         proposal = Proposal(self.proposal.shares, mixture, triangular.result(), flow)
         self.proposal = proposal.with_best_shares(draws)
 
-    def _trained(
-        self,
-        flow: Flow,
-        mixture: Mixture,
-        draws: TrainingSet,
-        log_evidence: float,
-        context: Context,
-    ) -> Flow:
+    def _trained(self, flow: Flow, mixture: Mixture, log_evidence: float, context: Context) -> Flow:
         points = self.training.x
-        random = context.random
-        wanted = self.training.log_density - log_evidence - _ROOM
-        # It is trained most on the points that the present proposal underrates.
-        priorities = 1 + np.clip(wanted - self.proposal.log_density(points), 0, _MOST_PRIORITY)
-        values = points, wanted, mixture.log_density(points) - _FLOOR
+        reach = -np.log(NEGLIGIBLE)
+        # Where the posterior is negligible beside the mixture, the flow need not follow it.
+        floor = mixture.log_density(points) - reach
+        examples = Examples(points, self.training.log_density - log_evidence, floor)
+        # A point comes up once more for each nat by which the present proposal underrates it.
+        lack = examples.log_density - self.proposal.log_density(points)
+        priorities = 1 + np.clip(lack, 0, reach)
         growth = 1 + self.has_earlier_draws + self.rounds // (_ROUNDS_WITHOUT_A_FLOW + 1)
-        steps = _TRAINING_STEPS * min(growth, _MOST_GROWTH)
-        good = context.tuning.adaptation.good_efficiency
-        breadth = np.interp(self.efficiency, [0, good], [_MOST_BREADTH, _LEAST_BREADTH])
-        flow = flow._replace(breadth=float(breadth))
-        resampled = draws.x[resample(draws.weights, len(draws.x), random)]
-        return flow.trained(values, priorities, resampled, steps, random)
-
-
-def _broad(draws: TrainingSet) -> Mixture:
-    return fit(draws.x, draws.weights, draws.weights.sum(), most=1)
+        flow = trained(flow, examples, priorities, min(growth, _MOST_GROWTH), context.random)
+        # The worse the proposal has been, the more of the flow's draws explore.
+        shortfall = context.tuning.adaptation.good_efficiency - self.efficiency
+        return flow._replace(breadth=max(shortfall, DEFENSIVE_SHARE))
 
 
 def _defence(modes: Mixture, broad: Mixture) -> Mixture:
     """It covers every mode that has been found, and what lies between and around them."""
-    return modes.blended(broad.widened(WIDENING), _BROAD_SHARE)
+    return modes.blended(broad.widened(WIDENING), 1 / 2)
 
 
 def _triangular_map(draws: TrainingSet, tuning: AdaptationTuning) -> TriangularMap | None:

@@ -35,15 +35,10 @@ def _reweighted(earlier: EarlierDraws, context: Context) -> TrainingSet | None:
     return draws if draws.weights.sum() > draws_for_a_covariance(new.x.shape[1]) else None
 
 
-def _fitted(draws: TrainingSet, context: Context) -> Mixture:
-    most = context.tuning.tempering.most_components
-    return fit(draws.x, draws.weights, draws.weights.sum(), most)
-
-
 def region_of(earlier: EarlierDraws, context: Context) -> Region:
     """Tells whether each of some points lies among the old draws."""
     x = earlier.spread(REVALUED).x
-    mixture = _fitted(TrainingSet(x, np.zeros(len(x)), np.ones(len(x))), context)
+    mixture = fit(x, np.ones(len(x)), len(x))
     least = np.quantile(mixture.log_density(x), _OUTLYING)
     return lambda points: mixture.log_density(points) > least
 
@@ -53,7 +48,7 @@ def start_of_the_tempering(earlier: EarlierDraws, context: Context) -> Mixture |
     points = context.random.choice(earlier.x, TRAINING + HELD_OUT)
     context.evaluator.fit_subsets(points, 1.0, 1)
     draws = _reweighted(earlier.spread(REVALUED), context)
-    return draws and _fitted(draws, context)
+    return draws and draws.mixture()
 
 
 def inform(adaptation: Adaptation, earlier: EarlierDraws, context: Context) -> None:

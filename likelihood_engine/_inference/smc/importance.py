@@ -10,36 +10,32 @@ from typing import NamedTuple
 
 import numpy as np
 from arviz_stats.base import array_stats
-from scipy.optimize import brentq
+from scipy.optimize import brentq, minimize_scalar
 from scipy.special import logsumexp, softmax
 
 from ..diagnostics import MOST_PARETO_K, NEARLY_ALL
 from ..proposals.proposal import Proposal
 from ..proposals.training import TrainingSet
-from ..weights import effective_size, resample
-from .tuning import Context
+from ..weights import DEFENSIVE_SHARE, NEGLIGIBLE, effective_size, resample
+from .tuning import BATCH, Context
 
-LEAST_DRAWS = 1024
+LEAST_DRAWS = 2 * BATCH
 """Of a round, however few are asked for, since the evidence rests on it too."""
+AMPLE = 0.95
+"""The share of their number that a round would like its draws to be worth.
+
+It is above ``NEARLY_ALL``, since a long round meets larger weights than a short one has shown.
+"""
 _GOING_ON = 3
 """With a heavy tail, a round goes on until it is worth so many times the draws asked for."""
-_NEGLIGIBLE = 0.05
-"""A tail that holds less of the posterior gets no warning. It is the suite's limit for a mode."""
-_LEAST_FOR_A_TAIL = 32
+_SMALL_TAIL = 0.05
+"""One that holds less of the posterior gets no warning. It is the suite's limit for a mode."""
 _OUTSTANDING = 5
-"""A tail is fitted to no fewer draws, and only if a weight is so many times their mean."""
+"""A tail is fitted only if a weight is so many times their mean."""
 _HEAVIEST_TAIL = 0.85
 """An estimate of Pareto's k that is nearer to 1 is too rough to say how much the tail holds."""
-_DEFENSIVE_SHARE = 0.06
-"""This share of the calls goes to the candidates that the subset thinks least of. It is sometimes
-wrong, as where a few samples carry an event, and such a point's weight is then one over its chance.
-"""
-_AIM = 0.95
-"""Above ``NEARLY_ALL``, since a long round meets larger weights than a short one has shown."""
 _COST_OF_A_DRAW = 0.002
 """That of the host's work on a candidate, in exact calls. No decision may depend on a clock."""
-_RATIOS = 2 ** np.arange(0.5, 8, 0.25)
-"""The choices of the candidates for each exact call."""
 
 
 class Round(NamedTuple):
@@ -131,7 +127,7 @@ class Round(NamedTuple):
     def _tail_shape(self) -> float:
         """Pareto's k for the largest weights (Vehtari et al., 2024), or 0 if none stands out."""
         weights = self.weights
-        if len(weights) < _LEAST_FOR_A_TAIL or weights.max() < _OUTSTANDING * weights.mean():
+        if weights.max() < _OUTSTANDING * weights.mean():
             return 0.0
         with np.errstate(all="ignore"):  # Two stages can make many of the largest weights equal.
             k = array_stats.pareto_khat(weights[None], r_eff=1.0, tail="right")
@@ -141,10 +137,10 @@ class Round(NamedTuple):
     def pareto_k(self) -> float:
         """The shape of the weights' tail, or 0 where that holds too little to matter."""
         largest = self.weights.max()
-        if largest < _NEGLIGIBLE * (1 - _HEAVIEST_TAIL):
+        if largest < _OUTSTANDING / LEAST_DRAWS:  # It would stand out in no round.
             return 0.0
         k = self._tail_shape
-        return 0.0 if largest < _NEGLIGIBLE * (1 - k) else k
+        return 0.0 if largest < _SMALL_TAIL * (1 - k) else k
 
     def is_enough(self, wanted: int) -> bool:
         """Whether it gives that many draws that are nearly independent."""
@@ -196,9 +192,10 @@ def _in_two_stages(
 def _inclusion_probabilities(log_weights: np.ndarray, count: int) -> np.ndarray:
     """They add up to ``count``, and follow the weights as far as a chance can."""
     scores = softmax(log_weights) if log_weights.max() > -np.inf else np.zeros(len(log_weights))
-    # The lowest are all raised to one floor, by that share in all.
+    # The subset is sometimes wrong, as where a few samples carry an event, and such a point's
+    # weight is then one over its chance. So the lowest are all raised to one floor.
     lowest = np.cumsum(np.sort(scores))
-    scores = np.maximum(scores, np.min((lowest + _DEFENSIVE_SHARE) / np.arange(1, len(scores) + 1)))
+    scores = np.maximum(scores, np.min((lowest + DEFENSIVE_SHARE) / np.arange(1, len(scores) + 1)))
     # If the largest so many are certain, the others share what is left at this rate.
     rests = np.cumsum(np.sort(scores))[::-1][:count]
     return np.minimum(scores * np.max((count - np.arange(count)) / rests), 1)
@@ -211,16 +208,18 @@ def best_ratio(log_weights: np.ndarray, cost: float) -> float:
     """
     weights = softmax(log_weights)
 
-    def price(ratio: float) -> float:
+    def price(log_ratio: float) -> float:
+        ratio = np.exp(log_ratio)
         chances = _inclusion_probabilities(log_weights, int(len(weights) / ratio))
 
         def repeats(count: float) -> float:
-            return float(chances @ _mean_squares(count * weights / chances)) / count - 1 / _AIM
+            return float(chances @ _mean_squares(count * weights / chances)) / count - 1 / AMPLE
 
         # The root is the number of nearly independent draws that these candidates would give.
         return (cost + _COST_OF_A_DRAW + 1 / ratio) / brentq(repeats, 1e-9, 2 * len(weights))
 
-    return float(min(_RATIOS, key=price))
+    bounds = 0, -np.log(_COST_OF_A_DRAW)
+    return float(np.exp(minimize_scalar(price, bounds=bounds, options={"xatol": NEGLIGIBLE}).x))
 
 
 def ratio_to_dilute(draws: Round, usual: float, cost: float) -> float:

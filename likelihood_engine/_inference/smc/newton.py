@@ -11,30 +11,24 @@ from typing import NamedTuple
 import numpy as np
 
 from ..covariance import cholesky_from_root
+from ..memory import MOST_NUMBERS
 from ..proposals.mixture import Mixture
+from ..weights import NEGLIGIBLE
 
 LogDensity = Callable[[np.ndarray], np.ndarray]
 Region = Callable[[np.ndarray], np.ndarray]
 """Tells whether each point is in it."""
-_SPACING = 0.3
+SPACING = 0.3
 """Of the differences, in standard deviations."""
-_ABOVE_ROUNDING = 10.0
-"""A wider one is taken if it must be, to be so many times what rounding could show."""
-LENGTHS = np.array([1 / 256, 1 / 32, 1 / 4, 1 / 2, 1, 2, 8, 64])
+_LENGTHS_EACH_WAY = 4
+LENGTHS = 4.0 ** np.arange(-_LENGTHS_EACH_WAY, _LENGTHS_EACH_WAY)
 """Those of Newton's step that are tried."""
-_MOST_NARROWING = 1000.0
 _MOST_WIDENING = 10.0
 """Of a direction, in one iteration."""
-_FALL_AT_A_WALL = 2.0
-"""What stands for the fall of the log density to a point where it is zero."""
-_SMALL_GAIN = 0.5
-"""In the log density. It is that of the last standard deviation to a normal's maximum."""
 _PATIENCE = 5
-"""A climb ends after so many smaller gains in a row, or after one if it is whitened."""
+"""A climb ends after so many small gains in a row, or after one if it is whitened."""
 _USUAL_ITERATIONS = 30
-_MOST_ITERATIONS = 50
-_MOST_NUMBERS = 2**22
-"""In the points of one batch."""
+"""A climb may take twice as many."""
 
 
 class Maxima(NamedTuple):
@@ -80,8 +74,8 @@ def maximise(
     values = log_density(points) if count else np.zeros(0)
     roots = np.broadcast_to(roots, (count, size, size)).copy()
     idle = np.zeros(count, int)
-    batch = max(_MOST_NUMBERS // _stencil(size).size, 1)
-    for _ in range(_MOST_ITERATIONS):
+    batch = max(MOST_NUMBERS // _stencil(size).size, 1)
+    for _ in range(2 * _USUAL_ITERATIONS):
         active = np.flatnonzero((idle < _PATIENCE) & np.isfinite(values))
         for first in range(0, len(active), batch):
             rows = active[first : first + batch]
@@ -91,7 +85,8 @@ def maximise(
             )
             # Along a ridge nothing is gained until the coordinates have stretched to its length.
             waiting = np.where(is_whitened, _PATIENCE, idle[rows] + 1)
-            idle[rows] = np.where(values[rows] - before < _SMALL_GAIN, waiting, 0)
+            # A gain is small if it is less than that of a normal's last standard deviation.
+            idle[rows] = np.where(values[rows] - before < 1 / 2, waiting, 0)
         if is_known and len(active):
             idle[active[is_known(points[active])]] = _PATIENCE
         if len(active) and idle[best := np.argmax(values)]:
@@ -118,15 +113,16 @@ def _iteration(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The new points, values and roots, and whether the old roots were about right."""
     count, size = points.shape
-    rounding = np.sqrt(eps * np.abs(values))
-    spacing = np.maximum(_SPACING, _ABOVE_ROUNDING * rounding)[:, None, None]
+    # The spacing is wider where rounding would otherwise show in the second differences.
+    rounding = eps * np.abs(values)
+    spacing = np.maximum(SPACING, np.sqrt(rounding / NEGLIGIBLE))[:, None, None]
     around = points[:, None] + _stencil(size) @ (spacing * roots).swapaxes(1, 2)
     nearby = log_density(around.reshape(-1, size)).reshape(count, -1)
     gradient, hessian = _derivatives((nearby - values[:, None]) / spacing[:, 0] ** 2, size)
 
     # With the absolute curvatures a saddle repels, as it should (Dauphin et al., 2014).
     curvatures, axes = np.linalg.eigh(hessian)
-    scales = np.clip(np.abs(curvatures) ** -0.5, 1 / _MOST_NARROWING, _MOST_WIDENING)
+    scales = np.clip(np.abs(curvatures) ** -0.5, NEGLIGIBLE, _MOST_WIDENING)
     turn = axes * scales[:, None]
     roots = roots @ turn
     step = np.einsum("nij,nkj,nk->ni", roots, turn, gradient * spacing[:, 0])
@@ -141,7 +137,8 @@ def _iteration(
 
 def _derivatives(rises: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """The gradient and the Hessian, from the rises over the stencil."""
-    rises = np.where(rises > -np.inf, rises, -_FALL_AT_A_WALL / _SPACING**2).clip(-1e100, 1e100)
+    # A step to where the density is zero counts as a fall of one nat.
+    rises = np.where(rises > -np.inf, rises, -1 / SPACING**2).clip(-1e100, 1e100)
     forwards, backwards, pairs = np.split(rises, [size, 2 * size], axis=1)
     first, second = np.triu_indices(size, 1)
     hessian = (forwards + backwards)[:, None] * np.eye(size)

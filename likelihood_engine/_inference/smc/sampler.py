@@ -15,18 +15,17 @@ from ..._arguments import whole_number
 from ..._posterior import Density, key_numbers, require_proper
 from ..._store import states
 from ..evaluator import Evaluator, Ledger
+from ..proposals.training import MOST_FITTED
 from ..protocol import Draws, Progress, Request, Sampler
 from ..weights import resample
 from .stages import OptimisationStage, Outcome, SamplingStage, TemperingStage, first_subsets
 from .state import ParticleState
-from .tempering import FIRST_BATCHES, PriorShare, share_of_the_prior
-from .tuning import Context, Tuning
+from .tempering import PriorShare, share_of_the_prior
+from .tuning import FIRST_BATCHES, Context, Tuning
 
 MOST_COORDINATES = 100
 _IDENTIFYING_POINTS = 16
 """The density at these tells whether a stored run is of the same posterior."""
-_MOST_EARLIER = 4096
-"""The draws of an earlier result that are used. Each costs a call."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,7 +77,7 @@ class ParticleSampler(Sampler[ParticleState]):
             self.density.prior, 'The particle sampler starts from it. Use sampler="nuts".'
         )
         compiling = self.density.compile_prior_draws()  # The likelihood is traced meanwhile.
-        earlier = request.earlier and request.earlier.spread(_MOST_EARLIER)
+        earlier = request.earlier and request.earlier.spread(MOST_FITTED)
         state = ParticleState(OptimisationStage(earlier=earlier))
         context = self._context(state, request.start_key)
         compiling.result()

@@ -11,15 +11,11 @@ from scipy.stats import norm
 
 from ..particles import Valued
 from ..proposals.mixture import Mixture
-from .newton import LENGTHS
-from .tuning import Context
+from .newton import LENGTHS, SPACING
+from .tuning import BATCH, FIRST_BATCHES, Context
 
 _STEPS_FOR_ALL = 2
 """After these, each step keeps at most half of the points, which bounds the cost."""
-_TOGETHER = 4096
-"""The points of a batch. A budget for fewer is not worth a screening."""
-_FEWEST = 256
-"""It ends with about so many points."""
 
 
 def stray_points(known: Mixture, context: Context) -> Valued:
@@ -28,16 +24,18 @@ def stray_points(known: Mixture, context: Context) -> Valued:
     random = context.random
     calls = (_STEPS_FOR_ALL + 1) * (known.size + len(LENGTHS))
     count = min(tuning.most_screened, int(tuning.budget / calls / context.work_of_a_search_call))
-    if count < _TOGETHER:
+    together = FIRST_BATCHES * BATCH
+    fewest = BATCH // 2
+    if count < together:
         return np.zeros((0, known.size)), np.zeros(0)
     # So many draws of a Gamma or a Dirichlet would take longer than the climb, so a few are mixed.
-    rows = random.integers(_TOGETHER, size=(count, known.size))
-    points = np.take_along_axis(context.prior_draws(_TOGETHER), rows, axis=0)
+    rows = random.integers(together, size=(count, known.size))
+    points = np.take_along_axis(context.prior_draws(together), rows, axis=0)
     values = context.evaluator.searching(points)
-    edge = known.log_density(known.draw(_FEWEST, random)).min()
+    edge = known.log_density(known.draw(fewest, random)).min()
 
     steps = 0
-    while count >= _FEWEST:
+    while count >= fewest:
         # A narrow mode's points are the lowest on the way, so their height must not decide. This
         # is how far each stands above the normal density of the nearest known mode.
         distances = known.distances(points)
@@ -47,7 +45,7 @@ def stray_points(known: Mixture, context: Context) -> Valued:
         kept = order[is_stray[order]][:count]
         if not len(kept):
             return points[:0], values[:0]
-        batches = np.array_split(kept, 1 + len(kept) // _TOGETHER)
+        batches = np.array_split(kept, 1 + len(kept) // together)
         moved = [_step(points[rows], values[rows], known, context) for rows in batches]
         points, values = map(np.concatenate, zip(*moved))
         steps += 1
@@ -62,7 +60,6 @@ def _step(points: np.ndarray, values: np.ndarray, known: Mixture, context: Conte
     density = context.evaluator.density
     count, size = points.shape
     is_probit = np.array(density.prior.is_probit)
-    spacing = np.finfo(density.likelihood.dtype).eps ** 0.125
 
     def after(steps: np.ndarray) -> Valued:
         """For several steps from each point. None goes over half way to a bound."""
@@ -75,8 +72,8 @@ def _step(points: np.ndarray, values: np.ndarray, known: Mixture, context: Conte
 
     slopes = np.where(is_probit, norm.pdf(known.means), 1)
     roots = (slopes[:, :, None] * known.factors)[known.components_of(points)]
-    rises = after(spacing * roots.swapaxes(1, 2))[1] - values[:, None]
-    gradient = np.where(np.isfinite(rises), rises, 0) / spacing
+    rises = after(SPACING * roots.swapaxes(1, 2))[1] - values[:, None]
+    gradient = np.where(np.isfinite(rises), rises, 0) / SPACING
     step = np.einsum("nij,nj->ni", roots, gradient)
     tried, heights = after(LENGTHS[:, None] * step[:, None])
     best = np.arange(count), heights.argmax(axis=1)

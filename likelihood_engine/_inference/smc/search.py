@@ -12,37 +12,25 @@ import numpy as np
 from scipy.special import ndtr, softmax
 
 from ..._posterior import HELD_OUT, TRAINING, starts_in_boxes
+from ..covariance import draws_for_a_covariance
 from ..particles import Particles, Valued, are_parted
-from ..proposals.fitting import fit, refine
+from ..proposals import em
+from ..proposals.fitting import MOST_COMPONENTS, STANDS_OUT, one_component
 from ..proposals.mixture import Mixture
 from ..proposals.training import TrainingSet
-from ..weights import clipped, effective_size, log_mean_exp
+from ..weights import NEGLIGIBLE, clipped, effective_size, log_mean_exp
 from . import newton
 from .newton import Maxima, Region
 from .screening import stray_points
-from .tuning import Context
+from .tuning import BATCH, Context
 
 _FIRST_STEP = 0.1
 """Of the prior's width."""
-_FINALISTS = 16
-"""The screened points that climb at a time."""
 _MOST_DISAPPOINTMENTS = 3
 """Maxima in a row that prove to be no new modes."""
-_STANDS_OUT = 3.0
-"""In the log, above the density that the known modes' mixture gives a point."""
 _LAPLACES_ERROR = 15.0
 """The most by which that method is trusted not to underrate the log of a mass."""
 _FITTING_ROUNDS = 12
-_FITTING_DRAWS = 512
-_COORDINATES_OF_A_ROUND = 16
-"""A mode's component is fitted in rounds, with those draws again for every so many coordinates."""
-_LEAST_FITTED = 0.125
-"""The share of a round whose weights are made equal, so that a fit has enough draws."""
-_NARROWING = 0.3
-"""Of a component none of whose draws has any weight."""
-_WELL_FITTED = 0.5
-_FAIRLY_FITTED = 0.1
-"""The efficiencies at which the rounds end, and at which tempering may start from their fit."""
 
 
 class Optimised(NamedTuple):
@@ -118,7 +106,8 @@ def distant_posterior(maxima: Maxima, context: Context) -> Mixture | None:
     if information < context.tuning.search.most_information:
         return None
     weighed = _weighed(maxima.laplace(best), None, context)
-    return weighed.component if weighed.efficiency > _FAIRLY_FITTED else None
+    is_fair = weighed.efficiency > context.tuning.adaptation.fair_efficiency
+    return weighed.component if is_fair else None
 
 
 def all_modes(
@@ -129,7 +118,7 @@ def all_modes(
     if context.evaluator.uses_subsets and len(maxima.x):
         maxima = _under_subsets_that_suit(maxima, tempered, mixture, context)
     # If the mixture fits badly this mass comes out low, and no new mode is passed over for that.
-    points = mixture.draw(_FITTING_DRAWS * 2, context.random)
+    points = mixture.draw(2 * BATCH, context.random)
     log_mass = log_mean_exp(context.evaluator.searching(points) - mixture.log_density(points))
     draws = TrainingSet(
         tempered.x, tempered.log_density, np.full(len(tempered.x), 1 / len(tempered.x))
@@ -144,9 +133,9 @@ def _screened(modes: Modes, widths: np.ndarray, context: Context) -> Modes:
     """With any that very many draws of the prior lead to."""
     points, values = stray_points(modes.mixture, context)
     # One new mode can take all the finalists, so the rest are ranked again once it is known.
-    while len(points) and modes.added <= context.tuning.search.most_modes:
+    while len(points) and modes.added <= MOST_COMPONENTS:
         order = np.argsort(modes.mixture.log_density(points) - values)
-        finalists, rest = np.split(order, [_FINALISTS])
+        finalists, rest = np.split(order, [MOST_COMPONENTS])
         maxima = _maximise(points[finalists], np.diag(_FIRST_STEP * widths), context)
         before = modes.added
         modes = _with_maxima(modes, maxima, widths, context)
@@ -178,19 +167,18 @@ def _under_subsets_that_suit(
 
 def _with_maxima(modes: Modes, maxima: Maxima, widths: np.ndarray, context: Context) -> Modes:
     """The heaviest first, until several in a row have proved to be no new modes."""
-    tuning = context.tuning.search
     disappointments = 0
     log_masses = maxima.log_masses
-    while disappointments < _MOST_DISAPPOINTMENTS and modes.added <= tuning.most_modes:
+    while disappointments < _MOST_DISAPPOINTMENTS and modes.added <= MOST_COMPONENTS:
         excess = maxima.log_density - modes.mixture.log_density(maxima.x) - modes.log_mass
-        is_open = (excess > _STANDS_OUT) & (log_masses > modes.log_mass - _LAPLACES_ERROR)
+        is_open = (excess > STANDS_OUT) & (log_masses > modes.log_mass - _LAPLACES_ERROR)
         if not is_open.any():
             break
         best = int(np.argmax(np.where(is_open, log_masses, -np.inf)))
         weighed = _weighed(maxima.laplace(best), modes, context)
         log_masses[_are_of_one_mode(maxima, best)] = -np.inf
         before = modes.added
-        if weighed.log_mass > modes.log_mass + np.log(tuning.least_share):
+        if weighed.log_mass > modes.log_mass + np.log(NEGLIGIBLE):
             top = maxima.x[[best]], maxima.log_density[[best]]
             modes = _with_a_mode(modes, weighed, top, widths, context)
         disappointments = 0 if modes.added > before else disappointments + 1
@@ -201,7 +189,7 @@ def _are_of_one_mode(maxima: Maxima, index: int) -> np.ndarray:
     """Whether each lies among that one's draws, and is not far higher, as a core would be."""
     is_near = maxima.laplace(index).distances(maxima.x)[:, 0] < 2 * maxima.x.shape[1]
     is_near[index] = True
-    return is_near & (maxima.log_density < maxima.log_density[index] + _STANDS_OUT)
+    return is_near & (maxima.log_density < maxima.log_density[index] + STANDS_OUT)
 
 
 def _with_a_mode(
@@ -209,7 +197,7 @@ def _with_a_mode(
 ) -> Modes:
     log_mass = float(np.logaddexp(modes.log_mass, new.log_mass))
     old_share, new_share = np.exp([modes.log_mass - log_mass, new.log_mass - log_mass])
-    if old_share < context.tuning.search.least_share**2:
+    if old_share < NEGLIGIBLE**2:
         # The particles have stayed in a phase that holds nothing of the posterior.
         return Modes(new.component, new.log_mass, [new.draws], top, modes.added + 1)
     # A part of a known mode, such as a funnel's neck, is kept but calls for no more search.
@@ -225,7 +213,7 @@ def _with_a_mode(
 
 def _weighed(component: Mixture, known: Modes | None, context: Context) -> Weighed:
     """By population Monte Carlo (Cappé et al., 2008), from a first guess of the component."""
-    count = _FITTING_DRAWS * (1 + component.size // _COORDINATES_OF_A_ROUND)
+    count = BATCH * (1 + context.batches_for_a_covariance)
     for number in range(_FITTING_ROUNDS):
         points = component.draw(count, context.random)
         log_density = context.evaluator.searching(points)
@@ -235,16 +223,17 @@ def _weighed(component: Mixture, known: Modes | None, context: Context) -> Weigh
         log_weights = log_density - log_proposal
         if not (log_weights > -np.inf).any():
             weighed = Weighed(component, -np.inf, TrainingSet.of_values(points, log_density), 0.0)
-            component = component.widened(_NARROWING)
+            component = component.widened(1 / 2)
             continue
         log_weights = clipped(log_weights)
         draws = TrainingSet(points, log_density, softmax(log_weights))
         efficiency = effective_size(draws.weights) / count
         weighed = Weighed(component, log_mean_exp(log_weights), draws, efficiency)
         is_hopeless = known and number > 1 and weighed.log_mass < known.log_mass - _LAPLACES_ERROR
-        if efficiency > _WELL_FITTED or is_hopeless:
+        if efficiency > context.tuning.adaptation.good_efficiency or is_hopeless:
             break
-        weights = softmax(clipped(log_weights, int(_LEAST_FITTED * count)))
+        # So many of the largest weights are made equal that a fit has enough draws.
+        weights = softmax(clipped(log_weights, 2 * draws_for_a_covariance(component.size)))
         component = _refitted(component, points, weights)
     return weighed
 
@@ -255,5 +244,5 @@ def _refitted(component: Mixture, points: np.ndarray, weights: np.ndarray) -> Mi
     factor = component.factors[0]
     white = np.linalg.solve(factor, (points - mean).T).T
     independent = effective_size(weights)
-    fitted = refine(fit(white, weights, independent, most=1), white, weights, independent)
+    fitted = em.refine(one_component(white, weights, independent), white, weights, independent)
     return fitted._replace(means=mean + fitted.means @ factor.T, factors=factor @ fitted.factors)

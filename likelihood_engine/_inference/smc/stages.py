@@ -12,36 +12,19 @@ from ..._messages import listing
 from ..._posterior import HELD_OUT, MOST_MISFIT, TRAINING, EarlierDraws
 from ..diagnostics import MOST_PARETO_K
 from ..particles import Particles
-from ..proposals.fitting import fit, with_missed_modes
-from ..proposals.mixture import Mixture
-from ..proposals.training import TrainingSet
+from ..proposals.fitting import MOST_COMPONENTS, fit, with_missed_modes
+from ..proposals.mixture import WIDENING, Mixture
+from ..proposals.training import MOST_KEPT, TrainingSet
 from . import earlier, search
-from .adaptation import REVALUED, WIDENING, Adaptation
-from .importance import LEAST_DRAWS, Round, best_ratio, ratio_to_dilute, weigh
+from .adaptation import REVALUED, Adaptation
+from .importance import AMPLE, LEAST_DRAWS, Round, best_ratio, ratio_to_dilute, weigh
 from .probes import counted_calls
 from .search import Optimised
-from .tempering import FIRST_BATCHES, PriorShare, Tempering, share_of_the_prior
-from .tuning import Context
+from .tempering import PriorShare, Tempering, share_of_the_prior
+from .tuning import BATCH, FIRST_BATCHES, Context
 
-_FIRST_DRAWS = 128
-"""Of the prior. The first subsets are fitted to the better half."""
-_MOST_STALLS_ON_SUBSETS = 10
-_NEAR_THE_POSTERIOR = 0.25
-"""From this inverse temperature on, the tempering's calls join the training set."""
-_FAIR_EFFICIENCY = 0.3
-"""Exact calls that subsets have chosen should have at least this."""
-_LETDOWN = 0.25
-"""Without subsets, the last round should have this share of the adaptation's efficiency."""
-_SOME_SECONDS = 2**39
-"""The work that the last round may spend on doing better than it must."""
-_AMPLE = 0.9
-"""The share of their number that it would then like the draws to be worth."""
-_MOST_FOR_A_TAIL = 2**16
-"""The draws that it may then make while its weights have a heavy tail."""
-_WORK_OF_A_STEP = 2**28
-_LEAST_BATCH = 256
-_LARGEST_BATCH = 2048
-"""A step of the last round has the exact calls of that work, within these limits."""
+_LETDOWN = 0.3
+"""The last round's proposal is fitted again if it has less than this share of what it promised."""
 _CALLS_FOR_SUBSETS = TRAINING + 2 * HELD_OUT + REVALUED
 
 
@@ -61,14 +44,15 @@ class Outcome(NamedTuple):
 def first_subsets(context: Context) -> np.ndarray:
     """Fit them to the prior. Gives some of its draws, the nearest to being usable first."""
     evaluator = context.evaluator
-    points = context.prior_draws(_FIRST_DRAWS)
+    count = 2 * HELD_OUT
+    points = context.prior_draws(2 * count)
     places = evaluator.density.prior.places
     if stuck := [name for name, place in places.items() if (points == points[0])[:, place].all()]:
         raise ValueError(
             f"The prior of {listing(stuck)} gives the same draw every time, and the particle "
             'sampler starts from its draws. Mend its sample method, or use sampler="nuts".'
         )
-    points = points[np.argsort(evaluator.exact(points).distance, kind="stable")[: 2 * HELD_OUT]]
+    points = points[np.argsort(evaluator.exact(points).distance, kind="stable")[:count]]
     if evaluator.can_use_subsets:
         evaluator.fit_subsets(context.random.permutation(points), 0.0, 0)
     return points
@@ -146,7 +130,6 @@ class TemperingStage:
     """The density at an inverse temperature of zero, if that is not the prior."""
     prior_share: PriorShare | None = None
     """It is known beforehand in that case."""
-    training: TrainingSet | None = None
     earlier: EarlierDraws | None = None
 
     def _evaluated(self, points: np.ndarray, context: Context) -> Particles:
@@ -158,16 +141,13 @@ class TemperingStage:
         tuning = context.tuning.tempering
         random = context.random
         proposed = self._evaluated(tempering.propose(random), context)
-        tempering.accept(proposed, tuning, random)
-        if tempering.inverse_temperature >= _NEAR_THE_POSTERIOR:
-            values = TrainingSet.of_values(proposed.x, proposed.log_density)
-            self.training = self.training.joined(values) if self.training else values
+        tempering.accept(proposed, random)
         if not tempering.has_mixed(tuning):
             return self
-        if tempering.is_at_the_posterior and self.training:
-            return self._with_all_modes(self.training, context)
+        if tempering.is_at_the_posterior:
+            return self._with_all_modes(context)
         tempering.next_stage(tuning, random)
-        if context.evaluator.uses_subsets and tempering.stalls >= _MOST_STALLS_ON_SUBSETS:
+        if context.evaluator.uses_subsets and tempering.has_stalled:
             # The way on may lie through samples that the subsets lack, so all starts again.
             context.evaluator.fit_subsets(proposed.x[:0], 0.0, 0)
             return OptimisationStage()
@@ -194,20 +174,20 @@ class TemperingStage:
             evaluator.fit_subsets(points, tempering.inverse_temperature, 0)
             tempering.revalue(self._evaluated(starts, context))
 
-    def _with_all_modes(self, training: TrainingSet, context: Context) -> "AdaptationStage":
+    def _with_all_modes(self, context: Context) -> "AdaptationStage":
         independent = 2 * len(self.tempering.chains.x)
         moved = self.tempering.moved
         weights = np.full(len(moved.x), 1 / len(moved.x))
-        mixture = fit(moved.x, weights, independent, context.tuning.tempering.most_components)
+        mixture = fit(moved.x, weights, independent)
         mixture = with_missed_modes(mixture, moved.x, weights, moved.log_density, independent)
         modes = search.all_modes(moved, mixture.evened(), self.optimised, context)
 
         findings = Findings(
             self.prior_share or self.tempering.prior_share(),
             self.optimised.searched,
-            has_modes_left=modes.added > context.tuning.search.most_modes,
+            has_modes_left=modes.added > MOST_COMPONENTS,
         )
-        training = training.joined(*(draws.scaled(independent) for draws in modes.draws))
+        training = TrainingSet.of_all(*modes.draws).scaled(independent)
         adaptation = Adaptation.start(modes.mixture, training, context)
         if self.earlier:
             earlier.inform(adaptation, self.earlier, context)
@@ -252,8 +232,8 @@ class AdaptationStage:
         return SamplingStage(self, Round.empty(trial.x.shape[1], trial.unreached), ratio)
 
     def most_calls(self, context: Context) -> int:
-        draws = self.adaptation.draws(context.tuning.adaptation, uses_subsets=False)
-        return draws + counted_calls(context.evaluator) + _for_subsets(context)
+        draws = self.adaptation.draws(context, uses_subsets=False)
+        return draws + counted_calls(context) + _for_subsets(context)
 
     def label(self, wanted: int) -> str:
         return "adapting the proposal"
@@ -280,8 +260,9 @@ class SamplingStage:
             self.draws = weigh(draws, adaptation.proposal, sizes, ratio, context)
             return self
         self.review_at = 2 * len(draws.x)
-        expected = _FAIR_EFFICIENCY if self.ratio > 1 else _LETDOWN * adaptation.efficiency
-        if draws.effective and draws.efficiency < expected:
+        # Exact calls that a faultless subset had chosen would all have one weight.
+        promised = 1.0 if self.ratio > 1 else adaptation.efficiency
+        if draws.effective and draws.efficiency < _LETDOWN * promised:
             # Only the draws to come are from the new proposal. To drop those so far, because they
             # have met a large weight, would leave the evidence too low.
             adaptation.learn_from(draws.training_set, draws.log_evidence, context)
@@ -292,12 +273,12 @@ class SamplingStage:
         """While calls are quick beside the start-up, it goes on until no weight stands out."""
         if not self.draws.is_enough(wanted):
             return False
-        cheap_calls = _SOME_SECONDS / context.evaluator.density.work
+        cheap_calls = context.tuning.search.budget / context.evaluator.density.work
         has_a_heavy_tail = self.draws.pareto_k > MOST_PARETO_K
-        if has_a_heavy_tail and len(self.draws.x) < min(cheap_calls, _MOST_FOR_A_TAIL):
+        if has_a_heavy_tail and len(self.draws.x) < min(cheap_calls, MOST_KEPT):
             return False
         is_long = len(self.draws.x) >= min(cheap_calls, 2 * wanted)
-        return is_long or self.draws.effective_among(wanted) >= _AMPLE * wanted
+        return is_long or self.draws.effective_among(wanted) >= AMPLE * wanted
 
     def most_calls(self, context: Context) -> int:
         return max(_batch(context), _for_subsets(context))
@@ -334,5 +315,4 @@ def _for_subsets(context: Context) -> int:
 
 def _batch(context: Context) -> int:
     """The exact calls of a step of the last round."""
-    calls = np.clip(_WORK_OF_A_STEP / context.evaluator.density.work, _LEAST_BATCH, _LARGEST_BATCH)
-    return 2 ** int(np.log2(calls))
+    return FIRST_BATCHES * BATCH if context.has_cheap_calls else BATCH // 2

@@ -22,26 +22,14 @@ from scipy.stats import rankdata
 from ..._posterior import COST_OF_A_FAILURE
 from ..covariance import draws_for_a_covariance
 from ..particles import Particles, joined
-from ..proposals.fitting import fit, refine, reweighted, with_missed_modes
-from ..proposals.mixture import Mixture
-from ..weights import effective_size, resample
-from .tuning import TemperingTuning
+from ..proposals import em
+from ..proposals.fitting import fit, one_component, reweighted, with_missed_modes
+from ..proposals.mixture import TARGET_ACCEPT, Mixture
+from ..weights import NEGLIGIBLE, effective_size, resample
+from .tuning import FIRST_BATCHES, TemperingTuning
 
-FIRST_BATCHES = 4
-"""The independent draws that it begins with, for each chain."""
-_LEARNING_RATE = 3.0
-"""The log of the chains' step moves by this times the acceptance rate, less its target."""
-_STEPS_FOR_A_JUMP = 3
-"""A chain tries a fresh draw of the mixture once in so many steps."""
 _MOST_STEPS = 8
 """Of a stage, with one more for every two coordinates."""
-_LEAST_LAST_STEPS = 6
-"""Of the last stage, whose particles the first proposal is fitted to."""
-_IN_REACH = 0.25
-"""The threshold falls to zero once this share of what a stage should keep is usable."""
-_KEPT_OF_THE_LIVING = 0.8
-"""Where many particles have no likelihood, a stage keeps at most this share of the others."""
-_REGROWING_STAGES = 2
 _MOST_STALLS = 40
 """Stages in a row that come no nearer to a usable point, after which the run gives up."""
 
@@ -65,8 +53,8 @@ class Tempering:
     stages: int = 0
     stalls: int = 0
     """Stages in a row that found no point nearer to being usable."""
-    repeats: int = 0
-    """Further stages that keep the same target."""
+    is_regrowing: bool = False
+    """Whether the chains began from very few points, so that the next stage keeps the target."""
     log_usable: float = 0.0
     """The log of the prior's share within the threshold."""
     log_supported: float = 0.0
@@ -115,16 +103,14 @@ class Tempering:
 
     def _jumps(self) -> np.ndarray:
         """The chains whose turn it is to try a fresh draw, which can take them to another mode."""
-        return (np.arange(len(self.chains.x)) + self.steps) % _STEPS_FOR_A_JUMP == 0
+        return (np.arange(len(self.chains.x)) + self.steps) % 2 == 0
 
-    def accept(
-        self, proposed: Particles, tuning: TemperingTuning, random: np.random.Generator
-    ) -> None:
+    def accept(self, proposed: Particles, random: np.random.Generator) -> None:
         current = self.chains.at(np.s_[:, -1])
         luck = random.standard_exponential(len(current.x))
         accepted = self._over_mixture(proposed) > self._over_mixture(current) - luck
-        surplus = accepted[~self._jumps()].mean() - tuning.target_accept
-        self.step = float(np.clip(self.step * np.exp(_LEARNING_RATE * surplus), 1e-9, 1))
+        surplus = accepted[~self._jumps()].mean() / TARGET_ACCEPT - 1
+        self.step = float(np.clip(self.step * np.exp(surplus), 1e-9, 1))
         moved = proposed.where(accepted, current)
         self.chains = joined([self.chains, moved.shaped(-1, 1)], axis=1)
 
@@ -164,8 +150,9 @@ class Tempering:
     def has_mixed(self, tuning: TemperingTuning) -> bool:
         if self.steps >= _MOST_STEPS + self.chains.x.shape[-1] // 2:
             return True
-        least = _LEAST_LAST_STEPS if self.inverse_temperature == 1 else 2
-        if self.repeats or self.steps < least:
+        # The first proposal is fitted to the last stage, which therefore needs more particles.
+        least = _MOST_STEPS if self.inverse_temperature == 1 else 2
+        if self.is_regrowing or self.steps < least:
             return False
         return self._autocorrelation() < tuning.most_correlation
 
@@ -175,7 +162,7 @@ class Tempering:
 
     @property
     def is_at_the_posterior(self) -> bool:
-        return self.inverse_temperature == 1 and not self.repeats
+        return self.inverse_temperature == 1 and not self.is_regrowing
 
     def prior_share(self) -> PriorShare:
         kept = min(float(np.exp(self.log_usable - self.log_supported)), 1.0)
@@ -190,8 +177,8 @@ class Tempering:
         worth = 2 * count if self.mixture else len(particles.x)
         log_weights = np.zeros(len(particles.x))
         favour = self._favour(particles.x)
-        if self.repeats:
-            self.repeats -= 1
+        if self.is_regrowing:
+            self.is_regrowing = False
         else:
             if self.threshold:
                 masses = softmax(-favour)
@@ -201,22 +188,20 @@ class Tempering:
             if self.threshold == 0:
                 log_weights = self._cool(particles.log_likelihood + log_weights, tuning.kept)
         # The shapes are fitted to the favoured particles, and the weights to the true target.
-        shapes = self._fitted(particles, log_weights, worth, tuning.most_components)
+        shapes = self._fitted(particles, log_weights, worth)
         self.mixture = reweighted(shapes, particles.x, softmax(log_weights - favour))
         weights = softmax(log_weights - favour + self._favour(particles.x))
         self.chains = particles.at(resample(weights, count, random)).shaped(count, 1)
 
-    def _fitted(
-        self, particles: Particles, log_weights: np.ndarray, worth: int, most_components: int
-    ) -> Mixture:
+    def _fitted(self, particles: Particles, log_weights: np.ndarray, worth: int) -> Mixture:
         # Half way to the new target, more particles count, and show small modes better.
         weights = softmax(log_weights / 2)
         independent = min(effective_size(weights), worth)
-        mixture = fit(particles.x, weights, independent, most_components)
+        mixture = fit(particles.x, weights, independent)
         target = self._target(particles)
         mixture = with_missed_modes(mixture, particles.x, weights, target, independent)
         weights = softmax(log_weights)
-        return refine(mixture, particles.x, weights, min(effective_size(weights), worth), steps=1)
+        return em.step(mixture, particles.x, weights, min(effective_size(weights), worth))
 
     def _regrow(
         self, particles: Particles, log_weights: np.ndarray, random: np.random.Generator
@@ -227,9 +212,9 @@ class Tempering:
         """
         count = len(self.chains.x)
         chosen = random.permutation(resample(softmax(log_weights), count, random))
-        self.mixture = fit(particles.x, np.ones(len(particles.x)), count, most=1)
+        self.mixture = one_component(particles.x, np.ones(len(particles.x)), count)
         self.chains = particles.at(chosen).shaped(count, 1)
-        self.repeats = _REGROWING_STAGES
+        self.is_regrowing = True
 
     def _lower_threshold(
         self, distance: np.ndarray, mass: np.ndarray, worth: int, to_keep: float
@@ -240,12 +225,9 @@ class Tempering:
         self.stalls = 0 if len(nearer) else self.stalls + 1
         if not len(nearer):
             return np.zeros(distance.shape)
-        is_in_reach = np.mean(distance == 0) >= _IN_REACH * to_keep
         # Where only a few are nearer, a threshold at the last of them would overrate their share.
         thresholds = np.append(nearer, np.nextafter(self.threshold, 0))
-        threshold = (
-            0.0 if is_in_reach else thresholds[min(int(to_keep * distance.size), len(nearer))]
-        )
+        threshold = thresholds[min(int(to_keep * distance.size), len(nearer))]
         share = kept = float(mass[distance <= threshold].sum())
         supported = float(mass[distance < COST_OF_A_FAILURE].sum())
         if self.threshold >= COST_OF_A_FAILURE and supported:
@@ -258,15 +240,16 @@ class Tempering:
         return np.where(distance <= threshold, 0.0, -np.inf)
 
     def _cool(self, values: np.ndarray, to_keep: float) -> np.ndarray:
-        """As far as keeps enough of the effective size. Gives the log weights."""
+        """As far as keeps that share of the particles with any likelihood. Gives log weights."""
         alive = np.mean(values > -np.inf)
 
         def surplus(log_rise: float) -> float:
             weights = softmax(np.exp(log_rise) * values)
-            return effective_size(weights) / len(values) - min(to_keep, _KEPT_OF_THE_LIVING * alive)
+            return effective_size(weights) / len(values) - to_keep * alive
 
         rest = np.log1p(-self.inverse_temperature)
-        rise = rest if surplus(rest) >= 0 else brentq(surplus, -700.0, rest, xtol=1e-3)
+        least = np.log(1e-300)
+        rise = rest if surplus(rest) >= 0 else brentq(surplus, least, rest, xtol=NEGLIGIBLE)
         self.inverse_temperature = (
             1.0 if rise == rest else min(float(self.inverse_temperature + np.exp(rise)), 1.0)
         )
@@ -282,7 +265,7 @@ def share_of_the_prior(
     """From its draws, by the first stages alone. It is NaN if they reach no usable point."""
     tempering = Tempering.start(drawn, tuning, random)
     while tempering.threshold and not tempering.has_stalled:
-        tempering.accept(evaluate(tempering.propose(random)), tuning, random)
+        tempering.accept(evaluate(tempering.propose(random)), random)
         if tempering.has_mixed(tuning):
             tempering.next_stage(tuning, random)
     return PriorShare(np.nan, np.nan) if tempering.threshold else tempering.prior_share()
