@@ -23,7 +23,6 @@ _SHORT_TRAJECTORY = 10
 """NUTS needs fewer gradients than this on a posterior that is nearly normal."""
 _JUMPS_FOR_A_GRADIENT = 0.67
 """A value costs under half of a gradient, so they add about a quarter to an iteration's work."""
-_MOST_JUMPS = 64
 
 
 class Jumps(NamedTuple):
@@ -45,7 +44,7 @@ class Jumps(NamedTuple):
         is_known = len(points) >= 2 * draws_for_a_covariance(points.shape[1])
         if trajectory_length < _SHORT_TRAJECTORY or not is_known:
             return self._replace(number=np.zeros(()))
-        number = min(np.floor(_JUMPS_FOR_A_GRADIENT * trajectory_length), _MOST_JUMPS)
+        number = np.floor(_JUMPS_FOR_A_GRADIENT * trajectory_length)
         center = points.mean(axis=0)
         return Jumps(np.array(number), center, factors.fit_factor(points - center, self.factor))
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from ..memory import MOST_NUMBERS
 from .mass_matrix import MOST_VECTORS
+from .mass_matrix_fit import CUTOFF
 
 _BLOCK = 16
 """The vectors of a block."""
 _RECENT_BLOCKS = 3
-_GOOD_CONDITION = 4.0
-"""It stops once the curvatures within so many blocks differ by less than this factor."""
+"""It stops once the curvatures within so many blocks are all within the cutoff of one value."""
 
 
 class Spectrum(NamedTuple):
@@ -53,7 +53,7 @@ def spectrum(
         # The latest blocks show the curvatures of what has not been found yet.
         first = max(stop - _RECENT_BLOCKS * _BLOCK, 0)
         rest = np.abs(np.linalg.eigvalsh(basis[first:stop] @ products[first:stop].T))
-        if first >= _BLOCK and rest.max() < _GOOD_CONDITION * rest.min():
+        if first >= _BLOCK and rest.max() < CUTOFF**2 * rest.min():
             break
     projected = basis[:stop] @ products[:stop].T
     curvatures, vectors = np.linalg.eigh((projected + projected.T) / 2)

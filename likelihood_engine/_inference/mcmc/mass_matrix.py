@@ -16,7 +16,7 @@ import numpy as np
 
 from .factors import MOST_DENSE, stretch, unit_factor
 
-USUAL_RANK = 64
+USUAL_RANK = MOST_DENSE
 LARGE_RANK = 256
 """The directions that there is room for. Each number of them is a program to compile, so there are
 few choices, and the unused ones have a stretch of 1."""

@@ -9,6 +9,7 @@ from ..._store import states
 from ..protocol import Draws, Progress, Request, Sampler
 from .context import Context, Run
 from .evaluator import ChainEvaluator
+from .factors import MOST_DENSE
 from .flowmc import FlowKernel, FlowMC, require_a_known_flowmc
 from .hmc import HMC, CheesKernel
 from .kernel import Kernel
@@ -19,7 +20,6 @@ from .starts import choose_starts, distinct_starts
 from .state import ChainsState
 
 _NOT_IN_THE_RESULT = ("position", "extra_gradients", "jumps")
-_FEWEST_TUNED_TO = 64
 _MOST_TUNED_TO = 256
 """The draws of an earlier result to which the first geometry is fitted. Each costs a gradient."""
 
@@ -95,11 +95,11 @@ class ChainSampler(Sampler[ChainsState]):
 
 
 def _to_tune_to(request: Request) -> np.ndarray | None:
-    """Draws of an earlier result, if it has enough different ones."""
+    """Draws of an earlier result, if enough differ to span any dense mass matrix."""
     if request.earlier is None:
         return None
     draws = np.unique(request.earlier.spread(_MOST_TUNED_TO).x, axis=0)
-    return draws if len(draws) >= _FEWEST_TUNED_TO else None
+    return draws if len(draws) >= MOST_DENSE else None
 
 
 def _draws(context: Context) -> Draws:

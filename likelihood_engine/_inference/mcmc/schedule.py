@@ -20,14 +20,14 @@ class WarmUpTuning:
     """Of the longest warm-up, both before it is found to be tuned and after that."""
     least_draws: int = 150
     """In a window that shows the chains to be tuned."""
-    most_gain: float = 1.25
-    """A geometry that a new fit improves by less is tuned. At zero, no warm-up ends early."""
     most_r_hat: float = 1.3
     """Of any coordinate, within such a window."""
-    nearly_normal: float = 1.2
-    """The misfit of a mass matrix below which the posterior counts as normal."""
+    small_misfit: float = 1.2
+    """Below this the posterior counts as normal. And a fit that gains a smaller factor is tuned."""
     wary_accept: float = 0.99
-    """The acceptance rate for chains that still diverge in the last window, as Stan advises."""
+    """The acceptance rate for chains that diverge though they are tuned, as Stan advises."""
+    ends_early: bool = True
+    has_rules_for_a_normal: bool = True
     uses_curvature: bool = True
     cuts_trajectories: bool = True
 
@@ -61,6 +61,9 @@ class Schedule:
         settled = [end for end in self.window_ends if end >= self.tuning.settled]
         return min(settled, default=max(self.window_ends, default=0))
 
+    def is_normal(self, misfit: float) -> bool:
+        return self.tuning.has_rules_for_a_normal and misfit < self.tuning.small_misfit
+
     def early_end(self, end: int, values: np.ndarray, gain: float, is_normal: bool) -> int | None:
         """If that window shows the chains to be tuned, when their step sizes will be too.
 
@@ -77,6 +80,6 @@ class Schedule:
         halves = np.concatenate(np.split(values[length % 2 :], 2), axis=1)
         within = halves.var(axis=0, ddof=1).mean(axis=0)
         has_mixed = halves.var(axis=(0, 1)) < tuning.most_r_hat**2 * within
-        if gain < tuning.most_gain and has_mixed.all():
+        if tuning.ends_early and gain < tuning.small_misfit and has_mixed.all():
             return min(end + least, self.longest)
         return None

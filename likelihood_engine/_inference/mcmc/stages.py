@@ -10,7 +10,7 @@ from ..memory import MOST_NUMBERS
 from .chain import Chain, Record
 from .context import Context
 from .curvature import Laplace
-from .geometry import Geometry
+from .geometry import Fit, Geometry
 from .kernel import Phase, Shared
 from .mass_matrix import LARGE_RANK, MassMatrix
 
@@ -186,34 +186,43 @@ class WarmUpStage:
         return context.hard_edges != known
 
     def _refit(self, window: Record, context: Context) -> None:
-        tuning = context.schedule.tuning
         fit = context.geometry(self.shared).refitted(*self._gradients(window, context))
+        is_normal = context.schedule.is_normal(fit.misfit)
+        self._judge(window, fit, is_normal, context)
         geometry = fit.geometry
-        diverges = _still_diverges(window, context)
-        is_last = context.run.warmup == context.schedule.window_ends[-1]
-        if is_last and diverges and fit.misfit > tuning.nearly_normal and tuning.wary_accept:
-            # The curvature changes from place to place. Shorter steps cope with its sharpest, and
-            # the widths are then better taken from the draws than from the gradients.
+        if self.shared.least_accept:
             geometry = geometry.with_the_widths_of(window["position"])
-            self.shared = self.shared._replace(least_accept=tuning.wary_accept)
         self.chains = context.fresh_chains(geometry.y_of(window["position"][-1]), self.chains)
         self.shared = self.shared._replace(
             mass_matrix=geometry.mass_matrix,
             centring=geometry.centring,
-            is_normal=context.has_many_coordinates and fit.misfit < tuning.nearly_normal,
+            is_normal=context.has_many_coordinates and is_normal,
         )
         if self.shared.jumps or self.shared.flow:
             history = geometry.y_of(self.record["position"]).astype(window["position"].dtype)
             self.shared = context.kernel.refitted(
                 self.shared, history, window, context.key_for_tuning
             )
-        if context.kernel.may_end_early and not diverges:
-            values = np.dstack([window["position"], window["lp"]])
-            gain = fit.misfit_before / fit.misfit
-            was_normal = fit.misfit_before < tuning.nearly_normal
-            if end := context.schedule.early_end(context.run.warmup, values, gain, was_normal):
-                self.length = end
-                self.is_tuned = True
+
+    def _judge(self, window: Record, fit: Fit, is_normal: bool, context: Context) -> None:
+        """End the warm-up early if the chains are tuned, or have them take shorter steps."""
+        if not context.kernel.may_end_early:
+            return
+        schedule = context.schedule
+        values = np.dstack([window["position"], window["lp"]])
+        gain = fit.misfit_before / fit.misfit
+        was_normal = schedule.is_normal(fit.misfit_before)
+        end = schedule.early_end(context.run.warmup, values, gain, was_normal)
+        is_last = context.run.warmup == schedule.window_ends[-1]
+        # One divergence may come of a step size that was only tried. A variance limit is a wall,
+        # which no tuning removes.
+        diverges = window.total("diverging") > 1 and not context.density.likelihood.has_a_limit
+        if diverges and not is_normal and (end or is_last):
+            # The curvature changes from place to place, and the steps must suit the sharpest.
+            self.shared = self.shared._replace(least_accept=schedule.tuning.wary_accept)
+        elif end:
+            self.length = end
+            self.is_tuned = True
 
     def _gradients(self, window: Record, context: Context) -> tuple[np.ndarray, np.ndarray]:
         """Points of the window and the gradients there, both in the prior's coordinates."""
@@ -224,13 +233,6 @@ class WarmUpStage:
         context.count(gradients=window["lp"][rows].size)
         x = window["position"][rows]
         return x, np.array([context.evaluator.gradients(points) for points in x])
-
-
-def _still_diverges(window: Record, context: Context) -> bool:
-    """In its later half. A variance limit is a wall, which no tuning removes."""
-    if context.density.likelihood.has_a_limit:
-        return False
-    return window.part(window.iterations // 2).total("diverging") > 0
 
 
 @dataclasses.dataclass

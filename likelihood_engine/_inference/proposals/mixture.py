@@ -13,8 +13,6 @@ WIDENING = 1.25
 """Of a fit to draws that may be too narrow."""
 TARGET_ACCEPT = 0.234
 """Of a Crank-Nicolson step. It is the best for a random walk (Roberts, Gelman and Gilks, 1997)."""
-_EVENING = 0.3
-"""The power of the weights that gives small components more of the draws."""
 
 
 def most_degrees(size: int) -> float:
@@ -26,10 +24,6 @@ def log_student(distances: np.ndarray, degrees: np.ndarray, size: int) -> np.nda
     """The log density at those squared distances, under a unit scale matrix."""
     peak = gammaln((degrees + size) / 2) - gammaln(degrees / 2) - size / 2 * np.log(degrees * np.pi)
     return peak - (degrees + size) / 2 * np.log1p(distances / degrees)
-
-
-def evened(shares: np.ndarray) -> np.ndarray:
-    return shares**_EVENING / np.sum(shares**_EVENING)
 
 
 class Mixture(NamedTuple):
@@ -117,8 +111,8 @@ class Mixture(NamedTuple):
         return self._replace(factors=by * self.factors)
 
     def evened(self) -> "Mixture":
-        """With more weight for the small components."""
-        return self._replace(weights=evened(self.weights))
+        """With the same weight for every component."""
+        return self._replace(weights=np.full(len(self.weights), 1 / len(self.weights)))
 
     def blended(self, other: "Mixture", share: float) -> "Mixture":
         """With that share of ``other``."""

@@ -12,13 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..covariance import draws_for_a_covariance
-from .regression import eliminated, solution
+from .regression import eliminated, significant, solution
 from .training import MOST_FITTED
 from .triangular import CENTRE, LOG_WIDTH, PULL, TriangularMap, are_lines, features_of
 
 _STEPS = 16
-_CERTAIN = 50.0
-"""The chi-squared that a term of a mean needs. It is high, as the errors are not independent."""
 _IN_THE_NECK = 0.25
 """The fit takes this share of the points, which have the least volume around them.
 
@@ -43,7 +41,7 @@ def refined(triangular: TriangularMap, x: np.ndarray, log_density: np.ndarray) -
     # A term that the noise of the draws brought in would go on as a wrong slope beyond them.
     _, parts, features = np.nonzero(is_free)
     doubtful = np.flatnonzero((parts == CENTRE) & (features > 0))
-    return problem.with_terms(eliminated(terms, covariance, doubtful, _CERTAIN))
+    return problem.with_terms(eliminated(terms, covariance, doubtful, significant(len(is_free))))
 
 
 def _free_terms(coefficients: np.ndarray) -> np.ndarray:

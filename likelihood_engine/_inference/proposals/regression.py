@@ -7,10 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .triangular import FEATURES, are_lines, features_before
-
-_HANDICAP = 0.8
-"""That of a curve against a straight line, which is the safer guess beyond the draws."""
+from .triangular import FEATURES, features_before
 
 
 def significant(size: int) -> float:
@@ -84,7 +81,6 @@ class Regression(NamedTuple):
     def selected(self, used: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Forward selection: those features, and at most a coordinate's worth of others."""
         used = used.copy()
-        preferences = np.where(are_lines(len(used)), 1, _HANDICAP)
         moments = self.features @ (self.weights * values)
         mean_square = self.weights @ values**2
         for _ in range(FEATURES):
@@ -97,9 +93,10 @@ class Regression(NamedTuple):
             novelties = np.diag(self.products) - np.sum(of_features * rows, axis=0)
             gains = (moments - of_values @ rows) ** 2 / np.maximum(novelties, 1e-6)
             gains[used] = 0
-            best = np.argmax(gains * preferences)
+            best = np.argmax(gains)
             if not gains[best] > self.least_gain * unexplained:
                 break
+            # A straight line is the safer guess beyond the draws, so a curve brings its own in.
             its_line = best - (best - 1) % FEATURES
             used[[best, its_line]] = True
         return used

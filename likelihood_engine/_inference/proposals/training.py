@@ -7,13 +7,13 @@ from scipy.special import softmax
 
 from ..weights import clipped, effective_size
 from .fitting import fit, one_component
-from .mixture import Mixture, evened
+from .mixture import Mixture
 
 MOST_KEPT = 2**16
 """The latest points. It bounds the size of a checkpoint."""
 MOST_FITTED = 2**13
 """The draws that a fit takes. It bounds the time of that."""
-_FADING = 0.6
+FADING = 0.5
 """The share of its weight that a draw keeps whenever newer ones join it."""
 
 
@@ -45,7 +45,7 @@ class TrainingSet(NamedTuple):
 
     def joined(self, *newer: "TrainingSet") -> "TrainingSet":
         """The old draws fade, since they may lack what has been found since."""
-        return TrainingSet.of_all(self.scaled(_FADING), *newer)
+        return TrainingSet.of_all(self.scaled(FADING), *newer)
 
     def mixture(self) -> Mixture:
         return fit(self.x, self.weights, self.weights.sum())
@@ -72,7 +72,7 @@ class TrainingSet(NamedTuple):
         chances = softmax(clipped(np.log(weights) + (power - 1) * log_density, count // 2))
         components = modes.components_of(points)
         shares = np.bincount(components, chances)
-        chances *= evened(shares)[components] / np.maximum(shares[components], 1e-300)
+        chances /= np.sqrt(shares[components] + 1e-300)
         return random.choice(points, count, p=chances / chances.sum())
 
     def revalued(self, log_density: np.ndarray) -> "TrainingSet":

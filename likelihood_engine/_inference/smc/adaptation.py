@@ -16,17 +16,15 @@ from ..proposals.flow_fit import Examples, trained
 from ..proposals.mixture import WIDENING, Mixture
 from ..proposals.proposal import Proposal
 from ..proposals.refinement import refined
-from ..proposals.training import TrainingSet
+from ..proposals.training import FADING, TrainingSet
 from ..proposals.triangular import TriangularMap
 from ..proposals.triangular_fit import fit_triangular_map
 from ..weights import DEFENSIVE_SHARE, NEGLIGIBLE, clipped, effective_size, log_mean_exp
 from .probes import probe
 from .tuning import BATCH, FIRST_BATCHES, AdaptationTuning, Context
 
-_MOST_GROWTH = 3
-"""Of a round with subsets, and of the flow's training, over their first sizes."""
-_ROUNDS_WITHOUT_A_FLOW = 3
-"""From a fair efficiency, so many rounds may show it needless."""
+_EARLY_ROUNDS = 3
+"""Most posteriors need no more. For the others, a flow and its longer training pay."""
 _WIDE = 0.7
 """A subset has to fit in the tails too, so it is made for the posterior to this power."""
 REVALUED = 2 * BATCH
@@ -72,7 +70,7 @@ class Adaptation:
         triangular = _triangular_map(draws, context.tuning.adaptation)
         shares = np.full(2, 1 / 2) if triangular else np.ones(1)
         proposal = Proposal(shares, mixture, triangular)
-        return cls(proposal, training.scaled(1 / 2), defensive)
+        return cls(proposal, training.scaled(FADING), defensive)
 
     def begin_from(self, earlier: TrainingSet, context: Context) -> None:
         """Before the first round, take in the reweighted draws of an earlier run."""
@@ -89,7 +87,7 @@ class Adaptation:
 
         Where calls cost more than a refit, though, more rounds gain more than larger ones.
         """
-        growth = min(1 + self.rounds, _MOST_GROWTH) if uses_subsets else 1 + self.rounds
+        growth = min(1 + self.rounds, _EARLY_ROUNDS) if uses_subsets else 1 + self.rounds
         return BATCH * (FIRST_BATCHES + context.batches_for_a_covariance) * growth
 
     def is_spent(self, context: Context) -> bool:
@@ -135,7 +133,7 @@ class Adaptation:
         # A funnel is followed a stretch at a time, and the triangular map does that best.
         fair = context.tuning.adaptation.fair_efficiency
         is_promising = self.efficiency >= fair or trial.unreached > MOST_UNREACHED
-        needs_a_flow = self.rounds > _ROUNDS_WITHOUT_A_FLOW or not is_promising
+        needs_a_flow = self.rounds > _EARLY_ROUNDS or not is_promising
         needs_a_flow |= self.has_earlier_draws and self.efficiency >= fair / 2
         self._refit(log_mean_exp(clipped(trial.log_weights)), needs_a_flow, context)
 
@@ -200,8 +198,8 @@ class Adaptation:
         # A point comes up once more for each nat by which the present proposal underrates it.
         lack = examples.log_density - self.proposal.log_density(points)
         priorities = 1 + np.clip(lack, 0, reach)
-        growth = 1 + self.has_earlier_draws + self.rounds // (_ROUNDS_WITHOUT_A_FLOW + 1)
-        flow = trained(flow, examples, priorities, min(growth, _MOST_GROWTH), context.random)
+        growth = 1 + self.has_earlier_draws + self.rounds // (_EARLY_ROUNDS + 1)
+        flow = trained(flow, examples, priorities, min(growth, _EARLY_ROUNDS), context.random)
         # The worse the proposal has been, the more of the flow's draws explore.
         shortfall = context.tuning.adaptation.good_efficiency - self.efficiency
         return flow._replace(breadth=max(shortfall, DEFENSIVE_SHARE))

@@ -26,8 +26,8 @@ AMPLE = 0.95
 
 It is above ``NEARLY_ALL``, since a long round meets larger weights than a short one has shown.
 """
-_GOING_ON = 3
-"""With a heavy tail, a round goes on until it is worth so many times the draws asked for."""
+GOING_ON = 3
+"""A round with uneven weights goes on to so many times the draws that are asked for."""
 _SMALL_TAIL = 0.05
 """One that holds less of the posterior gets no warning. It is the suite's limit for a mode."""
 _OUTSTANDING = 5
@@ -147,7 +147,7 @@ class Round(NamedTuple):
         if len(self.x) < LEAST_DRAWS or self.effective_among(wanted) < NEARLY_ALL * wanted:
             return False
         # A heavy tail means that larger weights are still to come, so it is worth going on a while.
-        is_long = self.effective >= _GOING_ON * max(wanted, LEAST_DRAWS)
+        is_long = self.effective >= GOING_ON * max(wanted, LEAST_DRAWS)
         return is_long or self.pareto_k <= MOST_PARETO_K
 
 

@@ -21,7 +21,7 @@ from ..._posterior import Centring, Prior, quick_jit
 from ..proposals.proposal import Proposal
 from ..proposals.training import TrainingSet
 from ..weights import clipped, effective_size, resample
-from .tuning import BATCH, Context
+from .tuning import BATCH, CHAIN_STEPS, Context
 
 _FAVOUR = 0.5
 """The chains' target is the posterior times the importance weight to this power.
@@ -29,8 +29,6 @@ _FAVOUR = 0.5
 A weight counts only up to that at which a point is unreached. Chains would otherwise run on to
 where the proposal is thinnest, and there stand for none of the posterior.
 """
-_STEPS = 8
-"""Where calls are cheap there are twice the steps, and twice the chains."""
 
 
 class _Position(NamedTuple):
@@ -46,7 +44,7 @@ class _Position(NamedTuple):
 
 def counted_calls(context: Context) -> int:
     """Where calls are cheap the chains make many, which then count as the search's do."""
-    return 0 if context.has_cheap_calls else BATCH // 2 * _STEPS
+    return 0 if context.has_cheap_calls else BATCH // 2 * CHAIN_STEPS
 
 
 def probe(
@@ -64,7 +62,7 @@ def probe(
     evaluator = context.evaluator
     random = context.random
     chains = BATCH if context.has_cheap_calls else BATCH // 2
-    steps = 2 * _STEPS if context.has_cheap_calls else _STEPS
+    steps = 2 * CHAIN_STEPS if context.has_cheap_calls else CHAIN_STEPS
     limit = largest + 1
 
     def position(points: np.ndarray, log_density: np.ndarray) -> _Position:

@@ -6,7 +6,7 @@ to their maxima. Where calls are cheap, very many more are screened. Each maximu
 importance sampling.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtr, softmax
@@ -28,8 +28,6 @@ _FIRST_STEP = 0.1
 """Of the prior's width."""
 _MOST_DISAPPOINTMENTS = 3
 """Maxima in a row that prove to be no new modes."""
-_LAPLACES_ERROR = 15.0
-"""The most by which that method is trusted not to underrate the log of a mass."""
 _FITTING_ROUNDS = 12
 
 
@@ -150,7 +148,7 @@ def _under_subsets_that_suit(
     maxima: Maxima, tempered: Particles, mixture: Mixture, context: Context
 ) -> Maxima:
     """The subsets suit the particles, and may lack the very samples that make another mode."""
-    is_heavy = maxima.log_masses > maxima.log_masses.max() - _LAPLACES_ERROR
+    is_heavy = _may_matter(maxima.log_masses, maxima.log_masses.max())
     is_outside = mixture.log_density(maxima.x) < mixture.log_density(tempered.x).min()
     if len(outside := np.flatnonzero(is_heavy & is_outside)):
         half = (TRAINING + HELD_OUT) // 2
@@ -171,7 +169,7 @@ def _with_maxima(modes: Modes, maxima: Maxima, widths: np.ndarray, context: Cont
     log_masses = maxima.log_masses
     while disappointments < _MOST_DISAPPOINTMENTS and modes.added <= MOST_COMPONENTS:
         excess = maxima.log_density - modes.mixture.log_density(maxima.x) - modes.log_mass
-        is_open = (excess > STANDS_OUT) & (log_masses > modes.log_mass - _LAPLACES_ERROR)
+        is_open = (excess > STANDS_OUT) & _may_matter(log_masses, modes.log_mass)
         if not is_open.any():
             break
         best = int(np.argmax(np.where(is_open, log_masses, -np.inf)))
@@ -183,6 +181,11 @@ def _with_maxima(modes: Modes, maxima: Maxima, widths: np.ndarray, context: Cont
             modes = _with_a_mode(modes, weighed, top, widths, context)
         disappointments = 0 if modes.added > before else disappointments + 1
     return modes
+
+
+def _may_matter(rough_log_mass: Any, log_whole: float) -> Any:
+    """A rough estimate, such as Laplace's, can be too low by as much as makes a mass negligible."""
+    return rough_log_mass > log_whole + 2 * np.log(NEGLIGIBLE)
 
 
 def _are_of_one_mode(maxima: Maxima, index: int) -> np.ndarray:
@@ -197,7 +200,7 @@ def _with_a_mode(
 ) -> Modes:
     log_mass = float(np.logaddexp(modes.log_mass, new.log_mass))
     old_share, new_share = np.exp([modes.log_mass - log_mass, new.log_mass - log_mass])
-    if old_share < NEGLIGIBLE**2:
+    if not _may_matter(modes.log_mass, log_mass):
         # The particles have stayed in a phase that holds nothing of the posterior.
         return Modes(new.component, new.log_mass, [new.draws], top, modes.added + 1)
     # A part of a known mode, such as a funnel's neck, is kept but calls for no more search.
@@ -229,7 +232,7 @@ def _weighed(component: Mixture, known: Modes | None, context: Context) -> Weigh
         draws = TrainingSet(points, log_density, softmax(log_weights))
         efficiency = effective_size(draws.weights) / count
         weighed = Weighed(component, log_mean_exp(log_weights), draws, efficiency)
-        is_hopeless = known and number > 1 and weighed.log_mass < known.log_mass - _LAPLACES_ERROR
+        is_hopeless = known and number > 1 and not _may_matter(weighed.log_mass, known.log_mass)
         if efficiency > context.tuning.adaptation.good_efficiency or is_hopeless:
             break
         # So many of the largest weights are made equal that a fit has enough draws.

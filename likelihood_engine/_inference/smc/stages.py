@@ -17,7 +17,7 @@ from ..proposals.mixture import WIDENING, Mixture
 from ..proposals.training import MOST_KEPT, TrainingSet
 from . import earlier, search
 from .adaptation import REVALUED, Adaptation
-from .importance import AMPLE, LEAST_DRAWS, Round, best_ratio, ratio_to_dilute, weigh
+from .importance import AMPLE, GOING_ON, LEAST_DRAWS, Round, best_ratio, ratio_to_dilute, weigh
 from .probes import counted_calls
 from .search import Optimised
 from .tempering import PriorShare, Tempering, share_of_the_prior
@@ -277,7 +277,7 @@ class SamplingStage:
         has_a_heavy_tail = self.draws.pareto_k > MOST_PARETO_K
         if has_a_heavy_tail and len(self.draws.x) < min(cheap_calls, MOST_KEPT):
             return False
-        is_long = len(self.draws.x) >= min(cheap_calls, 2 * wanted)
+        is_long = len(self.draws.x) >= min(cheap_calls, GOING_ON * wanted)
         return is_long or self.draws.effective_among(wanted) >= AMPLE * wanted
 
     def most_calls(self, context: Context) -> int:

@@ -26,10 +26,8 @@ from ..proposals import em
 from ..proposals.fitting import fit, one_component, reweighted, with_missed_modes
 from ..proposals.mixture import TARGET_ACCEPT, Mixture
 from ..weights import NEGLIGIBLE, effective_size, resample
-from .tuning import FIRST_BATCHES, TemperingTuning
+from .tuning import CHAIN_STEPS, FIRST_BATCHES, TemperingTuning
 
-_MOST_STEPS = 8
-"""Of a stage, with one more for every two coordinates."""
 _MOST_STALLS = 40
 """Stages in a row that come no nearer to a usable point, after which the run gives up."""
 
@@ -88,7 +86,7 @@ class Tempering:
         return proposals
 
     def _evened(self, mixture: Mixture) -> Mixture:
-        """With more weight for its small components, on the way to the posterior.
+        """With equal weights for its components, on the way to the posterior.
 
         A narrow mode holds little of a tempered target, however much it holds in the end, and a
         mode that loses its last chain is gone. So moves are proposed under this mixture and judged
@@ -148,10 +146,10 @@ class Tempering:
         return float(max(correlations))
 
     def has_mixed(self, tuning: TemperingTuning) -> bool:
-        if self.steps >= _MOST_STEPS + self.chains.x.shape[-1] // 2:
+        if self.steps >= CHAIN_STEPS + self.chains.x.shape[-1] // 2:
             return True
         # The first proposal is fitted to the last stage, which therefore needs more particles.
-        least = _MOST_STEPS if self.inverse_temperature == 1 else 2
+        least = CHAIN_STEPS if self.inverse_temperature == 1 else 2
         if self.is_regrowing or self.steps < least:
             return False
         return self._autocorrelation() < tuning.most_correlation

@@ -14,6 +14,8 @@ BATCH = 512
 """The points that are weighed at a time. With so many, the host's part in a call hardly counts."""
 FIRST_BATCHES = 4
 """Of the prior's draws for each particle, and of the adaptation's first round."""
+CHAIN_STEPS = 8
+"""Of a short Markov chain, after which it has about forgotten its start."""
 _CHEAP_WORK = 2**17
 """A call with less takes no longer than the host needs to draw its point."""
 
