@@ -50,7 +50,7 @@ def fit_triangular_map(x: np.ndarray, weights: np.ndarray) -> TriangularMap:
         coefficients[index, CENTRE, :known] = of_centre
         coefficients[index, LOG_WIDTH, :known] = of_width
         log_widths = of_width @ features[:known]
-        bounds[index] = log_widths.min() - MOST_LOG_WIDTH, log_widths.max()
+        bounds[index] = log_widths.min() - MOST_LOG_WIDTH, log_widths.max() + MOST_LOG_WIDTH
     return TriangularMap(order, centre[order], spread[order], coefficients, bounds)
 
 
