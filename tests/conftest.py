@@ -34,13 +34,13 @@ def pytest_xdist_setupnodes():
 @pytest.fixture(scope="session", autouse=True)
 def quick_particles():
     """The search for modes is short, and the flow's training is optimised."""
-    from likelihood_engine._inference.proposals import flow
+    from likelihood_engine._inference.proposals import flow_fit
     from likelihood_engine._inference.smc.sampler import ParticleSampler
     from likelihood_engine._inference.smc.tuning import SearchTuning, Tuning
     from likelihood_engine._posterior import density
 
     options = {"xla_backend_optimization_level": 1}
-    flow._train = jax.jit(flow._train.__wrapped__, compiler_options=options)
+    flow_fit._epoch = jax.jit(flow_fit._epoch.__wrapped__, compiler_options=options)
     density._LARGEST_BATCH = 1024  # Unoptimised, the padding of a larger one would take long.
     ParticleSampler.tuning = Tuning(SearchTuning(most_starts=32, most_screened=0))
 

@@ -28,7 +28,7 @@ NEARLY_ALL = 0.8
 """The particle sampler stops once its draws are worth this share of their number."""
 MOST_PARETO_K = 0.7
 """Vehtari et al.'s limit (2024)."""
-MOST_UNREACHED = 0.01
+_MOST_UNREACHED = 0.01
 _MOST_FOUND_BY_ONE = 0.1
 
 
@@ -157,7 +157,7 @@ def _of_particles(result: xr.DataTree) -> list[str]:
             f"The importance weights are heavy-tailed (Pareto k = {signs['pareto_k']:.2f}), so the "
             f"errors are too small and the evidence may be low. Ask for more draws, {use_nuts}."
         )
-    if signs["unreached"] > MOST_UNREACHED:
+    if signs["unreached"] > _MOST_UNREACHED:
         reasons.append(
             f"The proposal is poor: it does not reach {signs['unreached']:.0%} of the posterior "
             f"that probe chains found, so the draws lack that part. Use more particles, {use_nuts}."

@@ -20,13 +20,13 @@ from likelihood_engine._posterior import density_of
 @pytest.mark.parametrize("reach", [0.3, 1.0])
 def test_a_jump_leaves_its_student_t_invariant(reach):
     factor, center = np.array([[2.0, 0.0], [1.0, 0.5]]), np.array([1.0, -3.0])
-    law = stats.multivariate_t(center, factor @ factor.T, df=12, seed=0)
+    law = stats.multivariate_t(center, factor @ factor.T, df=10, seed=0)
     jumps, x = Jumps(1, center, factor), law.rvs(20_000)
     propose = jax.vmap(lambda x, key: jumps.propose(Chain(x, 0, 0, 0, np.log(reach)), 0, key, 1.0))
     new, needed = propose(x, jax.random.split(jax.random.key(0), len(x)))
     np.testing.assert_allclose(-needed, law.logpdf(x) - law.logpdf(new), atol=1e-9)
     radii = np.sum(np.linalg.solve(factor, (new - center).T) ** 2, axis=0) / 2
-    assert stats.kstest(radii, stats.f(2, 12).cdf).pvalue > 0.001
+    assert stats.kstest(radii, stats.f(2, 10).cdf).pvalue > 0.001
 
 
 def test_nuts_jumps_where_a_wall_lengthens_its_trajectories_and_stays_right():

@@ -61,7 +61,7 @@ def first_of_the_warm_up(posterior):
 
 @pytest.mark.parametrize(("size", "ridges", "most_dense"), [(150, 150, 2560), (900, 30, 100)])
 def test_the_curvature_whitens_a_normal(size, ridges, most_dense, monkeypatch):
-    monkeypatch.setattr(lanczos, "_MOST_FOR_A_WHOLE_BASIS", most_dense)
+    monkeypatch.setattr(lanczos, "MOST_NUMBERS", most_dense**2)
     posterior, mean, covariance = correlated(size, ridges)
     mass_matrix, drawn, calls, _ = first_of_the_warm_up(posterior)
     factor = mass_matrix.displacement(np.eye(size), np).T

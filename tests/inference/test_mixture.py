@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from likelihood_engine._inference.proposals.fitting import fit, refine
+from likelihood_engine._inference.proposals.em import refine
+from likelihood_engine._inference.proposals.fitting import fit, one_component
 from likelihood_engine._inference.proposals.mixture import Mixture
 from likelihood_engine._inference.weights import resample
 
@@ -39,7 +40,9 @@ def test_a_fit_finds_narrow_modes_among_many_wide_coordinates():
 @pytest.mark.parametrize(("degrees", "fitted"), [(2, 2), (3, 3), (1000, 10)])
 def test_a_fit_has_tails_as_heavy_as_its_points(degrees, fitted):
     x = stats.multivariate_t(np.zeros(12), df=degrees).rvs(4000, np.random.default_rng(3))
-    assert refine(fit(x, np.ones(4000), 4000, most=1), x, np.ones(4000), 4000).degrees == fitted
+    mixture = refine(one_component(x, np.ones(4000), 4000), x, np.ones(4000), 4000)
+    # The variance of the log distances, which gives the degrees, has a noise of about 5%.
+    np.testing.assert_allclose(mixture.degrees, fitted, rtol=0.15)
 
 
 def test_resampling_keeps_repeats_adjacent_and_drops_what_has_no_weight():

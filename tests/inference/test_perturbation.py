@@ -12,6 +12,6 @@ def test_the_suite_moves_the_numbers_wherever_they_are_used_and_puts_them_back()
     before, tuning = values(), ParticleSampler.tuning
     with perturbation.perturbed(np.random.default_rng(0)):
         assert np.mean(values() != before) > 0.8 and (values() > 0).all()
-        assert stages.WIDENING == adaptation.WIDENING != 1.3
+        assert stages.WIDENING == adaptation.WIDENING != 1.25
         assert 0 < ParticleSampler.tuning.tempering.kept != tuning.tempering.kept
     assert (values() == before).all() and ParticleSampler.tuning is tuning

@@ -7,8 +7,9 @@ from scipy import stats
 from scipy.special import softmax
 
 from likelihood_engine._inference.proposals import maps
-from likelihood_engine._inference.proposals.fitting import fit
+from likelihood_engine._inference.proposals.fitting import fit, one_component
 from likelihood_engine._inference.proposals.flow import Flow
+from likelihood_engine._inference.proposals.flow_fit import Examples, trained
 from likelihood_engine._inference.proposals.proposal import Proposal
 from likelihood_engine._inference.proposals.refinement import refined
 from likelihood_engine._inference.proposals.triangular_fit import fit_triangular_map
@@ -35,11 +36,11 @@ def draws(random, count, least=-np.inf):
 def proposal():
     random = np.random.default_rng(0)
     x, weights = draws(random, 3000), np.ones(3000)
-    values = x, funnel(x), funnel(x) - 5
-    flow = Flow.untrained(fit(x, weights, 3000, 1), random).trained(values, weights, x, 500, random)
+    flow = Flow.untrained(one_component(x, weights, 3000), random)
+    flow = trained(flow, Examples(x, funnel(x), funnel(x) - 5), weights, 1, random)
     flow = flow._replace(breadth=0.3)
     return Proposal(
-        np.array([0.2, 0.3, 0.5]), fit(x, weights, 3000, 4), fit_triangular_map(x, weights), flow
+        np.array([0.2, 0.3, 0.5]), fit(x, weights, 3000), fit_triangular_map(x, weights), flow
     )
 
 
@@ -124,7 +125,7 @@ def test_no_candidate_is_ruled_out_or_more_than_certain():
 
 def test_where_few_candidates_seem_worthless_each_keeps_a_fair_chance():
     chances = _inclusion_probabilities(np.append(np.full(250, -np.inf), np.zeros(750)), 300)
-    assert_close(chances[:250].sum(), 300 * 0.06 / 1.06)
+    assert_close(chances[:250].sum(), 300 * 0.1 / 1.1)
     assert chances[0] > chances[-1] / 6
 
 

@@ -32,7 +32,6 @@ from likelihood_engine._inference.smc.tuning import (
     AdaptationTuning,
     Context,
     SearchTuning,
-    TemperingTuning,
     Tuning,
 )
 from likelihood_engine._posterior import density_of
@@ -267,7 +266,7 @@ def test_the_particles_keep_to_their_target_under_a_mixture_that_fits_it_badly(p
     walk = at(target.rvs((8000, 1), random)).shaped(-1, 1)
     tempering = Tempering(walk, mixture, threshold=0.0, inverse_temperature=power)
     for _ in range(12):
-        tempering.accept(at(tempering.propose(random)), TemperingTuning(), random)
+        tempering.accept(at(tempering.propose(random)), random)
     assert np.mean(tempering.chains.x[:, -1] != walk.x[:, 0]) > 0.9
     assert stats.kstest(tempering.chains.x[:, -1].ravel(), target.cdf).pvalue > 1e-3
 
@@ -371,7 +370,7 @@ def warnings_of(monkeypatch):
     """What a run says if it stops after its first round, as when its calls run out."""
     hasty = dataclasses.replace(ParticleSampler.tuning, adaptation=AdaptationTuning(most_rounds=0))
     monkeypatch.setattr(ParticleSampler, "tuning", hasty)
-    monkeypatch.setattr("likelihood_engine._inference.smc.stages._MOST_FOR_A_TAIL", 0)
+    monkeypatch.setattr("likelihood_engine._inference.smc.stages.MOST_KEPT", 0)
     monkeypatch.setattr(Round, "is_enough", lambda self, _: len(self.x) >= 1024)
 
     def said(posterior, seed):

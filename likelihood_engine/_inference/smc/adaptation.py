@@ -8,7 +8,6 @@ import numpy as np
 from scipy.special import softmax
 
 from ..._posterior import HELD_OUT, MOST_MISFIT, TRAINING
-from ..diagnostics import MOST_UNREACHED
 from ..proposals import em
 from ..proposals.fitting import grow
 from ..proposals.flow import Flow
@@ -130,11 +129,9 @@ class Adaptation:
     def improve(self, trial: Trial, context: Context) -> None:
         if not self.efficiency:
             return
-        # A funnel is followed a stretch at a time, and the triangular map does that best.
         fair = context.tuning.adaptation.fair_efficiency
-        is_promising = self.efficiency >= fair or trial.unreached > MOST_UNREACHED
-        needs_a_flow = self.rounds > _EARLY_ROUNDS or not is_promising
-        needs_a_flow |= self.has_earlier_draws and self.efficiency >= fair / 2
+        needs_a_flow = self.rounds > _EARLY_ROUNDS or self.efficiency < fair
+        needs_a_flow |= self.has_earlier_draws
         self._refit(log_mean_exp(clipped(trial.log_weights)), needs_a_flow, context)
 
     def learn_from(self, exact: TrainingSet, log_evidence: float, context: Context) -> None:
@@ -163,12 +160,11 @@ class Adaptation:
     def fit_subsets(self, strictness: int, context: Context) -> None:
         evaluator = context.evaluator
         random = context.random
-        is_stricter = strictness > evaluator.strictness
         points = self.training.spread(TRAINING + HELD_OUT, _WIDE, self.defensive, random)
         evaluator.fit_subsets(points, 1.0, strictness)
-        if is_stricter:  # The old subsets' values would mislead the flow.
-            kept = self.training.thinned(REVALUED, random)
-            self.training = kept.revalued(evaluator.surrogate(kept.x).log_density)
+        # The old subsets' values would mislead the flow.
+        kept = self.training.thinned(REVALUED, random)
+        self.training = kept.revalued(evaluator.surrogate(kept.x).log_density)
 
     def _refit(self, log_evidence: float, needs_a_flow: bool, context: Context) -> None:
         tuning = context.tuning.adaptation
