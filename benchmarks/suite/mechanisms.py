@@ -10,7 +10,9 @@ from unittest import mock
 import numpy as np
 
 from likelihood_engine._inference.mcmc.sampler import ChainSampler
+from likelihood_engine._inference.proposals.mixture import most_degrees
 from likelihood_engine._inference.smc.sampler import ParticleSampler
+from likelihood_engine._posterior import centring
 
 Switch = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -47,6 +49,10 @@ def _replaced(name: str, replacement: Any) -> Switch:
 
 def _first(argument: Any, *_: Any) -> Any:
     return argument
+
+
+def _lightest_tails(members: np.ndarray, distances: np.ndarray, size: int) -> np.ndarray:
+    return np.full(members.shape[1], most_degrees(size))
 
 
 def _named(family: str, names: str) -> list[str]:
@@ -94,24 +100,24 @@ MECHANISMS = [
     _of_particles(
         "its wider base",
         _FOR_THE_FLOW,
-        _replaced("_inference.proposals.flow.Flow.breadth", 0.0),
+        _replaced("_inference.smc.adaptation._breadth", lambda *_: 0.0),
     ),
     _of_particles(
         "its extra training on underrated points",
         _FOR_THE_FLOW,
-        _replaced("_inference.smc.adaptation._MOST_PRIORITY", 0),
+        _replaced("_inference.smc.adaptation._priorities", np.ones_like),
     ),
     _of_particles("the triangular map", _CURVED, _retuned("adaptation", uses_triangular_map=False)),
     _of_particles("its refinement", _CURVED, _retuned("adaptation", refines_the_map=False)),
     _of_particles(
-        "the refinement's weights for a neck",
+        "its choice of the neck's points",
         _CURVED[1:],
-        _replaced("_inference.proposals.refinement._FADING", float("inf")),
+        _replaced("_inference.proposals.refinement._IN_THE_NECK", 1.0),
     ),
     _of_particles(
         "the defensive mixture",
         [*_CURVED[:3], "hard/egg_box", "generated/mixture-0.0"],
-        _retuned("adaptation", defensive_share=1e-12),
+        _replaced("_inference.smc.adaptation.DEFENSIVE_SHARE", 1e-12),
     ),
     _of_particles("the probe chains", _CURVED, _retuned("adaptation", uses_probes=False)),
     _of_particles(
@@ -127,7 +133,7 @@ MECHANISMS = [
     _of_particles(
         "fitted degrees of freedom",
         _TAILS,
-        _replaced("_inference.proposals.fitting._FEWER_DEGREES", ()),
+        _replaced("_inference.proposals.em._degrees_of_freedom", _lightest_tails),
     ),
     Mechanism(
         "the raking",
@@ -140,8 +146,13 @@ MECHANISMS = [
         _WITH_SUBSETS,
         _replaced("_likelihood.coreset.log_bias", lambda *_: np.array(np.inf)),
     ),
-    _of_chains("the early end of the warm-up", _ORDINARY, _retuned("warm_up", most_gain=0)),
+    _of_chains("the early end of the warm-up", _ORDINARY, _retuned("warm_up", ends_early=False)),
     _of_chains("short early trajectories", _ORDINARY, _retuned("warm_up", cuts_trajectories=False)),
+    _of_chains(
+        "shorter steps after divergences",
+        ["posteriordb/gp_pois_regr"],
+        _retuned("warm_up", wary_accept=0.0),
+    ),
     _of_chains(
         "Crank-Nicolson steps",
         [*_LONG_PATHS, "large/walls"],
@@ -154,7 +165,9 @@ MECHANISMS = [
     ),
     _of_chains("the start from the curvature", _LARGE, _retuned("warm_up", uses_curvature=False)),
     _of_chains(
-        "the rules for a normal posterior", _LARGE[:3], _retuned("warm_up", nearly_normal=0)
+        "the rules for a normal posterior",
+        _LARGE[:3],
+        _retuned("warm_up", has_rules_for_a_normal=False),
     ),
     _of_chains(
         "corrections of a fair mass matrix",
@@ -167,6 +180,12 @@ MECHANISMS = [
         "the fit of the centring",
         [*_HIERARCHIES, "large/groups"],
         _replaced("_posterior.centring.Centring.refitted", _first),
+    ),
+    Mechanism(
+        "a random walk's waves",
+        "nuts",
+        ["large/walk"],
+        functools.partial(mock.patch.multiple, centring, _to_waves=_first, _from_waves=_first),
     ),
     _of_chains(
         "its least precision",

@@ -16,12 +16,12 @@ from likelihood_engine._inference.mcmc.sampler import ChainSampler
 from likelihood_engine._inference.smc.sampler import ParticleSampler
 
 _LARGEST_FACTOR = 1.5
-_MODULES = r"likelihood_engine\._inference\.(mcmc|smc|proposals|covariance|particles|weights)\b"
+_MODULES = r"likelihood_engine\._inference\.(mcmc|smc|proposals|covariance|memory|weights)\b"
 _NOT_CHOSEN = {
-    "FEATURES",
     "MOST_COORDINATES",
     "_ABOVE_ANY_ENERGY",
     "_ABSURD",
+    "_FAR",
     "_HALTON_BITS",
     "_ITS_SLOPE",
     "_MEAN_LOG_SIZE",

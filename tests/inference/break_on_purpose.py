@@ -133,8 +133,8 @@ FAULTS = [
     (
         "SMC flow's Jacobian",
         PROPOSALS + "flow.py",
-        "log_jacobian -= log_widths",
-        "log_jacobian -= 0.98 * log_widths",
+        "log_jacobian -= log_volumes\n        return",
+        "log_jacobian -= 0.98 * log_volumes\n        return",
         DENSITY,
     ),
     (

@@ -1,4 +1,4 @@
-"""A triangular map's terms fitted to the density's values, by the Gauss-Newton method.
+"""A triangular map's terms fitted to the density's values, by Levenberg and Marquardt's method.
 
 In a funnel's neck, a mean that is off by the noise of the draws misses by many widths. The values
 have no such noise, and do not depend on how well the draws have covered the posterior.
@@ -12,11 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..covariance import draws_for_a_covariance
-from .regression import eliminated, significant, solution
+from ..weights import NEGLIGIBLE
+from .regression import SIGNIFICANT, eliminated, solution
 from .training import MOST_FITTED
 from .triangular import CENTRE, LOG_WIDTH, PULL, TriangularMap, are_lines, features_of
 
 _STEPS = 16
+_MARQUARDTS_FACTOR = 10.0
+"""The damping falls by it after a step that gains, and else rises by it (Marquardt, 1963)."""
 _IN_THE_NECK = 0.25
 """The fit takes this share of the points, which have the least volume around them.
 
@@ -41,7 +44,7 @@ def refined(triangular: TriangularMap, x: np.ndarray, log_density: np.ndarray) -
     # A term that the noise of the draws brought in would go on as a wrong slope beyond them.
     _, parts, features = np.nonzero(is_free)
     doubtful = np.flatnonzero((parts == CENTRE) & (features > 0))
-    return problem.with_terms(eliminated(terms, covariance, doubtful, significant(len(is_free))))
+    return problem.with_terms(eliminated(terms, covariance, doubtful, SIGNIFICANT))
 
 
 def _free_terms(coefficients: np.ndarray) -> np.ndarray:
@@ -93,19 +96,20 @@ def _least_squares(problem: _Problem, terms: np.ndarray) -> tuple[np.ndarray, np
 
     The errors are taken to follow Cauchy's law, under which a few large ones do no harm.
     """
-    length = 1.0
+    damping = NEGLIGIBLE
     errors, derivatives = problem.errors(terms)
     for _ in range(_STEPS):
         scale = 2 * np.median(np.abs(errors)) + 1e-6
         weighted = derivatives / (scale**2 + errors**2)
         curvature = weighted @ derivatives.T
-        new_terms = terms + length * solution(curvature, weighted @ errors)[:-1]
+        damped = curvature + damping * np.diag(np.diag(curvature))
+        new_terms = terms + solution(damped, weighted @ errors)[:-1]
         new_errors, new_derivatives = problem.errors(new_terms)
         if np.log((scale**2 + new_errors**2) / (scale**2 + errors**2)).sum() < 0:
             terms = new_terms
             errors = new_errors
             derivatives = new_derivatives
-            length = min(2 * length, 1)
+            damping /= _MARQUARDTS_FACTOR
         else:
-            length /= 2
+            damping *= _MARQUARDTS_FACTOR
     return terms, solution(curvature, np.eye(len(curvature)))[:-1, :-1]

@@ -7,15 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .triangular import FEATURES, features_before
+from .triangular import FEATURES
 
-
-def significant(size: int) -> float:
-    """The worth that noise gives the best of all the terms of a map of so many coordinates.
-
-    This is Foster and George's risk inflation criterion (1994).
-    """
-    return 2 * np.log(size * features_before(size))
+SIGNIFICANT = 12.0
+"""A term's least worth. Noise gives that once in 2,000 times, and a map has about so many terms."""
 
 
 def solution(products: np.ndarray, moments: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..weights import NEGLIGIBLE
 from .maps import MOST_LOG_WIDTH
-from .regression import Regression, significant, solution
+from .regression import SIGNIFICANT, Regression, solution
 from .triangular import (
     CENTRE,
     FEATURES,
@@ -36,7 +36,7 @@ def fit_triangular_map(x: np.ndarray, weights: np.ndarray) -> TriangularMap:
     centre = weights @ x
     spread = np.sqrt(weights @ (x - centre) ** 2) + 1e-12 * np.abs(centre) + 1e-150
     u = ((x - centre) / spread).T
-    least_gain = significant(size) / independent
+    least_gain = SIGNIFICANT / independent
     order = _causes_first(u, weights, least_gain)
     u = np.ascontiguousarray(u[order])
 

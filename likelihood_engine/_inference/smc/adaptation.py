@@ -67,8 +67,9 @@ class Adaptation:
         draws = training.draws(context.random)
         mixture = _defence(defensive, draws.one_component())
         triangular = _triangular_map(draws, context.tuning.adaptation)
-        shares = np.full(2, 1 / 2) if triangular else np.ones(1)
-        proposal = Proposal(shares, mixture, triangular)
+        # The modes, the broad component and the map each get the same share.
+        shares = np.array([2.0, 1.0] if triangular else [2.0])
+        proposal = Proposal(shares / shares.sum(), mixture, triangular)
         return cls(proposal, training.scaled(FADING), defensive)
 
     def begin_from(self, earlier: TrainingSet, context: Context) -> None:
@@ -160,11 +161,12 @@ class Adaptation:
     def fit_subsets(self, strictness: int, context: Context) -> None:
         evaluator = context.evaluator
         random = context.random
+        is_stricter = strictness > evaluator.strictness
         points = self.training.spread(TRAINING + HELD_OUT, _WIDE, self.defensive, random)
         evaluator.fit_subsets(points, 1.0, strictness)
-        # The old subsets' values would mislead the flow.
-        kept = self.training.thinned(REVALUED, random)
-        self.training = kept.revalued(evaluator.surrogate(kept.x).log_density)
+        if is_stricter:  # The old subsets' values would mislead the flow.
+            kept = self.training.thinned(REVALUED, random)
+            self.training = kept.revalued(evaluator.surrogate(kept.x).log_density)
 
     def _refit(self, log_evidence: float, needs_a_flow: bool, context: Context) -> None:
         tuning = context.tuning.adaptation
@@ -187,18 +189,23 @@ class Adaptation:
 
     def _trained(self, flow: Flow, mixture: Mixture, log_evidence: float, context: Context) -> Flow:
         points = self.training.x
-        reach = -np.log(NEGLIGIBLE)
         # Where the posterior is negligible beside the mixture, the flow need not follow it.
-        floor = mixture.log_density(points) - reach
+        floor = mixture.log_density(points) + np.log(NEGLIGIBLE)
         examples = Examples(points, self.training.log_density - log_evidence, floor)
-        # A point comes up once more for each nat by which the present proposal underrates it.
-        lack = examples.log_density - self.proposal.log_density(points)
-        priorities = 1 + np.clip(lack, 0, reach)
-        growth = 1 + self.has_earlier_draws + self.rounds // (_EARLY_ROUNDS + 1)
-        flow = trained(flow, examples, priorities, min(growth, _EARLY_ROUNDS), context.random)
-        # The worse the proposal has been, the more of the flow's draws explore.
-        shortfall = context.tuning.adaptation.good_efficiency - self.efficiency
-        return flow._replace(breadth=max(shortfall, DEFENSIVE_SHARE))
+        priorities = _priorities(examples.log_density - self.proposal.log_density(points))
+        epochs = min(1 + self.has_earlier_draws + self.rounds // (_EARLY_ROUNDS + 1), _EARLY_ROUNDS)
+        flow = trained(flow, examples, priorities, epochs, context.random)
+        return flow._replace(breadth=_breadth(self.efficiency, context.tuning.adaptation))
+
+
+def _priorities(log_weights: np.ndarray) -> np.ndarray:
+    """The flow trains on a point once more for each nat by which the proposal underrates it."""
+    return 1 + np.clip(log_weights, 0, -np.log(NEGLIGIBLE))
+
+
+def _breadth(efficiency: float, tuning: AdaptationTuning) -> float:
+    """The worse the proposal has been, the more of the flow's draws explore."""
+    return max(tuning.good_efficiency - efficiency, DEFENSIVE_SHARE)
 
 
 def _defence(modes: Mixture, broad: Mixture) -> Mixture:

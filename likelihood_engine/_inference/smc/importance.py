@@ -21,11 +21,8 @@ from .tuning import BATCH, Context
 
 LEAST_DRAWS = 2 * BATCH
 """Of a round, however few are asked for, since the evidence rests on it too."""
-AMPLE = 0.95
-"""The share of their number that a round would like its draws to be worth.
-
-It is above ``NEARLY_ALL``, since a long round meets larger weights than a short one has shown.
-"""
+_AIM = 0.95
+"""Above ``NEARLY_ALL``, since a long round meets larger weights than a short one has shown."""
 GOING_ON = 3
 """A round with uneven weights goes on to so many times the draws that are asked for."""
 _SMALL_TAIL = 0.05
@@ -213,7 +210,7 @@ def best_ratio(log_weights: np.ndarray, cost: float) -> float:
         chances = _inclusion_probabilities(log_weights, int(len(weights) / ratio))
 
         def repeats(count: float) -> float:
-            return float(chances @ _mean_squares(count * weights / chances)) / count - 1 / AMPLE
+            return float(chances @ _mean_squares(count * weights / chances)) / count - 1 / _AIM
 
         # The root is the number of nearly independent draws that these candidates would give.
         return (cost + _COST_OF_A_DRAW + 1 / ratio) / brentq(repeats, 1e-9, 2 * len(weights))

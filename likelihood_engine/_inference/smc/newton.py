@@ -27,7 +27,7 @@ _MOST_WIDENING = 10.0
 """Of a direction, in one iteration."""
 _PATIENCE = 5
 """A climb ends after so many small gains in a row, or after one if it is whitened."""
-_USUAL_ITERATIONS = 30
+_USUAL_ITERATIONS = 25
 """A climb may take twice as many."""
 
 

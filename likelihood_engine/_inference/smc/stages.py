@@ -17,12 +17,14 @@ from ..proposals.mixture import WIDENING, Mixture
 from ..proposals.training import MOST_KEPT, TrainingSet
 from . import earlier, search
 from .adaptation import REVALUED, Adaptation
-from .importance import AMPLE, GOING_ON, LEAST_DRAWS, Round, best_ratio, ratio_to_dilute, weigh
+from .importance import GOING_ON, LEAST_DRAWS, Round, best_ratio, ratio_to_dilute, weigh
 from .probes import counted_calls
 from .search import Optimised
 from .tempering import PriorShare, Tempering, share_of_the_prior
 from .tuning import BATCH, FIRST_BATCHES, Context
 
+_AMPLE = 0.9
+"""While calls are cheap, the last round goes on until its draws are worth this share."""
 _LETDOWN = 0.3
 """The last round's proposal is fitted again if it has less than this share of what it promised."""
 _CALLS_FOR_SUBSETS = TRAINING + 2 * HELD_OUT + REVALUED
@@ -278,7 +280,7 @@ class SamplingStage:
         if has_a_heavy_tail and len(self.draws.x) < min(cheap_calls, MOST_KEPT):
             return False
         is_long = len(self.draws.x) >= min(cheap_calls, GOING_ON * wanted)
-        return is_long or self.draws.effective_among(wanted) >= AMPLE * wanted
+        return is_long or self.draws.effective_among(wanted) >= _AMPLE * wanted
 
     def most_calls(self, context: Context) -> int:
         return max(_batch(context), _for_subsets(context))
