@@ -136,6 +136,12 @@ class Evaluator:
         return np.add(*usable_parts(self._timed(self.density.evaluate_shared, points)))
 
     @announced
+    def at_the_highest(self, points: np.ndarray) -> np.ndarray:
+        """The log density that the subsets would give if they were as biased as they may be."""
+        self.ledger.subset += len(points)
+        return np.add(*usable_parts(self._timed(self._surrogate.at_the_highest, points)))
+
+    @announced
     def misfit(self, points: np.ndarray, inverse_temperature: float) -> float:
         """About the standard deviation of the surrogate's error in the log of the target."""
         exact = self._exact(points)

@@ -66,6 +66,8 @@ class Subset(NamedTuple):
     event_data: dict[str, Any]
     log_time: Any
     variance_scale: float = 1.0
+    bias_scale: float = 1.0
+    """How many times each group gets back the bias that it has beyond the training set's."""
 
     def with_less_variance(self, margin: float) -> "Subset":
         """One that puts the variance too low by that much in the log."""
@@ -130,7 +132,7 @@ class SubsetProgram:
 
         def turn(batch: Any, chains: int, subset: Subset) -> jax.Array:
             terms = [
-                _terms(weigher, weigher(own, kept.stored, chains), kept)
+                _terms(weigher, weigher(own, kept.stored, chains), kept, subset.bias_scale)
                 for weigher, own, kept in zip(self.weighers, batch[1], subset.sets)
             ]
             return jnp.stack(
@@ -175,7 +177,7 @@ def _prepared(weighers: tuple[Weigher, ...], params: Flat) -> list[Any]:
     return _by_chain(weighers[0], turn, params)
 
 
-def _terms(weigher: Weigher, log_weights: jax.Array, kept: Kept) -> jax.Array:
+def _terms(weigher: Weigher, log_weights: jax.Array, kept: Kept, bias_scale: Any) -> jax.Array:
     """``Sums.terms`` for each chain."""
     first, second = kept.multiplicities
 
@@ -188,6 +190,6 @@ def _terms(weigher: Weigher, log_weights: jax.Array, kept: Kept) -> jax.Array:
     if weigher.reducer.model.kind.is_weighted:
         offsets = jnp.nan_to_num(by_group(kept.stored[-1].ravel()), posinf=0)
         cross = (weights * first * offsets).sum(axis=2)
-    shift += jnp.maximum(log_bias(weights, first) - kept.raked_bias, 0)
+    shift += bias_scale * jnp.maximum(log_bias(weights, first) - kept.raked_bias, 0)
     sums = Sums(shift, (weights * first).sum(axis=2), (weights**2 * second).sum(axis=2), cross)
     return jax.vmap(Sums.terms, (0, None))(sums, kept.normalisers)

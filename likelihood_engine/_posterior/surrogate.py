@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import softmax
 
 from .. import _distributed
 from .._data.params import Flat
@@ -20,6 +21,8 @@ MOST_MISFIT = 0.5
 """Of a new subset. Such an error in the log wastes about a fifth of the exact calls."""
 _WORTH_A_SUBSET = 2**22
 """A call of that work takes a core about 0.2 ms. A run of cheaper ones is mostly other work."""
+_HIGHEST_BIAS = 3.0
+"""Over its estimate. A subset that lacks an event's heaviest samples understates its bias too."""
 _MOST_IN_FLIGHT = 16
 
 
@@ -71,12 +74,21 @@ class Surrogate:
 
     def evaluate(self, points: np.ndarray) -> Evaluation:
         """Of points that all processes have. It has neither diagnostics nor values."""
+        return self._evaluated(points, self._subsets)
+
+    def at_the_highest(self, points: np.ndarray) -> Evaluation:
+        """As high as the exact density may well be, where the subsets are noisy."""
+        subsets = [x and x._replace(bias_scale=_HIGHEST_BIAS) for x in self._subsets]
+        return self._evaluated(points, subsets)
+
+    def _evaluated(self, points: np.ndarray, subsets: list[Subset | None]) -> Evaluation:
         batches: list[Any] = []
         with jax.set_mesh(None):
             for start in range(0, len(points), self._batch):
                 batch = points[start : start + self._batch]
                 constrained = self._density.constrained(batch, self._batch)
-                tables = [self._summaries(*each) for each in enumerate(constrained.sets)]
+                each = zip(range(len(subsets)), subsets, constrained.sets)
+                tables = [self._summaries(*of_a_likelihood) for of_a_likelihood in each]
                 batches.append((tables, constrained._replace(sets=[], values={})))
                 # JAX does not wait for the devices, so the host keeps only so far ahead of them.
                 jax.block_until_ready(batches[-_MOST_IN_FLIGHT : 1 - _MOST_IN_FLIGHT])
@@ -85,9 +97,8 @@ class Surrogate:
         )
         return constrained.evaluation([Summary(*table.T) for table in tables], [])
 
-    def _summaries(self, index: int, params: Any) -> jax.Array:
+    def _summaries(self, index: int, subset: Subset | None, params: Any) -> jax.Array:
         program = self._programs[index]
-        subset = self._subsets[index]
         if not (program and subset):
             core = self._density.likelihood.cores[index]
             return jnp.stack(core.summaries(params, False)[0], axis=1)
@@ -96,11 +107,12 @@ class Surrogate:
     def misfit(
         self, exact: Evaluation, on_subsets: Evaluation, inverse_temperature: float
     ) -> float:
-        cores = self._density.likelihood.cores
-        return max(
-            _misfit(*x, inverse_temperature)
-            for x in zip(cores, exact.summaries, on_subsets.summaries)
-        )
+        """At points that follow the surrogate. See ``_misfit``."""
+        each = zip(self._density.likelihood.cores, exact.summaries, on_subsets.summaries)
+        usual = max(_misfit(*summaries, inverse_temperature) for summaries in each)
+        if inverse_temperature < 1:
+            return usual
+        return max(usual, _spread_of_the_weights(exact.log_likelihood, on_subsets.log_likelihood))
 
     def fit(
         self,
@@ -147,7 +159,7 @@ class Surrogate:
         options = self._options[index]
         for sizes in options:
             self._subsets[index] = subset = coresets.subset(sizes)
-            table = _distributed.to_host(self._summaries(index, tests))[:HELD_OUT]
+            table = _distributed.to_host(self._summaries(index, subset, tests))[:HELD_OUT]
             on_subsets = Summary(*_distributed.from_leader(table).T)
             allowed = MOST_MISFIT
             if strictness and sizes != options[-1]:
@@ -181,6 +193,19 @@ def _misfit(core: Core, exact: Summary, on_subsets: Summary, inverse_temperature
         2 * np.mean(exact.failures != on_subsets.failures),
     ]
     return float(np.linalg.norm(parts))
+
+
+def _spread_of_the_weights(exact: np.ndarray, on_subsets: np.ndarray) -> float:
+    """The standard deviation of a normal error that would waste as many exact calls as these do.
+
+    Few points go where a subset is far too low, however much of the posterior is there. One such
+    point hardly moves a mean error, but its importance weight shows it.
+    """
+    both = np.isfinite(exact) & np.isfinite(on_subsets)
+    if not both.any():
+        return 0.0
+    weights = softmax(exact[both] - on_subsets[both])
+    return float(np.sqrt(max(np.log(len(weights) * weights @ weights), 0)))
 
 
 def _margin(core: Core, exact: Summary, on_subsets: Summary) -> float:
