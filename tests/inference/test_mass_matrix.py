@@ -1,10 +1,13 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy.stats import norm
 from numpyro.distributions import Normal
 from problems import of_function
 
 import likelihood_engine as le
+from benchmarks.suite.mechanisms import retuned
 from likelihood_engine._inference.diagnostics import summarise
 from likelihood_engine._inference.mcmc.mass_matrix import MassMatrix
 from likelihood_engine._inference.mcmc.mass_matrix_fit import fit_mass_matrix
@@ -38,3 +41,22 @@ def test_narrow_ridges_among_many_coordinates_take_short_trajectories():
     assert result["sample_stats"]["n_steps"].mean() < 20
     spreads = [row.sd for row in summarise(result)]
     np.testing.assert_allclose(spreads, np.sqrt(np.diag(covariance)), rtol=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::likelihood_engine.ConvergenceWarning")
+def test_chains_that_go_on_diverging_take_shorter_steps():
+    """The width of the others changes fourfold within a standard deviation of the first."""
+    posterior = of_function(
+        lambda x: norm.logpdf(x[0], 0, 1.4) + norm.logpdf(x[1:], 0, jnp.exp(x[0])).sum(),
+        Normal(0.0, 1e4),
+        np.zeros(3),
+    )
+
+    def divergences():
+        results = [le.sample(posterior, key=jax.random.key(x), progress=False) for x in range(3)]
+        return sum(int(result["sample_stats"]["diverging"].sum()) for result in results)
+
+    with retuned("warm_up", wary_accept=0.0):
+        without = divergences()
+    assert divergences() < without / 5

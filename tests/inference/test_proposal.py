@@ -136,3 +136,11 @@ def test_the_evidences_error_covers_what_a_heavy_tail_hides():
         found = Round.empty(0, 0.0).extended(np.zeros((2000, 0)), logs, logs, np.ones(2000), 2000)
         pulls.append(found.log_evidence / found.log_evidence_error)
     assert np.mean(np.abs(pulls) > 3) < 0.1  # Without the tail's part it is a fifth.
+
+
+def test_a_very_heavy_tail_is_reported_though_its_largest_weight_is_small():
+    weights = np.ones(20_000)
+    weights[:400] += 0.15 * (np.arange(1, 401) / 400) ** -1.12
+    logs = np.log(weights)
+    draws = Round.empty(0, 0.0).extended(np.zeros((len(logs), 0)), logs, logs)
+    assert 0.005 < draws.weights.max() < 0.0075 and draws.pareto_k > 0.9

@@ -13,7 +13,11 @@ from problems import PRIOR, SOURCES, many_samples, many_samples_on_a_grid
 
 import likelihood_engine as le
 from benchmarks.suite import populations
+from likelihood_engine._inference.evaluator import Evaluator, Ledger
+from likelihood_engine._inference.proposals.training import TrainingSet
 from likelihood_engine._inference.smc.sampler import ParticleSampler
+from likelihood_engine._inference.smc.subsets import doubtful_points
+from likelihood_engine._inference.smc.tuning import Context, Tuning
 from likelihood_engine._posterior import Density, Surrogate, density_of, surrogate
 
 pytestmark = pytest.mark.filterwarnings(
@@ -78,6 +82,29 @@ def test_a_subset_that_is_wrong_only_costs_time(any_subset, monkeypatch):
 
     monkeypatch.setattr(Surrogate, "evaluate", misleading)
     assert_exact(run(posterior))
+
+
+def test_the_subsets_are_checked_where_they_may_hide_a_part_of_the_posterior(any_subset):
+    """They are made for wide populations. The narrow ones have the least weight of all."""
+    evaluator = Evaluator(density_of(many_samples()).in_large_batches(), Ledger())
+    random = np.random.default_rng(0)
+    x = random.normal(0, 0.3, (200, 2))
+    evaluator.fit_subsets(x[:160], 1.0, 0)
+    x[184:, 1] = -3
+    values = evaluator.surrogate(x).log_density
+    rises = evaluator.at_the_highest(x) - values
+    assert rises.min() > -1e-9 and rises[:184].max() < rises[184:].min()
+    weights = np.append(np.ones(184), np.exp(-rises[184:] / 2))
+    context = Context(evaluator, Tuning(), 256, random)
+    assert (doubtful_points(TrainingSet(x, values, weights), context)[:, 1] == -3).all()
+
+
+def test_one_point_that_a_subset_puts_far_too_low_shows_in_its_misfit():
+    errors = np.random.default_rng(0).normal(0, 0.3, 20_000)
+    assert_close(surrogate._spread_of_the_weights(errors, 0 * errors), 0.3, 0.01)
+    one_of_32 = np.append(3.0, np.zeros(31))
+    assert surrogate._spread_of_the_weights(one_of_32, np.zeros(32)) > 2 * surrogate.MOST_MISFIT
+    assert surrogate._spread_of_the_weights(np.zeros(32), one_of_32) < 0.2
 
 
 def test_a_poor_subset_is_made_larger_or_given_up(any_subset, monkeypatch):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from ..._posterior import HELD_OUT, MOST_MISFIT, TRAINING
 from ..proposals import em
 from ..proposals.fitting import grow
 from ..proposals.flow import Flow
@@ -19,15 +18,12 @@ from ..proposals.training import FADING, TrainingSet
 from ..proposals.triangular import TriangularMap
 from ..proposals.triangular_fit import fit_triangular_map
 from ..weights import DEFENSIVE_SHARE, NEGLIGIBLE, clipped, effective_size, log_mean_exp
+from . import subsets
 from .probes import probe
 from .tuning import BATCH, FIRST_BATCHES, AdaptationTuning, Context
 
 _EARLY_ROUNDS = 3
 """Most posteriors need no more. For the others, a flow and its longer training pay."""
-_WIDE = 0.7
-"""A subset has to fit in the tails too, so it is made for the posterior to this power."""
-REVALUED = 2 * BATCH
-"""The draws that get new values when the density changes."""
 
 
 class Trial(NamedTuple):
@@ -139,54 +135,17 @@ class Adaptation:
         """From exact calls that have met weights which neither subsets nor chains foresaw."""
         self.training = self.training.joined(exact)
         self._refit(log_evidence, True, context)
-        evaluator = context.evaluator
-        # An error that all the heaviest share would show only beside some ordinary points.
-        heaviest = exact.x[np.argsort(-exact.weights)[: HELD_OUT // 2]]
-        points = np.concatenate([heaviest, context.random.choice(exact.x, HELD_OUT // 2)])
-        if evaluator.uses_subsets and _subsets_fail(points, context):
-            self.fit_subsets(evaluator.strictness + 1, context, points)
+        self.training = subsets.checked_at_large_weights(
+            self.training, self.defensive, exact, context
+        )
 
     def keep_subsets_fit(self, context: Context) -> None:
         """Those that choose the draws wait for the first round, which spans more of the posterior.
 
         Later rounds may span still more.
         """
-        evaluator = context.evaluator
-        if evaluator.can_use_subsets and self.rounds and not evaluator.strictness:
-            self.fit_subsets(1, context, self._points_to_check(context))
-        elif evaluator.strictness and evaluator.uses_subsets:
-            points = self._points_to_check(context)
-            if _subsets_fail(points, context):
-                self.fit_subsets(evaluator.strictness, context, points)
-
-    def _points_to_check(self, context: Context) -> np.ndarray:
-        """Draws of the posterior, of which half are those that would weigh most at their highest.
-
-        Where a subset is far too low no draw has weight, so draws alone would never show that.
-        """
-        training = self.training
-        points = training.spread(HELD_OUT, _WIDE, self.defensive, context.random)
-        rows = np.argsort(-training.weights)[:REVALUED]
-        rows = rows[training.weights[rows] > 0]
-        if context.evaluator.uses_subsets:
-            rises = context.evaluator.at_the_highest(training.x[rows]) - training.log_density[rows]
-            highest = rows[np.argsort(-rises - np.log(training.weights[rows]))[: HELD_OUT // 2]]
-            points[: len(highest)] = training.x[highest]
-        return points
-
-    def fit_subsets(
-        self, strictness: int, context: Context, failed_at: np.ndarray | None = None
-    ) -> None:
-        """The points that the old ones have ``failed_at`` come first, and so choose the samples."""
-        evaluator = context.evaluator
-        random = context.random
-        points = self.training.spread(TRAINING + HELD_OUT, _WIDE, self.defensive, random)
-        if failed_at is not None:
-            points[: len(failed_at)] = failed_at
-        evaluator.fit_subsets(points, 1.0, strictness)
-        # The old subsets' values would mislead the flow.
-        kept = self.training.thinned(REVALUED, random)
-        self.training = kept.revalued(evaluator.surrogate(kept.x).log_density)
+        if self.rounds or context.evaluator.strictness:
+            self.training = subsets.checked_after_a_round(self.training, self.defensive, context)
 
     def _refit(self, log_evidence: float, needs_a_flow: bool, context: Context) -> None:
         tuning = context.tuning.adaptation
@@ -216,11 +175,6 @@ class Adaptation:
         epochs = min(1 + self.has_earlier_draws + self.rounds // (_EARLY_ROUNDS + 1), _EARLY_ROUNDS)
         flow = trained(flow, examples, priorities, epochs, context.random)
         return flow._replace(breadth=_breadth(self.efficiency, context.tuning.adaptation))
-
-
-def _subsets_fail(points: np.ndarray, context: Context) -> bool:
-    """These are their worst points, so they may have twice the misfit of new ones at any point."""
-    return context.evaluator.misfit(points, 1.0) > 2 * MOST_MISFIT
 
 
 def _priorities(log_weights: np.ndarray) -> np.ndarray:

@@ -13,8 +13,9 @@ from ..covariance import draws_for_a_covariance
 from ..proposals.fitting import fit
 from ..proposals.mixture import Mixture
 from ..proposals.training import TrainingSet
-from .adaptation import REVALUED, Adaptation
+from .adaptation import Adaptation
 from .newton import Region
+from .subsets import REVALUED, renewed
 from .tuning import Context
 
 _OUTLYING = 0.01
@@ -54,6 +55,6 @@ def start_of_the_tempering(earlier: EarlierDraws, context: Context) -> Mixture |
 def inform(adaptation: Adaptation, earlier: EarlierDraws, context: Context) -> None:
     """Fit the first proposal to the old draws too."""
     if context.evaluator.can_use_subsets and not context.evaluator.strictness:
-        adaptation.fit_subsets(1, context)
+        adaptation.training = renewed(adaptation.training, adaptation.defensive, 1, context)
     if draws := _reweighted(earlier, context):
         adaptation.begin_from(draws, context)

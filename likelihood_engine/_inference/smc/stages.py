@@ -16,10 +16,11 @@ from ..proposals.fitting import MOST_COMPONENTS, fit, with_missed_modes
 from ..proposals.mixture import WIDENING, Mixture
 from ..proposals.training import MOST_KEPT, TrainingSet
 from . import earlier, search
-from .adaptation import REVALUED, Adaptation
+from .adaptation import Adaptation
 from .importance import GOING_ON, LEAST_DRAWS, Round, best_ratio, ratio_to_dilute, weigh
 from .probes import counted_calls
 from .search import Optimised
+from .subsets import REVALUED
 from .tempering import PriorShare, Tempering, share_of_the_prior
 from .tuning import BATCH, FIRST_BATCHES, Context
 
