@@ -140,7 +140,7 @@ def test_the_evidences_error_covers_what_a_heavy_tail_hides():
 
 def test_a_very_heavy_tail_is_reported_though_its_largest_weight_is_small():
     weights = np.ones(20_000)
-    weights[:400] += 0.15 * (np.arange(1, 401) / 400) ** -1.12
+    weights[:400] += 125 * np.arange(1, 401) ** -1.5
     logs = np.log(weights)
     draws = Round.empty(0, 0.0).extended(np.zeros((len(logs), 0)), logs, logs)
     assert 0.005 < draws.weights.max() < 0.0075 and draws.pareto_k > 0.9

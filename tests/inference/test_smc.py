@@ -75,12 +75,12 @@ def test_the_evidence_with_selection(poisson):
 
 
 def test_a_hard_edge_needs_no_listing_on_a_mesh_with_a_chains_axis(capsys):
-    drawn = run(with_hard_edge(mesh=mesh(2, 2)), progress=True)["posterior"]
+    drawn = run(with_hard_edge(mesh=mesh(2, 2)), progress=True, draws=10_000)["posterior"]
     assert_normal_mean(drawn["mu"].values)
     assert (
-        stats.kstest(drawn["top"].values.ravel(), stats.pareto(14, scale=0.9).cdf).statistic < 0.04
+        stats.kstest(drawn["top"].values.ravel(), stats.pareto(14, scale=0.9).cdf).statistic < 0.009
     )
-    assert "of 2000 effective draws" in capsys.readouterr().err
+    assert "of 40000 effective draws" in capsys.readouterr().err
 
 
 def test_separate_modes_of_unequal_weight_and_width():

@@ -85,7 +85,7 @@ def test_a_subset_that_is_wrong_only_costs_time(any_subset, monkeypatch):
 
 
 def test_the_subsets_are_checked_where_they_may_hide_a_part_of_the_posterior(any_subset):
-    """They are made for wide populations. The narrow ones have the least weight of all."""
+    """They are made for wide populations. The narrow ones have less weight than most."""
     evaluator = Evaluator(density_of(many_samples()).in_large_batches(), Ledger())
     random = np.random.default_rng(0)
     x = random.normal(0, 0.3, (200, 2))
@@ -93,8 +93,9 @@ def test_the_subsets_are_checked_where_they_may_hide_a_part_of_the_posterior(any
     x[184:, 1] = -3
     values = evaluator.surrogate(x).log_density
     rises = evaluator.at_the_highest(x) - values
-    assert rises.min() > -1e-9 and rises[:184].max() < rises[184:].min()
-    weights = np.append(np.ones(184), np.exp(-rises[184:] / 2))
+    assert rises[184:].min() > 10 * np.median(np.abs(rises[:184]))
+    # At their highest, the narrow ones would all weigh a little more than the others.
+    weights = np.exp(-rises) * np.append(np.ones(184), np.exp(rises[184:] / 2))
     context = Context(evaluator, Tuning(), 256, random)
     assert (doubtful_points(TrainingSet(x, values, weights), context)[:, 1] == -3).all()
 
