@@ -57,9 +57,10 @@ def search_lines(result: xr.DataTree) -> list[str]:
     if not starts or result.attrs["format_version"] < 3:
         return []
     # A region of that share holds none of the draws once in twenty times.
+    percent = 100 * (1 - 0.05 ** (1 / starts))
     return [
         f"The search for modes followed {starts:,} draws of the prior to their maxima. It may not "
-        f"have met a mode to which under {min(300 / starts, 100):.2g}% of the prior leads."
+        f"have met a mode to which under {percent:.2g}% of the prior leads."
     ]
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import os
 import re
 import signal
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import xarray as xr
 from jax.scipy.stats import norm
 from numpyro import distributions as dist
 from oracle import likelihood, mesh
@@ -448,3 +450,10 @@ def test_the_screening_keeps_the_points_of_an_unknown_mode_and_drops_those_of_a_
     points, values = stray_points(known, context)
     assert 0 < len(points) < 500
     assert np.abs(20 * stats.norm.cdf(points[values.argmax()]) - 10 - centres[1]).max() < 1
+
+
+@pytest.mark.parametrize(("starts", "share"), [(1, "95%"), (3, "63%"), (512, "0.58%")])
+def test_what_a_search_may_have_missed_is_a_plain_share_of_the_prior(starts, share):
+    result = xr.DataTree()
+    result.attrs = {"format_version": 3, "smc": json.dumps({"searched": starts})}
+    assert f"under {share} of the prior" in search_lines(result)[0]
