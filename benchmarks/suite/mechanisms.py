@@ -110,7 +110,7 @@ MECHANISMS = [
     _of_particles("the triangular map", _CURVED, _retuned("adaptation", uses_triangular_map=False)),
     _of_particles("its refinement", _CURVED, _retuned("adaptation", refines_the_map=False)),
     _of_particles(
-        "its choice of the neck's points",
+        "its attention to a neck",
         _CURVED[1:],
         _replaced("_inference.proposals.refinement._IN_THE_NECK", 1.0),
     ),

@@ -117,6 +117,7 @@ class Evaluator:
     def exact(self, points: np.ndarray, remember: bool = False) -> Particles:
         evaluation = self._exact(points)
         size = sum(leaf.size for leaf in jax.tree.leaves(evaluation))
+        # The result reuses what is remembered. Any call beyond this bound is made again for it.
         if remember and size * len(self._remembered) < 2 * MOST_NUMBERS:
             self._remembered.append((points.astype(self.density.likelihood.dtype), evaluation))
         return Particles.of(self.density, points, evaluation)

@@ -1,7 +1,7 @@
 """Keeping the subsets fit for the posterior, while the adaptation learns where that lies.
 
-Each function gives the training set, whose values change with the subsets. ``modes`` is a mixture
-that has every mode which has been found.
+A function that may make new subsets gives the training set, whose values change with them.
+``modes`` is a mixture that has every mode which has been found.
 """
 
 import numpy as np
