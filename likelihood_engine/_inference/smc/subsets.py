@@ -24,11 +24,15 @@ def renewed(
     context: Context,
     failed_at: np.ndarray | None = None,
 ) -> TrainingSet:
-    """The points that the old ones have ``failed_at`` come first, and so choose the samples."""
+    """The points that the old ones have ``failed_at`` are spread among ordinary ones.
+
+    The first few points choose the samples. If all of those were extreme, too few samples would be
+    left for the rest of the posterior.
+    """
     evaluator = context.evaluator
     points = training.spread(TRAINING + HELD_OUT, _WIDE, modes, context.random)
     if failed_at is not None:
-        points[: len(failed_at)] = failed_at
+        points[: TRAINING : TRAINING // len(failed_at)] = failed_at
     evaluator.fit_subsets(points, 1.0, strictness)
     # The old subsets' values would mislead the flow.
     kept = training.thinned(REVALUED, context.random)
@@ -46,7 +50,7 @@ def checked_after_a_round(training: TrainingSet, modes: Mixture, context: Contex
         points[: len(doubtful)] = doubtful
     if evaluator.strictness and not _fail_at(points, context):
         return training
-    return renewed(training, modes, max(evaluator.strictness, 1), context, points)
+    return renewed(training, modes, max(evaluator.strictness, 1), context, points[: HELD_OUT // 2])
 
 
 def checked_at_large_weights(
@@ -58,7 +62,7 @@ def checked_at_large_weights(
     heaviest = exact.x[np.argsort(-exact.weights)[: HELD_OUT // 2]]
     points = np.concatenate([heaviest, context.random.choice(exact.x, HELD_OUT // 2)])
     if evaluator.uses_subsets and _fail_at(points, context):
-        return renewed(training, modes, evaluator.strictness + 1, context, points)
+        return renewed(training, modes, evaluator.strictness + 1, context, heaviest)
     return training
 
 
