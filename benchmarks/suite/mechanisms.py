@@ -151,7 +151,7 @@ MECHANISMS = [
     _of_chains(
         "shorter steps after divergences",
         ["posteriordb/gp_pois_regr"],
-        _retuned("warm_up", wary_accept=0.0),
+        _retuned("warm_up", heeds_divergences=False),
     ),
     _of_chains(
         "Crank-Nicolson steps",

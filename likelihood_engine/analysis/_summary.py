@@ -54,8 +54,10 @@ def search_lines(result: xr.DataTree) -> list[str]:
     """What a particle run's search for modes can and cannot show."""
     # Before format 3 the number is of draws that were not all followed so far.
     starts = json.loads(result.attrs.get("smc", "{}")).get("searched")
-    if not starts or result.attrs["format_version"] < 3:
+    if starts is None or result.attrs["format_version"] < 3:
         return []
+    if not starts:
+        return ["The search for modes reached no maximum, so it rules out no other mode."]
     # A region of that share holds none of the draws once in twenty times.
     percent = 100 * (1 - 0.05 ** (1 / starts))
     return [

@@ -457,3 +457,9 @@ def test_what_a_search_may_have_missed_is_a_plain_share_of_the_prior(starts, sha
     result = xr.DataTree()
     result.attrs = {"format_version": 3, "smc": json.dumps({"searched": starts})}
     assert f"under {share} of the prior" in search_lines(result)[0]
+
+
+def test_a_search_that_reached_no_maximum_says_so():
+    result = xr.DataTree()
+    result.attrs = {"format_version": 3, "smc": json.dumps({"searched": 0})}
+    assert "rules out no other mode" in search_lines(result)[0]

@@ -15,7 +15,9 @@ import likelihood_engine as le
 from benchmarks.suite import populations
 from likelihood_engine._inference.evaluator import Evaluator, Ledger
 from likelihood_engine._inference.proposals.training import TrainingSet
+from likelihood_engine._inference.smc.newton import Maxima
 from likelihood_engine._inference.smc.sampler import ParticleSampler
+from likelihood_engine._inference.smc.search import Optimised, confirmed
 from likelihood_engine._inference.smc.subsets import doubtful_points
 from likelihood_engine._inference.smc.tuning import Context, Tuning
 from likelihood_engine._posterior import Density, Surrogate, density_of, surrogate
@@ -98,6 +100,19 @@ def test_the_subsets_are_checked_where_they_may_hide_a_part_of_the_posterior(any
     weights = np.exp(-rises) * np.append(np.ones(184), np.exp(rises[184:] / 2))
     context = Context(evaluator, Tuning(), 256, random)
     assert (doubtful_points(TrainingSet(x, values, weights), context)[:, 1] == -3).all()
+
+
+def test_a_maximum_that_only_a_subset_has_is_dropped_and_not_counted(any_subset):
+    evaluator = Evaluator(density_of(many_samples()).in_large_batches(), Ledger())
+    x = np.array([[0.0, 0.0], [3.0, -3.0], [3.0, -3.0]])
+    top, low, _ = evaluator.exact(x).log_density
+    assert low < top - 30
+    # The subset was right at the first two, and put the last as high as the first.
+    maxima = Maxima(x, np.array([top, low, top]), np.stack([np.eye(2)] * 3), np.ones(3, bool))
+    context = Context(evaluator, Tuning(), 256, np.random.default_rng(0))
+    left = confirmed(Optimised(maxima, 3, np.ones(2)), top, context)
+    assert left.searched == 2
+    assert_close(left.maxima.log_density, [top, low])
 
 
 def test_one_point_that_a_subset_puts_far_too_low_shows_in_its_misfit():

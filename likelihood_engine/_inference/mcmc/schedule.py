@@ -30,6 +30,7 @@ class WarmUpTuning:
     has_rules_for_a_normal: bool = True
     uses_curvature: bool = True
     cuts_trajectories: bool = True
+    heeds_divergences: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

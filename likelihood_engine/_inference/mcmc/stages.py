@@ -187,8 +187,7 @@ class WarmUpStage:
 
     def _refit(self, window: Record, context: Context) -> None:
         fit = context.geometry(self.shared).refitted(*self._gradients(window, context))
-        is_normal = context.schedule.is_normal(fit.misfit)
-        self._judge(window, fit, is_normal, context)
+        self._judge(window, fit, context)
         geometry = fit.geometry
         if self.shared.least_accept:
             geometry = geometry.with_the_widths_of(window["position"])
@@ -196,7 +195,7 @@ class WarmUpStage:
         self.shared = self.shared._replace(
             mass_matrix=geometry.mass_matrix,
             centring=geometry.centring,
-            is_normal=context.has_many_coordinates and is_normal,
+            is_normal=context.has_many_coordinates and context.schedule.is_normal(fit.misfit),
         )
         if self.shared.jumps or self.shared.flow:
             history = geometry.y_of(self.record["position"]).astype(window["position"].dtype)
@@ -204,7 +203,7 @@ class WarmUpStage:
                 self.shared, history, window, context.key_for_tuning
             )
 
-    def _judge(self, window: Record, fit: Fit, is_normal: bool, context: Context) -> None:
+    def _judge(self, window: Record, fit: Fit, context: Context) -> None:
         """End the warm-up early if the chains are tuned, or have them take shorter steps."""
         if not context.kernel.may_end_early:
             return
@@ -217,7 +216,8 @@ class WarmUpStage:
         # One divergence may come of a step size that was only tried. A variance limit is a wall,
         # which no tuning removes.
         diverges = window.total("diverging") > 1 and not context.density.likelihood.has_a_limit
-        if diverges and not is_normal and (end or is_last):
+        is_curved = fit.misfit >= schedule.tuning.small_misfit
+        if schedule.tuning.heeds_divergences and diverges and is_curved and (end or is_last):
             # The curvature changes from place to place, and the steps must suit the sharpest.
             self.shared = self.shared._replace(least_accept=schedule.tuning.wary_accept)
         elif end:

@@ -12,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..covariance import draws_for_a_covariance
-from ..weights import NEGLIGIBLE
 from .regression import SIGNIFICANT, eliminated, solution
 from .training import MOST_FITTED
 from .triangular import CENTRE, LOG_WIDTH, PULL, TriangularMap, are_lines, features_of
 
 _STEPS = 16
+_FIRST_DAMPING = 1e-3
+"""The usual one (Press et al., 2007, section 15.5)."""
 _MARQUARDTS_FACTOR = 10.0
 """The damping falls by it after a step that gains, and else rises by it (Marquardt, 1963)."""
 _IN_THE_NECK = 0.25
@@ -96,7 +97,7 @@ def _least_squares(problem: _Problem, terms: np.ndarray) -> tuple[np.ndarray, np
 
     The errors are taken to follow Cauchy's law, under which a few large ones do no harm.
     """
-    damping = NEGLIGIBLE
+    damping = _FIRST_DAMPING
     errors, derivatives = problem.errors(terms)
     for _ in range(_STEPS):
         scale = 2 * np.median(np.abs(errors)) + 1e-6

@@ -16,7 +16,7 @@ from scipy.special import logsumexp, softmax
 from ..diagnostics import MOST_PARETO_K, NEARLY_ALL
 from ..proposals.proposal import Proposal
 from ..proposals.training import TrainingSet
-from ..weights import DEFENSIVE_SHARE, NEGLIGIBLE, effective_size, resample
+from ..weights import DEFENSIVE_SHARE, effective_size, resample
 from .tuning import BATCH, Context
 
 LEAST_DRAWS = 2 * BATCH
@@ -216,7 +216,7 @@ def best_ratio(log_weights: np.ndarray, cost: float) -> float:
         return (cost + _COST_OF_A_DRAW + 1 / ratio) / brentq(repeats, 1e-9, 2 * len(weights))
 
     bounds = 0, -np.log(_COST_OF_A_DRAW)
-    return float(np.exp(minimize_scalar(price, bounds=bounds, options={"xatol": NEGLIGIBLE}).x))
+    return float(np.exp(minimize_scalar(price, bounds=bounds).x))
 
 
 def ratio_to_dilute(draws: Round, usual: float, cost: float) -> float:

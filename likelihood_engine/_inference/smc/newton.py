@@ -23,6 +23,7 @@ SPACING = 0.3
 _LENGTHS_EACH_WAY = 4
 LENGTHS = 4.0 ** np.arange(-_LENGTHS_EACH_WAY, _LENGTHS_EACH_WAY)
 """Those of Newton's step that are tried."""
+_MOST_NARROWING = 1000.0
 _MOST_WIDENING = 10.0
 """Of a direction, in one iteration."""
 _PATIENCE = 5
@@ -122,7 +123,7 @@ def _iteration(
 
     # With the absolute curvatures a saddle repels, as it should (Dauphin et al., 2014).
     curvatures, axes = np.linalg.eigh(hessian)
-    scales = np.clip(np.abs(curvatures) ** -0.5, NEGLIGIBLE, _MOST_WIDENING)
+    scales = np.clip(np.abs(curvatures) ** -0.5, 1 / _MOST_NARROWING, _MOST_WIDENING)
     turn = axes * scales[:, None]
     roots = roots @ turn
     step = np.einsum("nij,nkj,nk->ni", roots, turn, gradient * spacing[:, 0])

@@ -69,10 +69,10 @@ def probe(
         log_weights = log_density - proposal.log_density(points)
         return _Position(points, log_density, np.minimum(log_weights, limit))
 
-    log_weights = position(known.x, known.log_density).log_weights
-    favoured = clipped(np.log(known.weights) + _FAVOUR * log_weights)
+    candidates = position(known.x, known.log_density)
+    favoured = clipped(np.log(known.weights) + _FAVOUR * candidates.log_weights)
     starts = resample(softmax(favoured), chains, random)
-    here = position(known.x[starts], known.log_density[starts])
+    here = _Position(*(array[starts] for array in candidates))
     tried = []
     path = []
     prior = evaluator.density.prior

@@ -108,6 +108,21 @@ def distant_posterior(maxima: Maxima, context: Context) -> Mixture | None:
     return weighed.component if is_fair else None
 
 
+def confirmed(optimised: Optimised, log_whole: float, context: Context) -> Optimised:
+    """Without the climbs that ended where only a subset is high, which exact calls show.
+
+    ``log_whole`` is a rough log of the posterior's mass.
+    """
+    maxima = optimised.maxima
+    if not len(maxima.x):
+        return optimised
+    exact = maxima._replace(log_density=context.evaluator.exact(maxima.x).log_density)
+    # One whose mass is about as the subset said stays, since a better subset may lead higher.
+    is_real = _may_matter(exact.log_masses, np.minimum(maxima.log_masses, log_whole))
+    misled = int(maxima.has_converged[~is_real].sum())
+    return optimised._replace(maxima=exact.at(is_real), searched=optimised.searched - misled)
+
+
 def all_modes(
     tempered: Particles, mixture: Mixture, optimised: Optimised, context: Context
 ) -> Modes:
@@ -183,7 +198,7 @@ def _with_maxima(modes: Modes, maxima: Maxima, widths: np.ndarray, context: Cont
     return modes
 
 
-def _may_matter(rough_log_mass: Any, log_whole: float) -> Any:
+def _may_matter(rough_log_mass: Any, log_whole: Any) -> Any:
     """A rough estimate, such as Laplace's, can be too low by as much as makes a mass negligible."""
     return rough_log_mass > log_whole + 2 * np.log(NEGLIGIBLE)
 

@@ -183,11 +183,15 @@ class TemperingStage:
         weights = np.full(len(moved.x), 1 / len(moved.x))
         mixture = fit(moved.x, weights, independent)
         mixture = with_missed_modes(mixture, moved.x, weights, moved.log_density, independent)
-        modes = search.all_modes(moved, mixture.evened(), self.optimised, context)
+        optimised = self.optimised
+        if context.evaluator.can_use_subsets:
+            log_whole = np.median(moved.log_density - mixture.log_density(moved.x))
+            optimised = search.confirmed(optimised, log_whole, context)
+        modes = search.all_modes(moved, mixture.evened(), optimised, context)
 
         findings = Findings(
             self.prior_share or self.tempering.prior_share(),
-            self.optimised.searched,
+            optimised.searched,
             has_modes_left=modes.added > MOST_COMPONENTS,
         )
         training = TrainingSet.of_all(*modes.draws).scaled(independent)

@@ -25,7 +25,7 @@ from ..particles import Particles, joined
 from ..proposals import em
 from ..proposals.fitting import fit, one_component, reweighted, with_missed_modes
 from ..proposals.mixture import TARGET_ACCEPT, Mixture
-from ..weights import NEGLIGIBLE, effective_size, resample
+from ..weights import effective_size, resample
 from .tuning import CHAIN_STEPS, FIRST_BATCHES, TemperingTuning
 
 _MOST_STALLS = 40
@@ -247,7 +247,7 @@ class Tempering:
 
         rest = np.log1p(-self.inverse_temperature)
         least = np.log(1e-300)
-        rise = rest if surplus(rest) >= 0 else brentq(surplus, least, rest, xtol=NEGLIGIBLE)
+        rise = rest if surplus(rest) >= 0 else brentq(surplus, least, rest)
         self.inverse_temperature = (
             1.0 if rise == rest else min(float(self.inverse_temperature + np.exp(rise)), 1.0)
         )
