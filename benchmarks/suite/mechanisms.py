@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
+import jax
 import numpy as np
 
 from likelihood_engine._inference.mcmc.sampler import ChainSampler
@@ -74,6 +75,17 @@ _LARGE = ["large/ridges", *_FIELDS]
 _SHORT_SEARCH = "a short search", _retuned("search", most_starts=4, most_screened=0)
 """As where calls are costly. It also spares the time of a search that other mechanisms ignore."""
 _NO_LONGER_STEPS = _replaced("_inference.mcmc.geometry.with_longer_steps", _first)
+_NO_SHORTER_STEPS = _retuned("warm_up", heeds_divergences=False)
+_NO_JUMPS = _replaced("_inference.mcmc.crank_nicolson._SHORT_TRAJECTORY", float("inf"))
+
+
+@contextlib.contextmanager
+def _without_waves() -> Iterator[None]:
+    """They are part of compiled programs, so those are made anew on the way in and out."""
+    jax.clear_caches()
+    with mock.patch.multiple(centring, _to_waves=_first, _from_waves=_first):
+        yield
+    jax.clear_caches()
 
 
 def _of_particles(name: str, problems: list[str], off: Switch) -> Mechanism:
@@ -148,15 +160,16 @@ MECHANISMS = [
     ),
     _of_chains("the early end of the warm-up", _ORDINARY, _retuned("warm_up", ends_early=False)),
     _of_chains("short early trajectories", _ORDINARY, _retuned("warm_up", cuts_trajectories=False)),
-    _of_chains(
-        "shorter steps after divergences",
-        ["posteriordb/gp_pois_regr"],
-        _retuned("warm_up", heeds_divergences=False),
-    ),
-    _of_chains(
-        "Crank-Nicolson steps",
-        [*_LONG_PATHS, "large/walls"],
-        _replaced("_inference.mcmc.crank_nicolson._SHORT_TRAJECTORY", float("inf")),
+    _of_chains("shorter steps after divergences", ["posteriordb/gp_pois_regr"], _NO_SHORTER_STEPS),
+    _of_chains("Crank-Nicolson steps", [*_LONG_PATHS, "large/walls"], _NO_JUMPS),
+    # Under a variance limit, divergences never bring on shorter steps.
+    Mechanism(
+        "the same at a variance limit's walls",
+        "nuts",
+        ["large/walls"],
+        _NO_JUMPS,
+        "no shorter steps",
+        _NO_SHORTER_STEPS,
     ),
     _of_chains(
         "Metropolis steps at hard edges",
@@ -181,12 +194,6 @@ MECHANISMS = [
         [*_HIERARCHIES, "large/groups"],
         _replaced("_posterior.centring.Centring.refitted", _first),
     ),
-    Mechanism(
-        "a random walk's waves",
-        "nuts",
-        ["large/walk"],
-        functools.partial(mock.patch.multiple, centring, _to_waves=_first, _from_waves=_first),
-    ),
     _of_chains(
         "its least precision",
         [*_HIERARCHIES, "large/field"],
@@ -197,4 +204,5 @@ MECHANISMS = [
         _FIELDS,
         _replaced("_inference.mcmc.geometry._CLEARLY_LESS", 0),
     ),
+    _of_chains("a random walk's waves", ["large/walk"], _without_waves),
 ]

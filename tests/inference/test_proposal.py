@@ -12,6 +12,7 @@ from likelihood_engine._inference.proposals.flow import Flow
 from likelihood_engine._inference.proposals.flow_fit import Examples, trained
 from likelihood_engine._inference.proposals.proposal import Proposal
 from likelihood_engine._inference.proposals.refinement import refined
+from likelihood_engine._inference.proposals.triangular import CENTRE, features_before
 from likelihood_engine._inference.proposals.triangular_fit import fit_triangular_map
 from likelihood_engine._inference.smc.importance import (
     Round,
@@ -59,6 +60,18 @@ def test_the_density_is_that_of_the_draws(proposal):
     x, log_density = proposal.draw(100_000, np.random.default_rng(1))
     weights = np.exp(funnel(x) - log_density)
     assert abs(weights.mean() - 1) < 4 * stats.sem(weights) < 0.01
+
+
+def test_draws_that_a_map_throws_far_out_count_but_have_no_weight(proposal):
+    coefficients = proposal.triangular.coefficients.copy()
+    for coordinate in (1, 2, 3):  # Each is then a huge multiple of the one before.
+        coefficients[coordinate, CENTRE, features_before(coordinate - 1)] = 1e20
+    broken = proposal._replace(triangular=proposal.triangular._replace(coefficients=coefficients))
+    x, log_density = broken.draw(100_000, np.random.default_rng(1))
+    assert np.isfinite(x).all()
+    assert_close(np.mean(log_density == np.inf), proposal.shares[1], 0.01)
+    weights = np.exp(funnel(x) - log_density)
+    assert abs(weights.mean() - 1) < 4 * stats.sem(weights) < 0.02
 
 
 def test_the_flow_learns_from_values(proposal):

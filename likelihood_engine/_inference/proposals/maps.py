@@ -49,6 +49,7 @@ def log_density(fitted: Map, x: np.ndarray) -> np.ndarray:
     return np.logaddexp(usual + np.log1p(-fitted.breadth), broad) + log_jacobian
 
 
+@np.errstate(all="ignore")  # See ``Proposal.has_run_away``.
 def draw(fitted: Map, count: int, random: np.random.Generator) -> np.ndarray:
     size = len(fitted.degrees)
     broad = random.binomial(count, fitted.breadth)

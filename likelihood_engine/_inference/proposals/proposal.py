@@ -55,12 +55,27 @@ class Proposal(NamedTuple):
         return self._replace(shares=shares)
 
     def draw(self, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Independent points, and the log density of each."""
+        """Independent points, and the log density of each.
+
+        One that ``has_run_away`` still counts as a draw, but has no weight: a harmless point takes
+        its place, with an infinite density.
+        """
         of_mixture, *of_maps = random.multinomial(count, self.shares)
         parts = [self.mixture.draw(of_mixture, random)]
         parts += [maps.draw(part, number, random) for part, number in zip(self.maps, of_maps)]
         points = random.permutation(np.concatenate(parts))
-        return points, self.log_density(points)
+        is_lost = self.has_run_away(points)
+        points[is_lost] = self.mixture.means[0]
+        return points, np.where(is_lost, np.inf, self.log_density(points))
+
+    def has_run_away(self, points: np.ndarray) -> np.ndarray:
+        """Whether each is not finite, or so far out that rounding would spoil a map's density.
+
+        A map builds each coordinate on those before it, so one far out can throw the rest further.
+        """
+        widths = np.linalg.norm(self.mixture.factors, axis=2)
+        reach = np.abs(self.mixture.means) + widths / np.sqrt(np.finfo(float).eps)
+        return ~(np.abs(points) < reach.max(axis=0)).all(axis=1)
 
     def batches(
         self, sizes: list[int], random: np.random.Generator

@@ -83,6 +83,9 @@ def probe(
             points, log_hastings = _with_another_width(prior, here.x, spreads, random)
         else:
             points, log_hastings = _proposed(proposal, step // turns, here.x, random)
+        is_lost = proposal.has_run_away(points) | ~np.isfinite(log_hastings)
+        points[is_lost] = here.x[is_lost]
+        log_hastings[is_lost] = -np.inf
         if context.has_cheap_calls:
             log_density = evaluator.searching(points)
         else:
@@ -101,6 +104,7 @@ def probe(
     return [*tried, TrainingSet(visited.x, visited.log_density, worth * weights)], unreached
 
 
+@np.errstate(all="ignore")  # See ``Proposal.has_run_away``.
 def _proposed(
     proposal: Proposal, step: int, points: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -130,9 +134,8 @@ def _with_another_width(
     shifts = np.zeros(points.shape)
     shifts[np.arange(count), coordinates] = spreads[coordinates] * random.logistic(size=count)
     arrays = points.astype(prior.dtype), shifts.astype(prior.dtype)
-    moved, log_hastings = (np.asarray(x, float) for x in _shifted(prior, *arrays))
-    is_finite = np.isfinite(moved).all(axis=1) & np.isfinite(log_hastings)
-    return np.where(is_finite[:, None], moved, points), np.where(is_finite, log_hastings, -np.inf)
+    moved, log_hastings = _shifted(prior, *arrays)
+    return np.array(moved, float), np.array(log_hastings, float)
 
 
 @functools.partial(quick_jit, effort=0, static_argnums=0)
