@@ -4,6 +4,7 @@
 those words, or all of them. It exits with 1 if any goes unnoticed.
 """
 
+import concurrent.futures
 import pathlib
 import shutil
 import subprocess
@@ -191,9 +192,12 @@ def is_noticed(file, right, wrong, test):
 
 
 if __name__ == "__main__":
+    words = sys.argv[1:] or [""]
+    chosen = {name: fault for name, *fault in FAULTS if any(word in name for word in words)}
     unnoticed = 0
-    for name, *fault in FAULTS:
-        if any(word in name for word in sys.argv[1:] or [""]):
-            unnoticed += not (failure := is_noticed(*fault))
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        failures = pool.map(lambda fault: is_noticed(*fault), chosen.values())
+        for name, failure in zip(chosen, failures):
+            unnoticed += not failure
             print(f"{name}: {failure or 'UNNOTICED'}", flush=True)
     sys.exit(bool(unnoticed))
