@@ -202,7 +202,8 @@ class TemperingStage:
 
     def most_calls(self, context: Context) -> int:
         of_earlier = len(self.earlier.x) if self.earlier else 0
-        return 2 * context.particles + of_earlier + _for_subsets(context)
+        to_confirm = len(self.optimised.maxima.x) if context.evaluator.can_use_subsets else 0
+        return 2 * context.particles + of_earlier + to_confirm + _for_subsets(context)
 
     def label(self, wanted: int) -> str:
         if not (inverse_temperature := self.tempering.inverse_temperature):

@@ -32,7 +32,7 @@ def renewed(
     evaluator = context.evaluator
     points = training.spread(TRAINING + HELD_OUT, _WIDE, modes, context.random)
     if failed_at is not None:
-        points[: TRAINING : TRAINING // len(failed_at)] = failed_at
+        points[np.arange(len(failed_at)) * TRAINING // len(failed_at)] = failed_at
     evaluator.fit_subsets(points, 1.0, strictness)
     # The old subsets' values would mislead the flow.
     kept = training.thinned(REVALUED, context.random)
