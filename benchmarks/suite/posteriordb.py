@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from arviz_stats.base import array_stats
 from numpyro import handlers, infer
-from numpyro.infer.reparam import LocScaleReparam
+from numpyro.infer.reparam import LocScaleReparam, TransformReparam
 
 import likelihood_engine as le
 
@@ -44,11 +44,14 @@ _FOLDERS = {
 }
 _NON_CENTRED = {
     models.glmm_poisson: ["eps"],
-    models.irt_2pl: ["theta"],
+    models.irt_2pl: ["theta", "a_base"],
     models.radon: ["alpha", "beta"],
     models.seeds: ["b"],
 }
-"""The sites that NumPyro needs rewritten, to converge in its long run."""
+"""The sites that NumPyro needs rewritten, to converge in its long run.
+
+``a_base`` is NumPyro's name for the normal variable of which a log-normal ``a`` is the exponential.
+"""
 _LONG_RUN, _LEAST_EFFECTIVE, _MOST_R_HAT = 3000, 1500, 1.01
 
 
@@ -92,7 +95,9 @@ def _with_log_scales(draws: Draws) -> Draws:
 
 
 def _of_a_long_run(model: Callable[[], None], non_centred: Sequence[str]) -> Answer:
-    rewritten = handlers.reparam(model, {name: LocScaleReparam(0) for name in non_centred})
+    log_normal = [name.removesuffix("_base") for name in non_centred if name.endswith("_base")]
+    rewritten = handlers.reparam(model, {name: TransformReparam() for name in log_normal})
+    rewritten = handlers.reparam(rewritten, {name: LocScaleReparam(0) for name in non_centred})
     size = le.Posterior.from_numpyro(model).dim
     kernel = infer.NUTS(rewritten, target_accept_prob=0.9, dense_mass=size < 50)
     chains = infer.MCMC(
@@ -107,7 +112,7 @@ def _of_a_long_run(model: Callable[[], None], non_centred: Sequence[str]) -> Ans
     drawn = jax.device_get(chains.get_samples(group_by_chain=True))
     moments = {}
     for name, values in _with_log_scales(drawn).items():
-        if name.endswith("_decentered"):
+        if name.endswith(("_base", "_decentered")):
             continue
         effective = array_stats.ess(values, chain_axis=0, draw_axis=1).min()
         r_hat = array_stats.rhat(values, chain_axis=0, draw_axis=1).max()

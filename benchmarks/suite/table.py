@@ -61,7 +61,8 @@ def _beside_numpyro(ours: pd.DataFrame, theirs: pd.DataFrame) -> list[str]:
     return [
         f"Least effective draws a second, over NumPyro's better mass matrix, on {len(ratios)} "
         f"problems that it gets right: {np.exp(np.log(ratios).mean()):.2f} as a geometric "
-        f"mean, and {ratios.min():.2f} at worst, on {ratios.idxmin()}."
+        f"mean, {ratios.median():.2f} as a median, {ratios.max():.2f} at best, on "
+        f"{ratios.idxmax()}, and {ratios.min():.2f} at worst, on {ratios.idxmin()}."
     ]
 
 
