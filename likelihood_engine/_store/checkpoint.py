@@ -69,3 +69,7 @@ def facts_of_the_data(facts: dict[str, Any]) -> dict[str, Any]:
     """Those that two runs must share to be compared."""
     pattern = re.compile(r"(likelihoods/[^/]+/)?(data|checksum)/")
     return {key: fact for key, fact in facts.items() if pattern.match(key)}
+
+
+def is_a_checksum(key: str) -> bool:
+    return bool(re.match(r"(likelihoods/[^/]+/)?checksum/", key))

@@ -1,8 +1,9 @@
 """Whether what is stored is of the run, or the posterior, that is asked for.
 
 The user's functions are compared by the hashes of their traces. Another version of a library traces
-the same function differently, and another processor may round its constants differently. Then only
-the density's values can tell, and those are compared in any case.
+the same function differently, and another processor may round its constants differently. The same
+holds for the checksums of computed data, such as the log of a reference prior. Then only the
+density's values can tell, and those are compared in any case.
 """
 
 import importlib.metadata
@@ -17,7 +18,7 @@ from .. import __version__, _distributed
 from .._messages import fact_name, is_unnamed
 from .._posterior import Density, from_result
 from . import migrations
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, is_a_checksum
 from .states import Arrays
 
 _MOST_DRAWS = 256
@@ -56,12 +57,16 @@ def changed_run(
     facts = json.loads(json.dumps(now.facts))
     traces_before, traces_now = stored.traces or {}, now.traces or {}
     is_made_alike = traces_before and traces_before["made_by"] == traces_now["made_by"]
+    other_checksum = None
     for key, before in stored.facts.items():
-        # A NumPyro model's arrays may have been computed from its data, with other rounding.
-        is_comparable = is_made_alike or not is_unnamed(key.rpartition("column/")[2])
-        if is_comparable and facts.get(key) != before:
-            change = f"{fact_name(key)} was {before!r} and is now {facts.get(key)!r}"
+        if facts.get(key) == before:
+            continue
+        change = f"{fact_name(key)} was {before!r} and is now {facts.get(key)!r}"
+        if is_made_alike or not is_a_checksum(key):
             return change + " (JAX_ENABLE_X64=0 chooses float32)" * (before == "float32")
+        # A NumPyro model's arrays have no names that would mean anything to the user.
+        if not is_unnamed(key.rpartition("column/")[2]):
+            other_checksum = other_checksum or change
     if is_made_alike:
         before, after = traces_before["hashes"], traces_now["hashes"]
         for key in (key for key in before | after if before.get(key) != after.get(key)):
@@ -73,7 +78,7 @@ def changed_run(
     found["prior"] = np.where(has_rounded, stored.probes["prior"], found["prior"])
     for key, before in stored.probes.items():
         if key not in found or not np.allclose(found[key], before, relative, absolute, True):
-            return f"{fact_name(key)} has changed"
+            return other_checksum or f"{fact_name(key)} has changed"
     return None
 
 

@@ -250,3 +250,19 @@ def test_a_large_result_is_written_in_pieces_and_outlives_its_file(tmp_path, mon
     run(tmp_path, draws=31)
     assert_same_draws(streamed, whole)
     assert le.io.read_result(tmp_path / "posterior.nc")["log_likelihood"].sizes["draw"] == 31
+
+
+def test_another_processor_may_round_computed_data_differently(tmp_path, monkeypatch):
+    first = run(tmp_path)
+    rounded = normal_mean(x=np.nextafter(X, np.inf))
+    with pytest.raises(ValueError, match="checksum of the sample array"):
+        run(tmp_path, rounded, draws=40)
+
+    traces = identity.traces
+    elsewhere = {"made_by": {"processor": ["another"]}}
+    monkeypatch.setattr(identity, "traces", lambda density: traces(density) | elsewhere)
+    with pytest.raises(ValueError, match="checksum of the sample array"):
+        run(tmp_path, normal_mean(x=X + 1e-6), draws=40)
+    longer = run(tmp_path, rounded, draws=40)["posterior"]["mu"]
+    assert longer.shape == (2, 40)
+    np.testing.assert_array_equal(longer[:, :30], first["posterior"]["mu"])
