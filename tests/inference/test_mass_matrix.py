@@ -5,6 +5,7 @@ import pytest
 from jax.scipy.stats import norm
 from numpyro.distributions import Normal
 from problems import of_function
+from scipy.stats import mannwhitneyu
 
 import likelihood_engine as le
 from benchmarks.suite.mechanisms import retuned
@@ -53,10 +54,15 @@ def test_chains_that_go_on_diverging_take_shorter_steps():
         np.zeros(3),
     )
 
-    def divergences():
-        results = [le.sample(posterior, key=jax.random.key(x), progress=False) for x in range(3)]
-        return sum(int(result["sample_stats"]["diverging"].sum()) for result in results)
+    def means_of_each_run():
+        results = [le.sample(posterior, key=jax.random.key(x), progress=False) for x in range(30)]
+        return {
+            name: [float(result["sample_stats"][name].mean()) for result in results]
+            for name in ("step_size", "diverging")
+        }
 
     with retuned("warm_up", wary_accept=0.0):
-        without = divergences()
-    assert divergences() < without / 5
+        without = means_of_each_run()
+    # One chain that sticks in the neck can diverge more than many whole runs, so ranks are judged.
+    for name, means in means_of_each_run().items():
+        assert mannwhitneyu(means, without[name], alternative="less").pvalue < 0.01
