@@ -16,6 +16,8 @@ from .._files import require_known_format
 from .states import Arrays, below
 
 NAME, FORMAT_VERSION = "checkpoint.npz", 5
+_OF_ANY_LIKELIHOOD = "(likelihoods/[^/]+/)?"
+"""A fact's key may begin with the name of its likelihood."""
 
 
 @dataclasses.dataclass
@@ -67,9 +69,9 @@ def naming_damage(source: object) -> Iterator[None]:
 
 def facts_of_the_data(facts: dict[str, Any]) -> dict[str, Any]:
     """Those that two runs must share to be compared."""
-    pattern = re.compile(r"(likelihoods/[^/]+/)?(data|checksum)/")
+    pattern = re.compile(f"{_OF_ANY_LIKELIHOOD}(data|checksum)/")
     return {key: fact for key, fact in facts.items() if pattern.match(key)}
 
 
 def is_a_checksum(key: str) -> bool:
-    return bool(re.match(r"(likelihoods/[^/]+/)?checksum/", key))
+    return bool(re.match(f"{_OF_ANY_LIKELIHOOD}checksum/", key))
